@@ -1,0 +1,50 @@
+"""Sums and means across devices, for trees whose leaves may be `SelectedRows`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxops import _sharding
+from jaxops.selected_rows import SelectedRows, assemble, checked, is_sparse
+
+
+def psum(tree: Any, axis_name: Hashable) -> Any:
+    """``lax.psum``, in which a `SelectedRows` gathers every device's slots.
+
+    The traffic follows the batch, and not the height. Like ``jax.grad``, `grad` inside
+    ``shard_map`` has already summed over the axes on which a table is replicated, unless
+    ``check_vma`` is off or the table was ``pcast`` to varying.
+
+    Example:
+        >>> total = lambda rows: jaxops.psum(jaxops.SelectedRows(rows, 4, jnp.ones(2)), "i")
+        >>> jax.vmap(total, axis_name="i")(jnp.array([[0, 2], [2, 3]])).to_dense()[0]
+        Array([1., 0., 2., 1.], dtype=float32)
+    """
+
+    def total(x: Any) -> Any:
+        return _sum_slots(checked("psum", x), axis_name) if is_sparse(x) else lax.psum(x, axis_name)
+
+    return jax.tree.map(total, tree, is_leaf=is_sparse)
+
+
+def pmean(tree: Any, axis_name: Hashable) -> Any:
+    """`psum`, divided by the number of devices."""
+    count = lax.axis_size(axis_name)
+    return jax.tree.map(lambda x: x / count, psum(tree, axis_name), is_leaf=is_sparse)
+
+
+def _sum_slots(x: SelectedRows, axis_name: Any) -> SelectedRows:
+    for axis in axis_name if isinstance(axis_name, tuple | list) else (axis_name,):
+        is_tracked = axis in _sharding.varying(lax.axis_index(axis))
+        if is_tracked and axis not in _sharding.varying(x):
+            x = x * lax.axis_size(axis)
+            continue
+        leaves = [_sharding.vary_over(leaf, _sharding.varying(x)) for leaf in (x.rows, x.value)]
+        to = "invarying" if is_tracked else "varying"
+        rows, value = (
+            lax.all_gather(leaf, axis, axis=x.rows.ndim - 1, tiled=True, to=to) for leaf in leaves
+        )
+        x = assemble(rows, x.height, value)
+    return x

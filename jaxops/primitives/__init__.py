@@ -1,0 +1,1 @@
+"""The primitives and their rules. They see arrays only, never a container."""

@@ -1,0 +1,272 @@
+"""The row-sparse container."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxops import _display, _optax_guard, _sharding
+from jaxops._arguments import as_array, as_ids, as_int
+from jaxops.lowering.numerics import saturate
+from jaxops.lowering.rows import is_live, masked
+from jaxops.primitives.checks import check_height
+from jaxops.primitives.embedding import add_rows_p, read_rows
+from jaxops.primitives.merge_rows import merge
+
+if TYPE_CHECKING:
+    from jax.experimental.sparse import BCOO
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class SelectedRows:
+    """An array of ``height`` rows that is zero but for ``value[i]`` added to row ``rows[i]``.
+
+    Rows may repeat and come in any order. A row outside ``[0, height)`` is an empty slot: it adds
+    nothing and has no derivative, whatever its value holds. This is a pytree whose leaves are
+    ``rows`` and ``value``. After ``vmap`` both have leading batch axes.
+
+    It supports ``a + b``, ``a - b``, ``-a``, ``a * scalar`` and ``a / scalar``, which stay sparse,
+    and ``dense + a``, a scatter-add that keeps the dtype of a floating ``dense``.
+
+    Args:
+        rows: Integers of shape ``(slots,)``, kept as int32.
+        height: The number of rows, below ``2**31``.
+        value: An array of shape ``(slots, ...)``.
+
+    Example:
+        >>> a = jaxops.SelectedRows([2, 0, 2], 4, [1.0, 2.0, 3.0])
+        >>> a.to_dense()
+        Array([2., 0., 4., 0.], dtype=float32)
+        >>> jnp.ones(4) - 0.5 * a
+        Array([ 0.,  1., -1.,  1.], dtype=float32)
+    """
+
+    __slots__ = ("_height", "_merged", "_rows", "_value")
+    # Makes NumPy leave `ndarray + a` to us.
+    __array_ufunc__ = None
+
+    def __init__(self, rows: Any, height: int, value: Any) -> None:
+        height = as_int("SelectedRows", "height", height)
+        check_height("SelectedRows", height)
+        rows = saturate(jnp.asarray(as_ids("SelectedRows", "rows", rows)))
+        value = as_array("SelectedRows", "value", value)
+        if rows.ndim == 0 or value.shape[: rows.ndim] != rows.shape:
+            raise ValueError(
+                "SelectedRows: rows must have shape (slots,) and value (slots, ...), "
+                f"got {rows.shape} and {value.shape}"
+            )
+        self._rows: jax.Array = rows
+        self._height = height
+        self._value: jax.Array = value
+        # Known to be merged. Only a hint that saves a sort, so flattening may forget it.
+        self._merged = False
+
+    @property
+    def rows(self) -> jax.Array:
+        """The row of each slot."""
+        return self._rows
+
+    @property
+    def height(self) -> int:
+        """The number of rows of the array that this stands for."""
+        return self._height
+
+    @property
+    def value(self) -> jax.Array:
+        """The value of each slot."""
+        return self._value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the array that this stands for."""
+        rank = self.rows.ndim
+        return (*self.rows.shape[:-1], self.height, *self.value.shape[rank:])
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the values."""
+        return self.value.dtype
+
+    @classmethod
+    def from_dense(cls, x: ArrayLike, rows: Any) -> "SelectedRows":
+        """The given rows of ``x``, merged. A row that is listed twice is taken once."""
+        x = as_array("from_dense", "x", x)
+        if x.ndim == 0:
+            raise ValueError("from_dense: x must have a row axis, got a scalar")
+        rows = as_ids("from_dense", "rows", rows, x.shape[0])
+        if rows.ndim != 1:
+            raise ValueError(f"from_dense: rows must be a vector, got shape {rows.shape}")
+        rows = cls(rows, x.shape[0], rows).merge().rows
+        return assemble(rows, x.shape[0], read_rows(x, rows), merged=True)
+
+    @classmethod
+    def from_bcoo(cls, m: "BCOO") -> "SelectedRows":
+        """The rows of a ``jax.experimental.sparse.BCOO``, one slot for each stored element."""
+        from jax.experimental.sparse import BCOO
+
+        if not isinstance(m, BCOO):
+            raise TypeError(f"from_bcoo: m must be a BCOO, got {type(m).__name__}")
+        if m.n_sparse == 0:
+            raise ValueError("from_bcoo: m must have a sparse axis, got none")
+        m = m.update_layout(n_dense=m.n_dense + m.n_sparse - 1, on_inefficient=None)
+        batch, height = m.shape[: m.n_batch], m.shape[m.n_batch]
+        rows = jnp.broadcast_to(m.indices[..., 0], (*batch, m.nse))
+        value = jnp.broadcast_to(m.data, (*batch, *m.data.shape[m.n_batch :]))
+        return cls(rows, height, value)
+
+    def to_dense(self) -> jax.Array:
+        """The array that this stands for."""
+        x = checked("to_dense", self)
+
+        def scatter(rows: jax.Array, value: jax.Array) -> jax.Array:
+            zeros = jnp.zeros_like(_sharding.unsplit(value), shape=(x.height, *value.shape[1:]))
+            return add_rows_p(zeros, rows, value, merged=x._merged)
+
+        return over_batch(scatter, x)(x.rows, x.value)
+
+    def to_bcoo(self) -> "BCOO":
+        """A ``jax.experimental.sparse.BCOO`` with one sparse axis."""
+        from jax.experimental.sparse import BCOO
+
+        x = map_values(lambda value: value, checked("to_bcoo", self))
+        return BCOO((x.value, x.rows[..., None]), shape=x.shape)
+
+    def merge(self) -> "SelectedRows":
+        """The same array in as many slots: rows ascending and distinct, then empty slots."""
+        x = checked("merge_selected_rows", self)
+        if x._merged:
+            return x
+        rows, value = over_batch(partial(merge, height=x.height), x)(x.rows, x.value)
+        return assemble(rows, x.height, value, merged=True)
+
+    def __add__(self, other: Any) -> Any:
+        x = checked("add", self)
+        if isinstance(other, SelectedRows):
+            return concatenate([x, checked("add", other)])
+        if type(other) is int and other == 0:  # where the built-in sum starts
+            return x
+        return _add_to_dense(as_array("add", "the other operand", other), x)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> Any:
+        if not isinstance(other, SelectedRows):
+            other = as_array("subtract", "the other operand", other)
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __neg__(self) -> "SelectedRows":
+        return map_values(jnp.negative, checked("negative", self))
+
+    def __mul__(self, scalar: ArrayLike) -> "SelectedRows":
+        return _scale("multiply", jnp.multiply, self, scalar)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, scalar: ArrayLike) -> "SelectedRows":
+        return _scale("divide", jnp.divide, self, scalar)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        raise TypeError("A SelectedRows does not become dense by itself: call .to_dense()")
+
+    def __repr__(self) -> str:
+        return _display.selected_rows_text(self.rows, self.height, self.value)
+
+    def _repr_html_(self) -> str:
+        return _display.selected_rows_html(self.rows, self.height, self.value)
+
+    def tree_flatten(self) -> tuple[tuple[Any, Any], int]:
+        _optax_guard.refuse_arithmetic()
+        return (self.rows, self.value), self.height
+
+    def tree_flatten_with_keys(self) -> tuple[tuple[Any, Any], int]:
+        key = jax.tree_util.GetAttrKey
+        return ((key("rows"), self.rows), (key("value"), self.value)), self.height
+
+    @classmethod
+    def tree_unflatten(cls, height: int, leaves: Any) -> "SelectedRows":
+        rows, value = leaves
+        return assemble(rows, height, value)
+
+
+def assemble(rows: Any, height: int, value: Any, *, merged: bool = False) -> SelectedRows:
+    """A `SelectedRows` of these leaves, unchecked."""
+    x = object.__new__(SelectedRows)
+    x._rows, x._height, x._value, x._merged = rows, height, value, merged
+    return x
+
+
+def is_sparse(x: Any) -> bool:
+    return isinstance(x, SelectedRows)
+
+
+def checked(op: str, x: Any) -> SelectedRows:
+    """``x`` with arrays for leaves and int32 rows, whatever ``jax.tree.map`` may have left."""
+    if not isinstance(x, SelectedRows):
+        raise TypeError(f"{op}: expected a SelectedRows, got {type(x).__name__}")
+    dtype = jnp.result_type(x.rows)
+    if not jnp.issubdtype(dtype, jnp.integer):
+        raise TypeError(
+            f"{op}: the rows of a SelectedRows must be integers, got {dtype}. jax.tree.map and "
+            "plain optax transformations compute on its rows as well as its values. "
+            + _optax_guard.REMEDY
+        )
+    return x if x._merged else SelectedRows(x.rows, x.height, x.value)
+
+
+def over_batch(fun: Callable[..., Any], x: SelectedRows) -> Callable[..., Any]:
+    """``fun``, mapped over the batch axes of ``x``."""
+    for _ in x.rows.shape[:-1]:
+        fun = jax.vmap(fun)
+    return fun
+
+
+def map_values(fun: Callable[[jax.Array], jax.Array], x: SelectedRows) -> SelectedRows:
+    """Apply an elementwise function to the live slots."""
+    live = is_live(x.rows, x.height)
+    # The inner mask keeps a NaN in an empty slot out of the derivatives of `fun`.
+    value = masked(live, fun(masked(live, x.value)))
+    return assemble(jnp.where(live, x.rows, x.height), x.height, value, merged=x._merged)
+
+
+def concatenate(parts: list[SelectedRows]) -> SelectedRows:
+    """The sum of ``parts``, with all their slots."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    for part in parts:
+        if part.shape != first.shape or part.rows.ndim != first.rows.ndim:
+            raise ValueError(
+                f"add: both SelectedRows must have one shape, got {first.shape} and {part.shape}"
+            )
+    axis = first.rows.ndim - 1
+    axes = (*_sharding.spec(first.value)[:axis], None, *_sharding.spec(first.value)[axis + 1 :])
+    rows = jnp.concatenate([_sharding.reshard(x.rows, axes[: axis + 1]) for x in parts], axis)
+    value = jnp.concatenate([_sharding.reshard(x.value, axes) for x in parts], axis)
+    return assemble(rows, first.height, value)
+
+
+def _add_to_dense(dense: jax.Array, x: SelectedRows) -> jax.Array:
+    if dense.shape != x.shape:
+        raise ValueError(
+            f"add: an array added to a SelectedRows must have its shape {x.shape}, "
+            f"got {dense.shape}. To broadcast, call .to_dense() first."
+        )
+    # Promoting a 16-bit table to take a float32 update would cost the whole table.
+    if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in (dense.dtype, x.dtype)):
+        dense = dense.astype(jnp.result_type(dense, x.value))
+    return over_batch(partial(add_rows_p, merged=x._merged), x)(dense, x.rows, x.value)
+
+
+def _scale(op: str, fun: Callable[..., jax.Array], x: SelectedRows, scalar: Any) -> SelectedRows:
+    if isinstance(scalar, SelectedRows) or np.ndim(scalar) != 0:
+        raise TypeError(
+            f"{op}: a SelectedRows can only be scaled by a scalar, got shape {np.shape(scalar)}"
+        )
+    return map_values(lambda value: fun(value, scalar), checked(op, x))

@@ -1,0 +1,78 @@
+"""Summing the values of duplicate rows."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops.lowering.numerics import accumulator, per_row
+from jaxops.lowering.rows import is_live, masked, put, scatter_add, take
+from jaxops.lowering.target import Target
+
+
+class Runs(NamedTuple):
+    """Slots sorted by row, stably. A run is a stretch of equal rows.
+
+    Attributes:
+        rows: The merged rows: ascending and distinct, then ``height``.
+        order: For each sorted position, the slot that it came from.
+        run: For each sorted position, the number of its run; the slot count if it is empty.
+    """
+
+    rows: jax.Array
+    order: jax.Array
+    run: jax.Array
+
+
+def find_runs(rows: jax.Array, *, height: int, target: Target) -> Runs:
+    count = rows.shape[0]
+    if count == 0:
+        return Runs(rows, rows, rows)
+    rows = jnp.where(is_live(rows, height), target.on_every_device(rows), height)
+    if target.cpu:
+        # XLA:CPU sorts one packed key four times as fast as a key with a payload.
+        with jax.enable_x64(True):
+            keys = lax.sort(
+                rows.astype(jnp.int64) << 32 | lax.iota(jnp.int64, count), is_stable=False
+            )
+            rows, order = (keys >> 32).astype(jnp.int32), keys.astype(jnp.int32)
+    else:
+        rows, order = lax.sort((rows, lax.iota(jnp.int32, count)), num_keys=1)
+    starts = (rows != _previous(rows)).astype(jnp.int32)
+    started = jnp.cumsum(starts) if target.symbolic else lax.associative_scan(lax.add, starts)
+    run = jnp.where(rows < height, started - 1, count).astype(jnp.int32)
+    return Runs(put(jnp.full_like(rows, height), run, rows, target), order, run)
+
+
+def merge_rows(order: jax.Array, run: jax.Array, value: jax.Array, *, target: Target) -> jax.Array:
+    """The sum of each run's values, then zeros."""
+    if value.shape[0] == 0:
+        return value
+    wide = target.on_every_device(value).astype(accumulator(value.dtype))
+    if target.cpu or target.symbolic:
+        total = scatter_add(jnp.zeros_like(wide), run_of_each_slot(order, run), wide)
+    else:
+        total = _sum_runs_in_order(run, take(wide, order))
+    return total.astype(value.dtype)
+
+
+def run_of_each_slot(order: jax.Array, run: jax.Array) -> jax.Array:
+    return put(jnp.zeros_like(run), order, run, Target())
+
+
+def _sum_runs_in_order(run: jax.Array, value: jax.Array) -> jax.Array:
+    """A segmented scan, for platforms whose scatter-add is atomic and so in no fixed order."""
+
+    def combine(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        same = per_row(left[0] == right[0], value.ndim)
+        return right[0], jnp.where(same, left[1] + right[1], right[1])
+
+    _, sums = lax.associative_scan(combine, (run, value))
+    numbers = lax.iota(jnp.int32, value.shape[0])
+    last = jnp.full_like(numbers, -1).at[run].max(numbers, mode="drop")
+    return masked(last >= 0, take(sums, last))
+
+
+def _previous(rows: jax.Array) -> jax.Array:
+    return lax.pad(rows, jnp.int32(-1), [(1, -1, 0)])
