@@ -1,0 +1,195 @@
+"""Assigning to a strided window, in the form that is fastest for its shape."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._slices import Span, View, Window, counts, row_major
+from jaxops.lowering.numerics import from_bits, saturate, to_bits
+from jaxops.lowering.rows import is_widened
+from jaxops.lowering.target import Target
+
+Starts = Sequence[jax.Array]
+Form = Callable[[jax.Array, jax.Array, list[Any], Window], jax.Array]
+
+# One scattered run costs XLA:CPU about as much as selecting over this many elements.
+_RUN_COST = 10
+
+
+def set_value(
+    x: jax.Array, value: jax.Array, starts: Starts, *, window: Window, target: Target
+) -> jax.Array:
+    """``value`` has the rank of ``x``, and on each axis the span's count or length one."""
+    if 0 in counts(window) or 0 in x.shape:
+        return x
+    with wide_indices(x):
+        firsts = first_positions(x, starts, window)
+        backward = [axis for axis, span in enumerate(window) if span.step < 0]
+        for axis in backward:
+            firsts[axis] -= window[axis].extent - 1
+        window = tuple(
+            Span(None if span.start is None else first, span.count, abs(span.step))
+            for span, first in zip(window, firsts)
+        )
+        value = from_bits(lax.rev(to_bits(value), backward), x.dtype)
+        return choose_form(x, window, target)(x, value, firsts, window)
+
+
+def choose_form(x: jax.Array, window: Window, target: Target) -> Form:
+    """The form for a window whose steps are positive."""
+    traced = any(span.start is None for span in window)
+    strided = [axis for axis, span in enumerate(window) if span.step > 1]
+    if is_widened(x.dtype, target) and not target.symbolic:
+        return select_everywhere
+    if not traced and not strided:
+        return update_slice
+    if target.symbolic:
+        return scatter
+    if not traced and all(x.shape[axis] % window[axis].step == 0 for axis in strided):
+        return split_axes
+    box = math.prod(min(span.extent, n) for span, n in zip(window, x.shape))
+    runs = math.prod(counts(window)[: max(strided, default=-1) + 1])
+    selected = math.prod(counts(window))
+    if box <= selected + _RUN_COST * runs:
+        return select_in_box
+    return scatter_flat if runs == selected and not traced and target.mesh is None else scatter
+
+
+def update_slice(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
+    return _put_box(x, jnp.broadcast_to(value, counts(window)), firsts)
+
+
+def split_axes(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
+    """Split each axis into ``(length / step, step)``, where the window is a plain slice."""
+    shape = [n for length, s in zip(x.shape, window) for n in (length // s.step, s.step)]
+    corner = [i for span in window for i in divmod(span.start, span.step)]
+    block = lax.expand_dims(jnp.broadcast_to(value, counts(window)), range(1, len(shape), 2))
+    return _put_box(x.reshape(shape), block, corner).reshape(x.shape)
+
+
+def select_in_box(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
+    """Rewrite the window's bounding box, keeping the elements between and outside its positions."""
+    box = [min(span.extent, n) for span, n in zip(window, x.shape)]
+    # The box stays inside `x`, so under a traced start the value moves within the box.
+    corner = [
+        jnp.clip(first, 0, length - n) if span.start is None else first
+        for span, first, length, n in zip(window, firsts, x.shape, box)
+    ]
+    old = lax.dynamic_slice(x, _as_indices(x, corner), box, allow_negative_indices=False)
+    shifts = [jnp.asarray(c - first, index_dtype(x)) for c, first in zip(corner, firsts)]
+    return _put_box(x, _select(old, value, shifts, window), corner)
+
+
+def select_everywhere(
+    x: jax.Array, value: jax.Array, firsts: list[Any], window: Window
+) -> jax.Array:
+    """One elementwise pass in place, for dtypes of which XLA would make a wider copy."""
+    return _select(x, value, [-first for first in _as_indices(x, firsts)], window)
+
+
+def _select(old: jax.Array, value: jax.Array, shifts: list[jax.Array], window: Window) -> jax.Array:
+    """``old`` with the value in the window, which starts ``shifts`` before it does."""
+    bits, chosen = to_bits(value), jnp.ones(old.shape, bool)
+    for axis, (span, shift) in enumerate(zip(window, shifts)):
+        position = lax.iota(shift.dtype, old.shape[axis]) + shift
+        exact = span.start is not None and span.extent == old.shape[axis]
+        if exact and span.step == 1:
+            continue
+        step = jnp.asarray(span.step, shift.dtype)
+        inside = (position >= 0) & (position < span.extent) & (lax.rem(position, step) == 0)
+        chosen &= lax.broadcast_in_dim(inside, old.shape, [axis])
+        if bits.shape[axis] > 1 and exact:
+            bits = lax.slice_in_dim(jnp.repeat(bits, span.step, axis), 0, span.extent, axis=axis)
+        elif bits.shape[axis] > 1:
+            bits = jnp.take(bits, lax.div(position, step), axis, mode="clip")
+    return from_bits(jnp.where(chosen, bits, to_bits(old)), old.dtype)
+
+
+def scatter_flat(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
+    """Scatter single elements into the flat array."""
+    where = positions(View.of(window, row_major(x.shape)), index_dtype(x)).ravel()
+    value = jnp.broadcast_to(value, counts(window)).ravel()
+    options: Any = dict(mode="promise_in_bounds", wrap_negative_indices=False, unique_indices=True)
+    return x.ravel().at[where].set(value, indices_are_sorted=True, **options).reshape(x.shape)
+
+
+def scatter(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
+    """Scatter one block for each position on the strided and traced axes."""
+    stepped = [axis for axis, span in enumerate(window) if span.step > 1 or span.start is None]
+    whole = [axis for axis in range(x.ndim) if axis not in stepped]
+    grid = [window[axis].count for axis in stepped]
+    indexed = [axis for axis in range(x.ndim) if not window[axis].covers(x.shape[axis])]
+    columns = [jnp.full(grid, firsts[axis], index_dtype(x)) for axis in indexed]
+    for i, axis in enumerate(stepped):
+        steps = lax.broadcasted_iota(index_dtype(x), grid, i) * window[axis].step
+        columns[indexed.index(axis)] += steps
+    numbers = lax.ScatterDimensionNumbers(
+        update_window_dims=tuple(range(len(stepped), x.ndim)),
+        inserted_window_dims=tuple(stepped),
+        scatter_dims_to_operand_dims=tuple(indexed),
+    )
+    blocks = jnp.broadcast_to(value, counts(window)).transpose(*stepped, *whole)
+    return lax.scatter(x, jnp.stack(columns, -1), blocks, numbers, unique_indices=True, mode="drop")
+
+
+def get_slice(x: jax.Array, starts: Starts, *, window: Window, target: Target) -> jax.Array:
+    """The elements of the window, with zeros for positions outside ``x``."""
+    if 0 in counts(window) or 0 in x.shape:
+        return jnp.zeros(counts(window), x.dtype)
+    with wide_indices(x):
+        firsts = first_positions(x, starts, window)
+        static = [Span(0, n) if span.start is None else span for span, n in zip(window, x.shape)]
+        low = [s.start - (s.extent - 1) * (s.step < 0) for s in static]
+        high = [first + span.extent for first, span in zip(low, static)]
+        bits = lax.slice(to_bits(x), low, high, [abs(span.step) for span in static])
+        bits = lax.rev(bits, [axis for axis, span in enumerate(static) if span.step < 0])
+        for axis, (span, first) in enumerate(zip(window, firsts)):
+            if span.start is None:
+                where = first + span.step * lax.iota(index_dtype(x), span.count)
+                index = (*[slice(None)] * axis, where)
+                bits = bits.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return from_bits(bits, x.dtype)
+
+
+def first_positions(x: jax.Array, starts: Starts, window: Window) -> list[Any]:
+    """The start of each span. A traced one is pulled near ``x``, so that nothing overflows."""
+    firsts, traced = [], iter(starts)
+    for span, length in zip(window, x.shape):
+        if span.start is not None:
+            firsts.append(span.start)
+            continue
+        start = next(traced)
+        start = start if index_dtype(x) == jnp.int64 else saturate(start)
+        firsts.append(jnp.clip(start.astype(index_dtype(x)), -span.extent, length + span.extent))
+    return firsts
+
+
+def positions(view: View, dtype: Any) -> jax.Array:
+    """The flat position of each element of a view, computed rather than stored."""
+    total = jnp.full(view.dims, view.offset, dtype)
+    for axis, stride in enumerate(view.strides):
+        if view.dims[axis] != 1:
+            total += lax.broadcasted_iota(dtype, view.dims, axis) * stride
+    return total
+
+
+def index_dtype(x: jax.Array) -> Any:
+    """int64 for an array whose positions, with a window's extent added, might not fit int32."""
+    return jnp.int64 if isinstance(x.size, int) and x.size >= 2**29 else jnp.int32
+
+
+def wide_indices(x: jax.Array) -> AbstractContextManager[Any]:
+    return jax.enable_x64(True) if index_dtype(x) == jnp.int64 else nullcontext()
+
+
+def _as_indices(x: jax.Array, corner: Sequence[Any]) -> list[jax.Array]:
+    return [jnp.asarray(i, index_dtype(x)) for i in corner]
+
+
+def _put_box(x: jax.Array, block: jax.Array, corner: Sequence[Any]) -> jax.Array:
+    return lax.dynamic_update_slice(x, block, _as_indices(x, corner), allow_negative_indices=False)
