@@ -1,0 +1,1 @@
+"""The public operators. Each turns its arguments into arrays and binds a primitive."""

@@ -1,0 +1,44 @@
+"""Pooling the sequences of a `DenseTensor`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxops import _values
+from jaxops.dense_tensor import DenseTensor, assemble, rewrap
+from jaxops.lowering.numerics import per_row
+from jaxops.lowering.pooling import clean_offsets
+from jaxops.primitives.sequence_pool import sequence_pool_p
+
+_MODES = dict(SUM="sum", AVERAGE="mean", SQRT="sqrtn", MAX="max", FIRST="first", LAST="last")
+
+
+def sequence_pool(x: DenseTensor, pooltype: str, *, pad_value: Any = 0) -> DenseTensor:
+    """Reduce each sequence of the last LoD level to one row. The other levels are kept.
+
+    Args:
+        x: A tensor with at least one LoD level.
+        pooltype: ``SUM``, ``AVERAGE``, ``SQRT`` (the sum over the root of the length), ``MAX``
+            (whose gradient goes to the first maximum), ``FIRST`` or ``LAST``, in either case.
+        pad_value: The scalar that an empty sequence gives.
+
+    Example:
+        >>> x = jaxops.DenseTensor.from_array([1.0, 2.0, 3.0, 4.0], lod=[[0, 1, 1, 4]])
+        >>> jaxops.sequence_pool(x, "AVERAGE", pad_value=-1).to_array()
+        Array([ 1., -1.,  3.], dtype=float32)
+    """
+    op = "sequence_pool"
+    if not isinstance(x, DenseTensor):
+        raise TypeError(f"{op}: x must be a DenseTensor with a LoD, got {type(x).__name__}")
+    if not x.lod:
+        raise ValueError(f"{op}: x must have a LoD, got none. Give it one with .reset_lod().")
+    if not isinstance(pooltype, str) or pooltype.upper() not in _MODES:
+        raise ValueError(f"{op}: pooltype must be one of {tuple(_MODES)}, got {pooltype!r}")
+    padding = _values.cast(op, pad_value, x.dtype)
+    if padding.ndim:
+        raise ValueError(f"{op}: pad_value must be a scalar, got shape {padding.shape}")
+    pooled = sequence_pool_p(x.to_array(), x.lod[-1], mode=_MODES[pooltype.upper()])
+    if type(pad_value) is not int or pad_value != 0:
+        empty = jnp.diff(clean_offsets(x.lod[-1], x.shape[0])) == 0
+        pooled = jnp.where(per_row(empty, pooled.ndim), padding, pooled)
+    return rewrap(pooled, assemble(x.holder, x.meta, x.lod[:-1]))
