@@ -1,0 +1,151 @@
+"""Tracing a loss, and deciding which of its leaves get sparse gradients."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import source_info_util
+from jax.tree_util import keystr
+
+from jaxops._arguments import as_int
+from jaxops.autodiff.survey import Findings, survey
+
+_LIBRARIES = (str(Path(jax.__file__).parents[1]) + os.sep, str(Path(__file__).parents[1]) + os.sep)
+
+
+class LeafReport(NamedTuple):
+    """The kind of gradient that one leaf gets.
+
+    Attributes:
+        path: The leaf, such as ``args[0]['table']``.
+        sparse: Whether its gradient is a `SelectedRows`.
+        reason: Why, in words.
+        operation: The primitive that uses it densely, if one does.
+        source: The file and line of that use.
+    """
+
+    path: str
+    sparse: bool
+    reason: str
+    operation: str | None = None
+    source: str | None = None
+
+
+@dataclass
+class Traced:
+    """A loss as a jaxpr from the differentiated leaves to the loss and the arrays of ``aux``."""
+
+    jaxpr: Any
+    leaves: list[Any]
+    tree: Any
+    reports: list[LeafReport]
+    rebuild_aux: Callable[[Sequence[Any]], Any]
+
+
+def trace(
+    fun: Callable[..., Any], argnums: Any, has_aux: bool, sparse: Any, args: Any, kwargs: Any
+) -> Traced:
+    many = isinstance(argnums, Sequence)
+    numbers = [_position(n, len(args)) for n in (argnums if many else [argnums])]
+    if len(set(numbers)) != len(numbers):
+        raise ValueError(f"grad: argnums must not name an argument twice, got {argnums}")
+    chosen = tuple(args[n] for n in numbers)
+    leaves, tree = jax.tree.flatten(chosen if many else chosen[0])
+    paths = [
+        f"args[{n}]{keystr(p)}" for n in numbers for p, _ in jax.tree.leaves_with_path(args[n])
+    ]
+    aux_leaves: list[Any] = []
+    aux_tree: Any = None
+
+    def flat(*leaves: Any) -> list[Any]:
+        nonlocal aux_leaves, aux_tree
+        given = dict(zip(numbers, tree.unflatten(leaves) if many else [tree.unflatten(leaves)]))
+        out = fun(*(given.get(i, x) for i, x in enumerate(args)), **kwargs)
+        if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+            raise TypeError(f"grad: with has_aux, fun must return (loss, aux), got {out!r}")
+        loss, aux = out if has_aux else (out, None)
+        if not isinstance(loss, jax.Array | np.ndarray | np.generic | float) or np.ndim(loss):
+            raise TypeError(f"grad: fun must return a scalar loss, got {loss!r}")
+        found, aux_tree = jax.tree.flatten(aux)
+        # Anything else, such as a string, bypasses the jaxpr.
+        aux_leaves = [None if isinstance(x, jax.core.Tracer) else x for x in found]
+        return [loss, *(x for x in found if isinstance(x, jax.core.Tracer))]
+
+    def rebuild_aux(arrays: Sequence[Any]) -> Any:
+        rest = iter(arrays)
+        return aux_tree.unflatten(next(rest) if x is None else x for x in aux_leaves)
+
+    wishes = _wishes(sparse, tree.unflatten(leaves))
+    jaxpr = jax.make_jaxpr(flat)(*leaves)
+    candidates = [i for i, x in enumerate(leaves) if wishes[i] is not False and _may_be_table(x)]
+    _, findings = survey(jaxpr, candidates)
+    reports = [
+        _report(i, path, wishes[i], i in candidates, findings) for i, path in enumerate(paths)
+    ]
+    return Traced(jaxpr, leaves, tree, reports, rebuild_aux)
+
+
+def _position(number: Any, count: int) -> int:
+    number = as_int("grad", "argnums", number)
+    if not -count <= number < count:
+        raise TypeError(f"grad: argnums names argument {number}, but only {count} came by position")
+    return number % count
+
+
+def _wishes(sparse: Any, params: Any) -> list[Any]:
+    """The entry of ``sparse`` that governs each leaf."""
+    for wish in jax.tree.leaves(sparse, lambda x: x is None):
+        if not isinstance(wish, bool) and not (isinstance(wish, str) and wish == "auto"):
+            raise ValueError(f'grad: sparse must hold True, False or "auto", got {wish!r}')
+    try:
+        return jax.tree.leaves(jax.tree.broadcast(sparse, params))
+    except ValueError as error:
+        raise ValueError(
+            f"grad: sparse must be a pytree prefix of the differentiated arguments. {error}"
+        ) from None
+
+
+def _may_be_table(x: Any) -> bool:
+    return np.ndim(x) > 0 and jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+
+
+def _report(leaf: int, path: str, wish: Any, is_candidate: bool, findings: Findings) -> LeafReport:
+    if wish is False:
+        return LeafReport(path, False, "sparse is False")
+    if not is_candidate:
+        report = LeafReport(path, False, "it is not a floating array with rows")
+    elif leaf in findings.dense:
+        calls = findings.dense[leaf]
+        operation, source = calls[-1].primitive.name, _source_line(calls)
+        report = LeafReport(
+            path, False, f"it is used by {operation} at {source}", operation, source
+        )
+    elif leaf in findings.looked_up or wish is True:
+        report = LeafReport(path, True, "it is read only by row lookups")
+    else:
+        report = LeafReport(path, False, "no row of it is looked up")
+    if wish is True and not report.sparse:
+        raise ValueError(f"grad: sparse is True for {path}, but {report.reason}")
+    return report
+
+
+def _source_line(calls: Sequence[Any]) -> str:
+    """The innermost line of the user's that leads to the last of ``calls``."""
+    # A library's jit is traced once, so the lines within it may lead to some earlier caller.
+    eqn = next(filter(_is_library_jit, calls), calls[-1])
+    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    for frame in frames:
+        if not frame.file_name.startswith(_LIBRARIES):
+            return f"{frame.file_name}:{frame.line_num}"
+    return source_info_util.summarize(eqn.source_info)
+
+
+def _is_library_jit(eqn: Any) -> bool:
+    if eqn.primitive.name != "jit":
+        return False
+    return (eqn.params["jaxpr"].jaxpr.debug_info.func_filename or "").startswith(_LIBRARIES)
