@@ -1,0 +1,43 @@
+"""PaddlePaddle's tensor operators as JAX primitives, with row-sparse embedding gradients."""
+
+from jaxops import optim
+from jaxops._backend import backend
+from jaxops._tensor_meta import DenseTensorMeta
+from jaxops.autodiff.grad import explain_grad, grad, value_and_grad
+from jaxops.collectives import pmean, psum
+from jaxops.dense_tensor import DenseTensor
+from jaxops.log_quantized import LogQuantized
+from jaxops.ops.dequantize_log import dequantize_log
+from jaxops.ops.embedding import embedding, embedding_bag, embedding_grad_sparse
+from jaxops.ops.quantize_log import quantize_log
+from jaxops.ops.selected_rows import get_tensor_from_selected_rows, merge_selected_rows
+from jaxops.ops.sequence_pool import sequence_pool
+from jaxops.ops.set_value import set_value, set_value_with_tensor, setitem
+from jaxops.ops.share_data import share_data
+from jaxops.selected_rows import SelectedRows
+
+__all__ = [
+    "DenseTensor",
+    "DenseTensorMeta",
+    "LogQuantized",
+    "SelectedRows",
+    "backend",
+    "dequantize_log",
+    "embedding",
+    "embedding_bag",
+    "embedding_grad_sparse",
+    "explain_grad",
+    "get_tensor_from_selected_rows",
+    "grad",
+    "merge_selected_rows",
+    "optim",
+    "pmean",
+    "psum",
+    "quantize_log",
+    "sequence_pool",
+    "set_value",
+    "set_value_with_tensor",
+    "setitem",
+    "share_data",
+    "value_and_grad",
+]

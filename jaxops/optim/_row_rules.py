@@ -1,0 +1,91 @@
+"""The row-local rules that optax lacks, written for dense arrays; `lazy` makes them sparse."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxops import _sharding
+from jaxops.lowering.numerics import accumulator, per_row
+
+
+class ScaleByAdamPerRowState(NamedTuple):
+    """Adam's moments, and for each leaf the number of steps that touched each of its rows."""
+
+    counts: Any
+    mu: Any
+    nu: Any
+
+
+def scale_by_rss(
+    initial: Any, eps: Any, eps_in_sqrt: bool, *, rowwise: bool
+) -> optax.GradientTransformation:
+    """Divide by the root of the sum of squares, kept for each element or for each row."""
+
+    def init(params: Any) -> optax.ScaleByRssState:
+        def start(p: jax.Array) -> jax.Array:
+            if rowwise:
+                return _one_per_row(p, initial, accumulator(jnp.result_type(p)))
+            return jnp.full_like(p, initial)
+
+        return optax.ScaleByRssState(jax.tree.map(start, params))
+
+    def accumulate(g: jax.Array, total: jax.Array) -> jax.Array:
+        square = jnp.square(jnp.abs(g).astype(total.dtype))
+        return total + (square.mean(tuple(range(1, square.ndim))) if rowwise else square)
+
+    def scale(g: jax.Array, total: jax.Array) -> jax.Array:
+        small = jnp.asarray(eps, total.dtype)
+        root = jnp.sqrt(total + small) if eps_in_sqrt else jnp.sqrt(total) + small
+        return g * per_row(jnp.where(total > 0, 1 / root, 0), jnp.ndim(g)).astype(
+            jnp.result_type(g)
+        )
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, optax.ScaleByRssState]:
+        totals = jax.tree.map(accumulate, grads, state.sum_of_squares)
+        return jax.tree.map(scale, grads, totals), optax.ScaleByRssState(totals)
+
+    return optax.GradientTransformation(init, update)
+
+
+def scale_by_adam_per_row(
+    b1: Any, b2: Any, eps: Any, eps_root: Any, mu_dtype: Any, nesterov: bool
+) -> optax.GradientTransformation:
+    """``optax.scale_by_adam`` with a step count for each row."""
+    plain = optax.scale_by_adam(mu_dtype=mu_dtype)
+
+    def init(params: Any) -> ScaleByAdamPerRowState:
+        _, mu, nu = plain.init(params)
+        counts = jax.tree.map(lambda p: _one_per_row(p, 0, jnp.int32), params)
+        return ScaleByAdamPerRowState(counts, mu, nu)
+
+    def unbiased(moment: jax.Array, decay: Any, count: jax.Array) -> jax.Array:
+        wide = accumulator(moment.real.dtype)
+        bias = 1 - jnp.asarray(decay, wide) ** count.astype(wide)
+        return moment / per_row(bias, moment.ndim).astype(moment.dtype)
+
+    def scale(g: jax.Array, count: jax.Array, mu: jax.Array, nu: jax.Array) -> jax.Array:
+        direction = unbiased(mu, b1, count + 1 if nesterov else count)
+        if nesterov:
+            direction = b1 * direction + (1 - b1) * unbiased(g, b1, count)
+        return direction / (jnp.sqrt(unbiased(nu, b2, count) + eps_root) + eps)
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, ScaleByAdamPerRowState]:
+        counts = jax.tree.map(optax.safe_increment, state.counts)
+        mu = optax.tree.update_moment(grads, state.mu, b1, 1)
+        nu = optax.tree.update_moment_per_elem_norm(grads, state.nu, b2, 2)
+        updates = jax.tree.map(scale, grads, counts, mu, nu)
+        return updates, ScaleByAdamPerRowState(counts, optax.tree.cast_like(mu, state.mu), nu)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _one_per_row(p: jax.Array, fill: Any, dtype: Any) -> jax.Array:
+    """A vector as long as ``p`` is high, and sharded as its rows are."""
+    sharding = (jax.typeof(p) if isinstance(p, jax.core.Tracer) else jnp.asarray(p)).sharding
+    if not isinstance(sharding, jax.NamedSharding) or sharding.mesh.empty:
+        return jnp.full_like(p, fill, dtype, jnp.shape(p)[:1])
+    rows = sharding.update(spec=jax.P(*sharding.spec[:1]))
+    filled = jnp.full(jnp.shape(p)[:1], fill, dtype, device=rows)
+    return _sharding.vary_over(filled, _sharding.varying(p))

@@ -1,0 +1,131 @@
+"""Transformations that go before or after an optimizer in a chain."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxops import _sharding
+from jaxops.lowering.numerics import accumulator, is_narrow_float
+from jaxops.primitives.embedding import read_rows
+from jaxops.selected_rows import assemble, is_sparse, map_values
+
+
+def densify() -> optax.GradientTransformation:
+    """Turn sparse gradients dense, so that what follows in a chain behaves exactly as in optax.
+
+    The step then costs the whole table.
+
+    Example:
+        >>> opt = optax.chain(jaxops.optim.densify(), optax.sgd(1.0, momentum=0.9))
+        >>> opt.update(jaxops.SelectedRows([1], 2, [3.0]), opt.init(jnp.ones(2)))[0]
+        Array([-0., -3.], dtype=float32)
+    """
+
+    def dense(g: Any, p: Any = None) -> Any:
+        if not is_sparse(g):
+            return g
+        return g.to_dense() if p is None else jnp.zeros_like(p, g.dtype) + g
+
+    def update(grads: Any, params: Any) -> Any:
+        return jax.tree.map(dense, grads, *([] if params is None else [params]), is_leaf=is_sparse)
+
+    return optax.stateless(update)
+
+
+def global_norm(tree: Any) -> jax.Array:
+    """The L2 norm of all leaves together, with duplicate rows merged first, in float32 or wider.
+
+    Example:
+        >>> jaxops.optim.global_norm(jaxops.SelectedRows([1, 1], 4, [3.0, 4.0]))
+        Array(7., dtype=float32)
+    """
+    arrays = [g.value if is_sparse(g) else g for g in jax.tree.leaves(_merge(tree), is_sparse)]
+    sums = [jnp.square(jnp.abs(x).astype(accumulator(jnp.abs(x).dtype))).sum() for x in arrays]
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.sqrt(sum(sums))
+
+
+def clip_by_global_norm(max_norm: jax.typing.ArrayLike) -> optax.GradientTransformation:
+    """``optax.clip_by_global_norm`` by `global_norm`.
+
+    Sparse gradients leave merged, so the optimizer that follows does not sort them again.
+    """
+
+    def update(grads: Any, params: Any) -> Any:
+        grads = _merge(grads)
+        norm = global_norm(grads)
+        factor = jnp.where(norm < max_norm, 1, jnp.asarray(max_norm, norm.dtype) / norm)
+
+        def scale(g: Any) -> Any:
+            if is_sparse(g):
+                return map_values(scale, g)
+            dtype = jnp.result_type(g)
+            wide = accumulator(dtype)
+            return (jnp.asarray(g, wide) * factor.astype(wide)).astype(dtype)
+
+        return jax.tree.map(scale, grads, is_leaf=is_sparse)
+
+    return optax.stateless(update)
+
+
+class StochasticRoundState(NamedTuple):
+    """The raw data of the random key, which any checkpoint format can hold."""
+
+    key: jax.Array
+
+
+def stochastic_round(key: jax.Array) -> optax.GradientTransformation:
+    """Make the updates of 16-bit parameters unbiased. Put it last in a chain.
+
+    An update smaller than half the spacing of a parameter's values is otherwise lost. This picks
+    one of the two values around ``parameter + update``, each with the probability that makes the
+    mean exact, and returns the float32 step to it. Wider parameters' updates pass unchanged.
+    ``update`` needs the parameters.
+    """
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.wrap_key_data(key)
+    impl = jax.random.key_impl(key)
+
+    def init(params: Any) -> StochasticRoundState:
+        # A copy, because the state will be donated.
+        return StochasticRoundState(jnp.copy(jax.random.key_data(key)))
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, StochasticRoundState]:
+        if params is None:
+            raise ValueError("stochastic_round: update needs the parameters, got params=None")
+        leaves, tree = jax.tree.flatten(updates, is_sparse)
+        keys = jax.random.split(jax.random.wrap_key_data(state.key, impl=impl), len(leaves) + 1)
+        rounded = map(_round_leaf, leaves, tree.flatten_up_to(params), keys[1:])
+        return tree.unflatten(rounded), StochasticRoundState(jax.random.key_data(keys[0]))
+
+    return optax.GradientTransformation(init, update)
+
+
+def _round_leaf(update: Any, param: jax.Array, key: jax.Array) -> Any:
+    if not is_narrow_float(jnp.result_type(param)):
+        return update
+    if not is_sparse(update):
+        return _step_to_neighbour(update, param, key)
+    update = map_values(lambda value: value.astype(jnp.float32), update).merge()
+    rows = _sharding.reshard(read_rows(param, update.rows), _sharding.spec(update.value))
+    step = _step_to_neighbour(update.value, rows, key)
+    return assemble(update.rows, update.height, step, merged=True)
+
+
+def _step_to_neighbour(update: jax.Array, param: jax.Array, key: jax.Array) -> jax.Array:
+    info, start = jnp.finfo(param.dtype), param.astype(jnp.float32)
+    exact = start + update.astype(jnp.float32)
+    # The spacing of the parameter's dtype around `exact`. Not by casting there and back, which
+    # XLA may drop as excess precision.
+    exponent = jnp.maximum(jnp.frexp(exact)[1] - 1, info.minexp) - info.nmant
+    spacing = jnp.ldexp(jnp.float32(1), jnp.maximum(exponent, jnp.finfo(jnp.float32).minexp))
+    units = exact / spacing
+    below = jnp.floor(units)
+    rises = jax.random.uniform(key, exact.shape, jnp.float32) < units - below
+    return jnp.where(rises, below + 1, below) * spacing - start
+
+
+def _merge(tree: Any) -> Any:
+    return jax.tree.map(lambda g: g.merge() if is_sparse(g) else g, tree, is_leaf=is_sparse)
