@@ -1,0 +1,67 @@
+"""Row lookup, decoding on the way if the table is quantized."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops.kernels_gpu.dequantize_log import decode
+from jaxops.kernels_gpu.tiles import Tiling, as_matrix
+from jaxops.kernels_gpu.triton import FLOATS, INTEGERS, Program, Ref, launch
+from jaxops.lowering.dequantize_log import padded
+from jaxops.lowering.embedding import wanted
+from jaxops.lowering.numerics import missing, saturate
+
+DTYPES = FLOATS | INTEGERS | {"bool"}
+
+
+def refusal(*operands: Any, **params: Any) -> None:
+    return None
+
+
+def read_tile(
+    program: Program,
+    table: Ref,
+    dictionary: Ref | None,
+    rows: jax.Array,
+    columns: jax.Array,
+    asked: jax.Array,
+    nan_past_end: bool = True,
+) -> jax.Array:
+    """The rows that are ``asked`` for, and zeros for the others."""
+    height, width = table.shape
+    found = asked & (rows < height)
+    tile = program.load(table, (rows, columns), found & (columns < width))
+    if dictionary is not None:
+        tile = decode(program, tile, dictionary)
+    zero = jnp.zeros((), tile.dtype)
+    other = jnp.where(asked, missing(tile.dtype), zero) if nan_past_end else zero
+    return jnp.where(found, tile, other)
+
+
+def embedding(
+    ids: jax.Array,
+    table: jax.Array,
+    dictionary: jax.Array | None,
+    *,
+    padding_idx: int,
+    nan_past_end: bool,
+    interpret: bool,
+) -> jax.Array:
+    matrix = as_matrix(table)
+    tiling = Tiling.of(ids.size, matrix.shape[1])
+
+    def kernel(program: Program, inputs: tuple[Ref, ...], out: Ref) -> None:
+        ids, table, entries = inputs
+        slots, columns = tiling.row_numbers(program.number), tiling.column_numbers(program.number)
+        inside = slots < tiling.height
+        rows = program.load(ids, (slots,), inside, -1)
+        asked = wanted(rows, padding_idx)
+        tile = read_tile(program, table, entries, rows, columns, asked, nan_past_end)
+        program.store(out, (slots, columns), tile, inside & (columns < tiling.width))
+
+    entries = None if dictionary is None else padded(dictionary, nan_past_end)
+    inputs = (saturate(ids).ravel(), matrix, entries)
+    out = jax.ShapeDtypeStruct(tiling[:2], (table if entries is None else entries).dtype)
+    (rows,) = launch("embedding", kernel, tiling.programs, inputs, [out], interpret=interpret)
+    return rows.reshape(ids.shape + table.shape[1:])
