@@ -1,0 +1,1 @@
+"""Speed and memory targets. Run them all with ``python -m benchmarks``."""

@@ -1,0 +1,24 @@
+"""Settings for the tests and the doctests."""
+
+import os
+
+# Four CPU devices for the sharding tests. A GPU, where there is one, stays the default device.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# The tests run thousands of tiny programs once each, so LLVM's optimizer would only cost time.
+if not os.path.exists("/dev/nvidiactl"):
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Test processes share a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxops
+
+
+@pytest.fixture(autouse=True)
+def _doctest_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np, optax=optax, jaxops=jaxops)

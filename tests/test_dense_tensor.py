@@ -1,0 +1,185 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+import oracles
+import recorded
+from harness import close, same_bits
+from jaxops import DenseTensor, DenseTensorMeta
+from test_set_value import DTYPES, random_index
+
+
+def tensor(*shape, lod=()):
+    return DenseTensor.from_array(np.arange(np.prod(shape), dtype=np.float32).reshape(shape), lod)
+
+
+def test_recorded_views(backend):
+    views, cases = [], recorded.load("views")
+    for case in cases:
+        t = base = tensor(*case["base_shape"])
+        for step in case["steps"]:
+            if step["op"] == "index":
+                t = t[tuple(slice(*k) if isinstance(k, list) else k for k in step["key"])]
+            elif step["op"] == "transpose":
+                t = t.transpose(step["perm"])
+            else:
+                t = t.as_strided(step["shape"], step["strides"], step["offset"])
+        assert t.is_shared_with(base)
+        assert list(t.shape) == case["shape"]
+        if t.numel:
+            assert (list(t.strides), t.offset) == (case["strides"], case["offset"])
+            strides = [4 * stride for stride in t.strides]
+            like = np.lib.stride_tricks.as_strided(np.float32([0]), t.shape, strides)
+            assert t.is_contiguous == like.flags.c_contiguous
+        views.append(t)
+    for values, case in zip(jax.jit(lambda ts: [t.to_array() for t in ts])(views), cases):
+        same_bits(values, recorded.array(case["values"]))
+
+
+def test_random_views_read_and_write_as_numpy_does_without_a_gather():
+    rng, views, expected = np.random.default_rng(0), [], []
+    for _ in range(60):
+        t = tensor(*rng.choice([1, 4, 6, 7], rng.integers(1, 5)))
+        view = base = np.array(t.holder).reshape(t.shape)
+        for _ in range(2):
+            if view.size and view.ndim:
+                perm = rng.permutation(view.ndim)
+                t, view = t.transpose(perm), view.transpose(perm)
+                index = random_index(rng, view.shape)
+                t, view = t[index], view[index if ... in index else (*index, ...)]
+        views.append(t)
+        before = view.copy()
+        view[...] = -1 - before
+        expected.append((before, base.ravel()))
+    with jaxops.backend("xla"):
+        assert "gather" not in jax.jit(lambda ts: [t.data() for t in ts]).lower(views).as_text()
+        run = jax.jit(lambda ts: [(t.data(), t.set(..., -1 - t.data()).holder) for t in ts])
+        jax.tree.map(same_bits, run(views), expected)
+
+
+def test_random_strides_read_as_numpy_does_and_refuse_exactly_the_overlaps(backend):
+    rng, t, refused = np.random.default_rng(1), tensor(60), 0
+    for _ in range(25):
+        dims, strides = rng.integers(1, 4, 3), rng.integers(-7, 8, 3)
+        positions = oracles.strided(np.arange(100), dims, strides, 50) - 50
+        view = t.as_strided(dims, strides, -positions.min())
+        positions -= positions.min()
+        close(view.to_array(), positions)
+        if np.unique(positions).size < positions.size:
+            refused += 1
+            with pytest.raises(ValueError, match="overlap"):
+                view.set(..., 0)
+        else:
+            close(
+                view.set(..., -positions).holder,
+                oracles.assign(np.arange(60), positions, -positions),
+            )
+    assert 0 < refused < 25
+
+
+def test_overlapping_views_sum_their_gradients(backend):
+    close(
+        jax.grad(lambda t: t.as_strided((3, 2), (1, 1)).data().sum())(tensor(4)).data(),
+        [1, 2, 2, 1],
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype(dtype, x64):
+    x = np.arange(6).reshape(2, 3).astype(jnp.dtype(dtype))
+    t = DenseTensor.from_array(x).transpose()[::-2]
+    same_bits(t.data(dtype), x.T[::-2])
+    same_bits(t.set(0, 1).holder, oracles.assign(x, np.s_[:, 2], 1).ravel())
+
+
+def test_a_write_cannot_reach_a_tensor_saved_for_the_backward_pass():
+    def loss(t):
+        square = t.to_array() ** 2
+        return square.sum() + 0 * t.set(..., 100).to_array().sum()
+
+    t = tensor(3)
+    close(jax.grad(loss)(t).to_array(), [0, 2, 4])
+    close(t.to_array(), [0, 1, 2])
+
+
+def test_it_passes_through_transformations():
+    t = tensor(4, 2, lod=[[0, 1, 4]])
+    close(jax.grad(lambda t: t[:, 1].data().sum(), allow_int=True)(t).data(), [[0, 1]] * 4)
+    scanned, _ = jax.lax.scan(lambda t, i: (t.set(i, -1), None), t, jnp.array([0, 3]))
+    close(scanned.data()[:, 0], [-1, 2, 4, -1])
+    assert scanned.recursive_sequence_lengths() == [[1, 3]]
+    batch = jax.vmap(lambda x: DenseTensor.from_array(x)[::-1])(jnp.eye(2))
+    close(batch.to_array(), [[0, 1], [1, 0]])
+    assert jax.jit(lambda t: t[1].is_shared_with(t) and not t.set(0, 1).is_shared_with(t))(t)
+
+
+def test_resize_meta_and_storage():
+    t = tensor(2, 3, lod=[[0, 2]])
+    smaller, larger = t.resize((2, 2)), t[1].resize((4,))
+    assert smaller.is_shared_with(t)
+    close(smaller.data(), [[0, 1], [2, 3]])
+    assert (len(smaller.lod), t.resize((6,)).lod, larger.offset) == (1, (), 0)
+    close(larger.data(), np.zeros(4))
+    close(t.set_meta(DenseTensorMeta((2,), "float32", strides=(-2,), offset=5)).data(), [5, 3])
+    assert t.contiguous() is t
+    assert t.transpose().contiguous().strides == (2, 1)
+    assert t[0, 0].meta.is_scalar
+    assert t[:0].data().shape == (0, 3)
+    assert len({t.meta, DenseTensorMeta([np.int64(2), 3], np.float32)}) == 1
+    assert t.storage_properties.devices == t.holder.devices()
+    assert jax.jit(lambda t: t.storage_properties.nbytes)(t) == 24
+
+
+def test_operators_keep_the_lod():
+    lod = [[0, 1, 3]]
+    codes = DenseTensor.from_array(np.int8([1, 0, 1]), lod)
+    results = [
+        (jaxops.set_value(codes, 5, starts=[2], ends=[3]), [1, 0, 5]),
+        (jaxops.setitem(codes, [0], 5), [5, 0, 1]),
+        (jaxops.dequantize_log(codes, [2.0, 3.0]), [3, 2, 3]),
+        (jaxops.embedding(codes, [[2.0], [3.0]]), [[3], [2], [3]]),
+    ]
+    for result, expected in results:
+        close(np.asarray(result), expected)
+        assert [level.tolist() for level in result.lod] == lod
+
+
+def test_dlpack():
+    t = tensor(2, 3).transpose()
+    close(jnp.from_dlpack(t), np.asarray(t))
+
+
+def test_dlpack_with_pytorch():
+    torch = pytest.importorskip("torch")
+    t = tensor(2, 3).transpose()
+    assert torch.from_dlpack(t).tolist() == np.asarray(t).tolist()
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda t: DenseTensorMeta((-1,), "float32"), ValueError, "dims must not be negative"),
+        (lambda t: DenseTensorMeta((1,), "float32", strides=(1, 1)), ValueError, "strides must"),
+        (lambda t: DenseTensorMeta((1,), "float32", offset=-1), ValueError, "offset must"),
+        (lambda t: DenseTensorMeta((1,), "float32", layout="X"), ValueError, "layout must"),
+        (lambda t: DenseTensorMeta((1,), str), TypeError, "dtype must"),
+        (lambda t: DenseTensor(t.data(), t.meta), ValueError, "holder must be flat"),
+        (lambda t: t.set_meta(DenseTensorMeta((1,), "int32")), TypeError, "holder's dtype"),
+        (lambda t: t.as_strided((4, 2), (1, 1)), ValueError, "leaves its holder"),
+        (lambda t: t.as_strided((2,), (-1,)), ValueError, "leaves its holder"),
+        (lambda t: t.transpose().resize((4,)), ValueError, "must be contiguous"),
+        (lambda t: t.transpose([0, 0]), ValueError, "repeat"),
+        (lambda t: t.data("int32"), TypeError, "holds float32, not int32"),
+        (lambda t: t[[0]], TypeError, "array or mask"),
+        (lambda t: t.reset_lod([[1, 2]]), ValueError, "must start at 0"),
+        (lambda t: t.reset_lod([[0, 3, 2]]), ValueError, "must not decrease"),
+        (lambda t: t.reset_lod([jnp.array([0, 1])]), ValueError, "must end at 2"),
+        (lambda t: t.reset_lod([[0, 1], [0, 1, 2]]), ValueError, "level 0 must end at 2"),
+        (lambda t: t.reset_lod([0, 2]), TypeError, "list of levels"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call(tensor(2, 2))

@@ -1,0 +1,257 @@
+"""`jaxops.grad` against `jax.grad`."""
+
+import inspect
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import lax
+
+import jaxops
+from harness import close, normal, trees_close
+from jaxops import SelectedRows
+
+TABLE = normal(np.random.default_rng(0), 6, 3)
+IDS = np.array([5, 0, 5, -1, 6, -7, 2, -6], np.int32)
+
+
+def is_sparse(x):
+    return isinstance(x, SelectedRows)
+
+
+def densified(tree):
+    return jax.tree.map(lambda g: g.to_dense() if is_sparse(g) else g, tree, is_leaf=is_sparse)
+
+
+def compare(loss, params, *args, tolerance=2e-5):
+    """Assert that both functions agree, and return our gradient."""
+    both = jax.jit(lambda *xs: (jaxops.value_and_grad(loss)(*xs), jax.value_and_grad(loss)(*xs)))
+    ours, theirs = both(params, *args)
+    trees_close(densified(ours), theirs, tolerance)
+    return ours[1]
+
+
+def score(rows):
+    """A different cotangent for every element, and none of the NaN that a bad id reads."""
+    rows = jnp.where(jnp.isnan(rows), 0, rows)
+    return jnp.sum(jnp.sin(rows.ravel() * (1 + jnp.arange(rows.size) / 7).astype(rows.dtype)))
+
+
+def _equinox(table, ids):
+    return jax.vmap(eqx.nn.Embedding(weight=table))(ids)
+
+
+LOOKUPS = {
+    "index": lambda t, i: t[i],
+    "matrix of ids": lambda t, i: t[i.reshape(2, -1)],
+    "take": lambda t, i: jnp.take(t, i, axis=0),
+    "take clip": lambda t, i: jnp.take(t, i, axis=0, mode="clip"),
+    "take wrap": lambda t, i: jnp.take(t, i, axis=0, mode="wrap"),
+    "single index": lambda t, i: t[i[3]] + t[i[4]],
+    "mapped index": lambda t, i: jax.vmap(lambda j: t[j], out_axes=-1)(i),
+    "jaxops": lambda t, i: jaxops.embedding(i, t, padding_idx=2),
+    "mapped jaxops": lambda t, i: jax.vmap(lambda j: jaxops.embedding(j, t))(i),
+    "mapped bag": lambda t, i: jax.vmap(lambda j: jaxops.embedding_bag(j[None, None] % 6, t))(i),
+    "equinox": _equinox,
+    "with a static row": lambda t, i: t[i] + t[1] + t[2:4].sum(),
+    "stopped": lambda t, i: t[i] * lax.stop_gradient(t)[i] * jaxops.share_data(t).sum(),
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.parametrize("row", [(), (3,), (1, 2)], ids=str)
+def test_lookups_are_sparse_and_follow_their_own_rule_for_bad_ids(name, row):
+    if name == "equinox" and len(row) != 1:
+        return
+    table = normal(np.random.default_rng(0), 6, *row)
+    assert is_sparse(compare(lambda t, i: score(LOOKUPS[name](t, i)), table, IDS))
+
+
+@pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
+def test_flax_layers(dtype):
+    tolerance = 2e-2 if dtype else 2e-5
+    layer = nn.Embed(6, 3, dtype=dtype)
+    variables = {"params": {"embedding": TABLE}}
+    g = compare(lambda v: score(jnp.float32(layer.apply(v, IDS))), variables, tolerance=tolerance)
+    assert g["params"]["embedding"].dtype == jnp.float32
+    assert is_sparse(g["params"]["embedding"])
+    graph, state = nnx.split(nnx.Embed(6, 3, dtype=dtype, rngs=nnx.Rngs(0)))
+    g = compare(lambda s: score(jnp.float32(nnx.merge(graph, s)(IDS))), state, tolerance=tolerance)
+    assert is_sparse(*jax.tree.leaves(g, is_sparse))
+
+
+def test_a_cast_table_is_never_cast_whole():
+    def loss(table):
+        return nn.Embed(6, 3, dtype=jnp.bfloat16).apply({"params": {"embedding": table}}, IDS).sum()
+
+    assert "bf16[6,3]" in str(jax.make_jaxpr(loss)(TABLE))
+    assert "bf16[6,3]" not in str(jax.make_jaxpr(jaxops.grad(loss))(TABLE))
+
+
+def test_an_equinox_module_is_the_parameter_tree():
+    layer = eqx.nn.Embedding(6, 3, key=jax.random.key(0))
+    assert is_sparse(compare(lambda m, i: score(m(i)), layer, jnp.array(-1)).weight)
+
+
+@jax.custom_vjp
+def _doubled_gradient(table):
+    return table
+
+
+_doubled_gradient.defvjp(lambda table: (table, None), lambda _, ct: (2 * ct,))
+
+
+def _through_a_ref(table, ids):
+    ref = jax.new_ref(jnp.zeros_like(table))
+    ref[...] = table
+    return ref[...]
+
+
+DENSE_USES = {
+    "tied weights": lambda t, i: t[i] @ t.T,
+    "penalty": lambda t, i: t**2,
+    "custom_vjp": lambda t, i: _doubled_gradient(t)[i],
+    "part of a row": lambda t, i: t[i, 1],
+    "columns": lambda t, i: jnp.take(t, i % 3, axis=1),
+    "scanned": lambda t, i: lax.map(jnp.cos, t),
+    "carried": lambda t, i: lax.fori_loop(0, 2, lambda _, c: c * c[i[0]], t),
+    "returned by cond": lambda t, i: lax.cond(i[0] > 0, lambda: t, lambda: t * 0),
+    "mapped table": lambda t, i: jax.vmap(lambda c: jaxops.embedding(i % 6, c), 1)(t),
+    "ref": _through_a_ref,
+}
+
+
+@pytest.mark.parametrize("name", DENSE_USES)
+def test_any_other_use_gives_the_dense_gradient(name):
+    assert not is_sparse(
+        compare(lambda t, i: score(t[i]) + score(DENSE_USES[name](t, i)), TABLE, IDS)
+    )
+
+
+WRAPPERS = [
+    jax.jit,
+    jax.checkpoint,
+    lambda f: lambda p, i: jax.vmap(f, (None, 0))(p, jnp.stack([i, i + 1])).sum(),
+    lambda f: lambda p, i: lax.fori_loop(0, 2, lambda n, c: jnp.sin(c) + f(p, i - n), 0.0),
+    lambda f: (
+        lambda p, i: lax.scan(
+            lambda c, j: (c * f(p, j), f(p, j[::-1]) * c), 0.5, jnp.stack([i, -i]), reverse=True
+        )[1].sum()
+    ),
+    lambda f: lambda p, i: lax.cond(i[0] % 2 == 0, f, lambda p, i: 2 * f(p, i + 1), p, i),
+]
+
+
+def random_loss(rng, depth, uses):
+    """A loss of two tables, which adds to ``uses`` whether it looks up each or uses it densely."""
+    if depth == 0:
+        name, is_dense = rng.choice(["a", "b"]), rng.random() < 0.15
+        options = DENSE_USES if is_dense else LOOKUPS
+        use = options[rng.choice([key for key in options if key != "ref"])]
+        uses.add((name, is_dense))
+        return lambda p, i: score(use(p[name], i)) * p["scale"] / 4
+    parts = [random_loss(rng, depth - 1, uses) for _ in range(rng.integers(1, 3))]
+    return WRAPPERS[rng.integers(len(WRAPPERS))](lambda p, i: sum(f(p, i) for f in parts))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_losses(seed):
+    rng, uses = np.random.default_rng(seed), set()
+    params = {"a": TABLE, "b": normal(rng, 6, 3), "scale": np.float32(0.7)}
+    g = compare(random_loss(rng, 2 + seed % 2, uses), params, IDS + seed % 2, tolerance=1e-3)
+    for name in "ab":
+        assert is_sparse(g[name]) == ((name, False) in uses and (name, True) not in uses)
+
+
+def test_a_branch_not_taken_touches_no_row():
+    loss = jaxops.grad(lambda t, i: lax.cond(i > 0, lambda: t[i].sum(), lambda: t[i + 2].sum()))
+    assert loss(TABLE, jnp.array(1)).merge().rows.tolist() == [1, 6]
+
+
+def test_inside_vmap_scan_and_another_derivative():
+    def loss(t, i):
+        return score(t[i])
+
+    expected = jax.vmap(jax.grad(loss), (None, 0))(TABLE, IDS.reshape(4, 2))
+    close(jax.vmap(jaxops.grad(loss), (None, 0))(TABLE, IDS.reshape(4, 2)).to_dense(), expected)
+    close(lax.map(lambda i: jaxops.grad(loss)(TABLE, i), IDS.reshape(4, 2)).to_dense(), expected)
+    ours = jax.grad(lambda t: loss(t - jaxops.grad(loss)(t, IDS), IDS))(TABLE)
+    close(ours, jax.grad(lambda t: loss(t - jax.grad(loss)(t, IDS), IDS))(TABLE), 1e-3)
+
+
+def test_argnums_aux_and_keywords():
+    def loss(x, ids, table, *, power):
+        aux = {"name": "run", "norm": jnp.linalg.norm(table), "peek": table[ids + 1], "all": table}
+        return x * (table[ids] ** power).sum(), aux
+
+    args = (2.0, jnp.array([1]), TABLE)
+    (dt, dx), aux = jaxops.grad(loss, (-1, 0), has_aux=True)(*args, power=2)
+    close(dx, (TABLE[1] ** 2).sum())
+    assert dt.rows.tolist() == [1]
+    close(dt.value, 4 * TABLE[1:2])
+    assert aux["name"] == "run"
+    close(aux["all"], TABLE)
+
+
+def test_the_forward_pass_runs_once():
+    calls = []
+
+    def loss(table, key):
+        calls.append("traced")
+        jax.debug.callback(lambda _: calls.append("ran"), table)
+        return jnp.sum(table[IDS] * jax.random.normal(key, (8, 3)))
+
+    g = jaxops.grad(loss)(TABLE, jax.random.key(0))
+    jax.effects_barrier()
+    assert calls == ["traced", "ran"]
+    close(g.to_dense(), jax.grad(loss)(jnp.asarray(TABLE), jax.random.key(0)))
+
+
+def _two_tables(p):
+    return p["a"][IDS].sum() + p["b"][IDS].sum() + jnp.sum(p["b"])
+
+
+def test_the_sparse_argument_and_the_report():
+    params = {"a": TABLE, "b": TABLE, "unused": TABLE}
+    line = f"test_grad.py:{inspect.getsourcelines(_two_tables)[1] + 1}"
+    a, b, unused = jaxops.explain_grad(_two_tables)(params)
+    assert (a.path, a.sparse, unused.sparse, b.operation) == (
+        "args[0]['a']",
+        True,
+        False,
+        "reduce_sum",
+    )
+    assert b.source.endswith(line)
+    g = jaxops.grad(_two_tables, sparse={"a": False, "b": "auto", "unused": True})(params)
+    assert [is_sparse(g[name]) for name in params] == [False, False, True]
+    with pytest.raises(ValueError, match=rf"\['b'\], but it is used by reduce_sum at .*{line}"):
+        jaxops.grad(_two_tables, sparse=True)(params)
+
+
+def test_the_report_names_the_users_line_for_a_cached_library_function():
+    jaxops.explain_grad(lambda t: jnp.linalg.norm(t))(TABLE)
+    (report,) = jaxops.explain_grad(lambda t: jnp.linalg.norm(t))(TABLE)
+    assert report.source.endswith(f"test_grad.py:{inspect.currentframe().f_lineno - 1}")
+
+
+def test_slicing_alone_does_not_make_a_table():
+    assert not is_sparse(compare(lambda w: w[0].sum() * w[1:3].sum(), TABLE))
+
+
+@pytest.mark.parametrize(
+    ("options", "loss", "error", "message"),
+    [
+        ({}, lambda t: t[IDS], TypeError, "scalar loss"),
+        ({"has_aux": True}, jnp.sum, TypeError, r"must return \(loss, aux\)"),
+        ({"argnums": 1}, jnp.sum, TypeError, "only 1 came"),
+        ({"sparse": "yes"}, jnp.sum, ValueError, "sparse must hold"),
+        ({"sparse": {"a": True}}, jnp.sum, ValueError, "pytree prefix"),
+    ],
+)
+def test_bad_arguments(options, loss, error, message):
+    with pytest.raises(error, match=message):
+        jaxops.grad(loss, **options)(TABLE)

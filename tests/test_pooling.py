@@ -1,0 +1,137 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+import oracles
+import recorded
+from harness import close, normal
+from jaxops import DenseTensor, embedding_bag, sequence_pool
+
+modes = pytest.mark.parametrize("mode", ["sum", "mean", "sqrtn", "max"])
+TABLE = np.float32([1, 2, 4, 8])
+
+
+def test_recorded_sequence_pools(backend, x64):
+    for case in recorded.load("sequence_pool"):
+
+        def pool(x, lod, case=case):
+            t = DenseTensor.from_array(x, lod)
+            out = sequence_pool(t, case["pooltype"], pad_value=case["pad_value"])
+            return out.to_array(), out.lod
+
+        @jax.jit
+        def run(x, lod, ct):
+            out, pullback, out_lod = jax.vjp(lambda x: pool(x, lod), x, has_aux=True)
+            return out, out_lod, pullback(ct)[0]
+
+        x, ct = recorded.array(case["x"]), recorded.array(case["out_grad"])
+        out, lod, grad = run(x, [np.array(level) for level in case["lod"]], ct)
+        close(out, recorded.array(case["out"]), 1e-6)
+        close(grad, recorded.array(case["x_grad"]), 1e-6)
+        assert [level.tolist() for level in lod] == case["out_lod"]
+
+
+def test_outer_levels_survive_and_new_offsets_do_not_recompile():
+    traces = []
+
+    @jax.jit
+    def pool(t):
+        traces.append(None)
+        return sequence_pool(t, "SUM")
+
+    data = [1, 2, 3, 4]
+    out = pool(DenseTensor.from_array(data, [[0, 2, 3], [0, 1, 3, 4]]))
+    assert (out.data().tolist(), out.lod[0].tolist()) == ([1, 5, 4], [0, 2, 3])
+    assert pool(DenseTensor.from_array(data, [[0, 0, 3], [0, 4, 4, 4]])).data().tolist() == [
+        10,
+        0,
+        0,
+    ]
+    assert len(traces) == 1
+    deep = DenseTensor.from_array(data, [[0, 2], [0, 2, 3], [0, 1, 3, 4]])
+    assert pool(pool(pool(deep))).data().tolist() == [10]
+
+
+@modes
+@pytest.mark.parametrize(("count", "bags", "row"), [(70, 5, (3,)), (9, 12, ()), (40, 9, (2, 65))])
+def test_random_bags_agree_with_a_loop(mode, count, bags, row, backend):
+    rng = np.random.default_rng(count)
+
+    @jax.jit
+    def run(ids, table, offsets, weights):
+        def bag(table):
+            options = dict(mode=mode, per_sample_weights=weights, padding_idx=3)
+            return embedding_bag(ids, table, offsets, **options)
+
+        def loss(table):
+            return jnp.sin(bag(table)).sum()
+
+        return bag(table), jaxops.grad(loss)(table).to_dense(), jax.grad(loss)(table)
+
+    for _ in range(5):
+        ids, table, weights = rng.integers(-2, 9, count), normal(rng, 9, *row), normal(rng, count)
+        offsets = np.array([0, *np.sort(rng.integers(0, count + 1, bags))])
+        out, sparse, dense = run(ids, table, offsets, weights)
+        close(out, oracles.bag(ids, table, offsets, mode, weights, 3))
+        close(sparse, dense)
+
+
+@modes
+def test_bad_traced_ids_and_nan_spoil_only_their_own_bag(mode, backend):
+    ids, table = jnp.array([[0, 4], [-1, -1], [2, -1], [3, 0]]), np.float32([1, 2, 4, np.nan])
+    close(embedding_bag(ids, table, mode=mode), [np.nan, 0, 4, np.nan])
+    weights = np.float32([[1, np.nan]])
+    close(embedding_bag([[2, -1]], table, mode=mode, per_sample_weights=weights), [4])
+
+
+def test_bad_traced_offsets_stay_inside_the_ids(backend):
+    bag = jax.jit(lambda offsets: embedding_bag(np.arange(4), TABLE, offsets))
+    close(bag(jnp.array([-5, 3, 1, 99])), [7, 0, 8])
+    close(bag(jnp.array([1, 3])), [6])
+
+
+def test_ids_outside_any_bag_touch_no_row():
+    g = jaxops.grad(lambda t: embedding_bag([1, 0, 2], t, [0, 2], padding_idx=0).sum())(TABLE)
+    assert g.rows.tolist() == [1, 4, 4]
+
+
+def test_sixteen_bit_rows_are_summed_in_float32(backend):
+    out = embedding_bag(np.zeros((1, 1024), int), jnp.ones(2, jnp.bfloat16))
+    assert (out.dtype, out.tolist()) == (jnp.bfloat16, [1024])
+
+
+@modes
+def test_empty_inputs(mode, backend):
+    close(embedding_bag([], TABLE, [0, 0], mode=mode), [0])
+    close(embedding_bag(np.zeros((2, 0), int), TABLE, mode=mode), [0, 0])
+    assert embedding_bag([1], TABLE, [0], mode=mode).shape == (0,)
+
+
+def test_a_dense_tensor_brings_its_offsets():
+    close(embedding_bag(DenseTensor.from_array([0, 1, 3], [[0, 2, 3]]), TABLE), [3, 8])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda t: embedding_bag([0], TABLE), ValueError, "without offsets"),
+        (lambda t: embedding_bag([[0]], TABLE, mode="min"), ValueError, "mode must be"),
+        (lambda t: embedding_bag([0], TABLE, [0, 2]), ValueError, "must end at or before 1"),
+        (lambda t: embedding_bag([0], TABLE, [0.0, 1.0]), TypeError, "offsets must be integers"),
+        (lambda t: embedding_bag([[4]], TABLE), IndexError, "below the height"),
+        (
+            lambda t: embedding_bag([[0]], TABLE, per_sample_weights=[1.0]),
+            ValueError,
+            "shape of ids",
+        ),
+        (lambda t: sequence_pool(t, "MIN"), ValueError, "pooltype must be"),
+        (lambda t: sequence_pool(t, "AVERAGE"), TypeError, "inexact, got int32"),
+        (lambda t: sequence_pool(t.reset_lod([]), "SUM"), ValueError, "must have a LoD"),
+        (lambda t: sequence_pool(t.data(), "SUM"), TypeError, "must be a DenseTensor"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call(DenseTensor.from_array([1, 2], [[0, 2]]))

@@ -1,0 +1,166 @@
+"""Whole training steps: small ones that other frameworks get wrong, and what large ones cost."""
+
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+
+import jaxops
+from harness import close, trees_close
+from jaxops import SelectedRows, optim
+
+ONES = np.ones((4, 1), np.float32)
+
+
+def step_of(opt, loss):
+    def step(params, state, *batch):
+        value, grads = jaxops.value_and_grad(loss)(params, *batch)
+        updates, state = opt.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    return step
+
+
+def train(opt, *batches, weights=1.0, **options):
+    step = step_of(opt, lambda t, ids: (jaxops.embedding(ids, t, **options) * weights).sum())
+    table, state = jnp.asarray(ONES), opt.init(ONES)
+    for ids in batches:
+        table, state, _ = step(table, state, ids)
+    return table[:, 0], state
+
+
+def test_duplicates_are_merged_before_they_are_squared(backend):
+    table, state = train(optim.adagrad(1.0, 0.0), [1, 1], weights=np.float32([[3], [4]]))
+    close(state[0].sum_of_squares[:, 0], [0, 49, 0, 0])
+    close(table, [1, 0, 1, 1])
+
+
+def test_duplicates_are_merged_before_they_are_clipped():
+    g = SelectedRows([1, 1], 4, [3.0, 4.0])
+    close(optim.global_norm(g), 7)
+    close(optim.clip_by_global_norm(1.0).update(g, optax.EmptyState())[0].to_dense(), [0, 1, 0, 0])
+
+
+def test_padding_and_negative_ids_are_not_trained(backend):
+    close(train(optim.sgd(1.0), [2, 0, 2], padding_idx=2)[0], [0, 1, 1, 1])
+    close(train(optim.sgd(1.0), [1, -1])[0], [1, 0, 1, 1])
+
+
+@pytest.mark.parametrize("nothing", [[2, 2], []])
+def test_a_batch_that_touches_no_row_changes_none(nothing, backend):
+    before, (adam, *_) = train(optim.adamw(0.1), [0, 3], padding_idx=2)
+    after, (later, *_) = train(optim.adamw(0.1), [0, 3], nothing, padding_idx=2)
+    trees_close((after, later.mu, later.nu), (before, adam.mu, adam.nu), 0)
+
+
+def test_adam_corrects_by_the_step_or_by_the_row(backend):
+    close(train(optim.adam(0.1), [0], [1])[0], [0.9, 0.9256, 1, 1], 1e-4)
+    close(train(optim.adam(0.1, per_row_count=True), [0], [1])[0], [0.9, 0.9, 1, 1])
+
+
+def test_adamw_decays_only_touched_rows(backend):
+    close(train(optim.adamw(0.1, weight_decay=0.5), [1])[0], [1, 0.85, 1, 1])
+
+
+def test_tied_weights():
+    opt = optim.sgd(1.0)
+    step = step_of(opt, lambda t: jaxops.embedding([1], t).sum() + t.sum())
+    close(1 - step(ONES, opt.init(ONES))[0][:, 0], [1, 2, 1, 1])
+
+
+def test_micro_batches_are_averaged_in_bounded_storage():
+    opt = optim.accumulate(optim.sgd(1.0), 2)
+    close(train(opt, [0, 2])[0], [1, 1, 1, 1])
+    close(1 - train(opt, [0, 2], [2, 3])[0], [0.5, 0, 1, 0.5])
+    assert train(opt, *[[0, 2]] * 7)[1].values.shape == (2, 2, 1)
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_stochastic_rounding_keeps_small_steps(dtype, sparse):
+    opt = optax.chain(optim.sgd(1e-3), optim.stochastic_round(jax.random.key(0)))
+    table = jnp.ones((2, 256), dtype)
+    g = SelectedRows([1], 2, jnp.ones((1, 256), dtype))
+
+    def step(_, carry):
+        updates, state = opt.update(g if sparse else g.to_dense(), carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    table, _ = jax.lax.fori_loop(0, 1000, step, (table, opt.init(table)))
+    assert (table[0] == 1).all()
+    assert abs(np.float32(table[1]).mean()) < 0.01
+
+
+def test_flax_train_state_and_nnx_optimizer():
+    ids = jnp.array([1, 1, 3])
+    layer = nn.Embed(4, 1)
+    state = TrainState.create(apply_fn=layer.apply, params={"embedding": ONES}, tx=optim.adam(0.1))
+    grads = jaxops.grad(lambda p: layer.apply({"params": p}, ids).sum())(state.params)
+    close(state.apply_gradients(grads=grads).params["embedding"][:, 0], [1, 0.9, 1, 0.9])
+
+    model = nnx.Embed(4, 1, embedding_init=nn.initializers.ones, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optim.accumulate(optim.adamw(0.1), 2), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        graph, params = nnx.split(model)
+        optimizer.update(model, jaxops.grad(lambda p: nnx.merge(graph, p)(ids).sum())(params))
+
+    for _ in range(2):
+        step(model, optimizer)
+    close(model.embedding[...][:, 0], [1, 0.9, 1, 0.9], 1e-4)
+
+
+def copies_of(compiled, shape):
+    return re.findall(rf"\[{','.join(map(str, shape))}\]\S* copy\(", compiled.as_text())
+
+
+OPTIMIZERS = {
+    "sgd": optim.sgd(0.1),
+    "adagrad": optim.adagrad(0.1),
+    "rowwise_adagrad": optim.rowwise_adagrad(0.1),
+    "adam": optim.adam(0.1),
+    "adam per row": optim.adam(0.1, per_row_count=True),
+    "clipped adamw": optax.chain(optim.clip_by_global_norm(1.0), optim.adamw(0.1)),
+}
+
+
+def compile_step(opt, loss, params, *batch):
+    step = step_of(opt, loss)
+    state = jax.eval_shape(lambda p, *b: step(p, opt.init(p), *b)[1], params, *batch)
+    return jax.jit(step, donate_argnums=(0, 1)).lower(params, state, *batch).compile()
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_reference_step_copies_no_table_and_needs_little_memory(name):
+    table, y = (jax.ShapeDtypeStruct((n, 64), jnp.float32) for n in (1_000_000, 16_384))
+    ids = jax.ShapeDtypeStruct((16_384,), jnp.int32)
+    compiled = compile_step(
+        OPTIMIZERS[name], lambda t, i, y: (jaxops.embedding(i, t) * y).sum(), table, ids, y
+    )
+    assert not copies_of(compiled, table.shape)
+    assert compiled.memory_analysis().temp_size_in_bytes <= 3 * y.size * 4
+
+
+@pytest.mark.parametrize("slots", [64, 4096])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("name", ["sgd", "adam", "accumulate"])
+def test_tables_that_depend_on_each_other_are_not_copied(name, dtype, slots):
+    table = jax.ShapeDtypeStruct((1_000_000, 64), dtype)
+    rounding = optim.stochastic_round(jax.random.key(0))
+    opt = OPTIMIZERS.get(
+        name, optax.chain(optim.accumulate(OPTIMIZERS["clipped adamw"], 4), rounding)
+    )
+
+    def loss(params, ids):
+        return jnp.tanh((params[0][ids] * params[1][ids + 1]).sum(1)).sum()
+
+    compiled = compile_step(opt, loss, (table, table), jax.ShapeDtypeStruct((slots,), jnp.int32))
+    assert not copies_of(compiled, table.shape)
+    assert compiled.memory_analysis().temp_size_in_bytes < table.size * table.dtype.itemsize / 2
