@@ -97,11 +97,16 @@ def compare(name):
         ours["JAX by hand"] = adam_by_hand(*data)
     others = {"PyTorch": peers.pytorch, "Paddle": peers.paddle, "FBGEMM": peers.fbgemm}
     others = {who: found for who, make in others.items() if (found := make(name, *data))}
-    results = {who: np.asarray(step()[0]).copy() for who, step in ours.items()}
+    return check_and_race(name, table, batches[0], y, ours, others), ours[
+        "jaxops"
+    ].temp_bytes / y.nbytes
+
+
+def check_and_race(name, table, ids, g, in_jax, others):
+    results = {who: np.array(step()[0]) for who, step in in_jax.items()}
     results |= {who: (step(), read())[1] for who, (step, read) in others.items()}
-    check_first_step(name, table, batches[0], y, results)
-    times = measure.race(ours | {who: step for who, (step, _) in others.items()})
-    return times, ours["jaxops"].temp_bytes / y.nbytes
+    check_first_step(name, table, ids, g, results)
+    return measure.race(in_jax | {who: step for who, (step, _) in others.items()})
 
 
 VARIANTS = {

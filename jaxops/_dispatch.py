@@ -54,7 +54,7 @@ def run(
     site: Site, xla: Callable[..., Any], kernel: str | None, *operands: Any, **params: Any
 ) -> Any:
     """Trace the implementation that suits ``site``. ``kernel`` is ``"module.function"``."""
-    target = Target(site.platform == "cpu", site.mesh, site.mapped, site.symbolic)
+    target = Target(site.platform == "cpu", site.mesh, site.mapped, site.symbolic, site.exporting)
     lowering = partial(xla, *operands, target=target, **params)
     if kernel is None or site.backend == "xla":
         return lowering()

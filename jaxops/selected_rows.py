@@ -45,7 +45,7 @@ class SelectedRows:
         Array([ 0.,  1., -1.,  1.], dtype=float32)
     """
 
-    __slots__ = ("_height", "_merged", "_rows", "_value")
+    __slots__ = ("_height", "_merged", "_rows", "_unmasked", "_value")
     # Makes NumPy leave `ndarray + a` to us.
     __array_ufunc__ = None
 
@@ -62,8 +62,10 @@ class SelectedRows:
         self._rows: jax.Array = rows
         self._height = height
         self._value: jax.Array = value
-        # Known to be merged. Only a hint that saves a sort, so flattening may forget it.
+        # Hints that save a sort and a pass over the values, which flattening may forget: whether
+        # this is known to be merged, and the values before their empty slots were zeroed.
         self._merged = False
+        self._unmasked = value
 
     @property
     def rows(self) -> jax.Array:
@@ -132,7 +134,7 @@ class SelectedRows:
         """A ``jax.experimental.sparse.BCOO`` with one sparse axis."""
         from jax.experimental.sparse import BCOO
 
-        x = map_values(lambda value: value, checked("to_bcoo", self))
+        x = map_values(jnp.asarray, checked("to_bcoo", self))
         return BCOO((x.value, x.rows[..., None]), shape=x.shape)
 
     def merge(self) -> "SelectedRows":
@@ -140,7 +142,7 @@ class SelectedRows:
         x = checked("merge_selected_rows", self)
         if x._merged:
             return x
-        rows, value = over_batch(partial(merge, height=x.height), x)(x.rows, x.value)
+        rows, value = over_batch(partial(merge, height=x.height), x)(x.rows, x._unmasked)
         return assemble(rows, x.height, value, merged=True)
 
     def __add__(self, other: Any) -> Any:
@@ -199,6 +201,7 @@ def assemble(rows: Any, height: int, value: Any, *, merged: bool = False) -> Sel
     """A `SelectedRows` of these leaves, unchecked."""
     x = object.__new__(SelectedRows)
     x._rows, x._height, x._value, x._merged = rows, height, value, merged
+    x._unmasked = value
     return x
 
 
@@ -217,7 +220,8 @@ def checked(op: str, x: Any) -> SelectedRows:
             "plain optax transformations compute on its rows as well as its values. "
             + _optax_guard.REMEDY
         )
-    return x if x._merged else SelectedRows(x.rows, x.height, x.value)
+    is_ours = x._merged or x._unmasked is not x.value
+    return x if is_ours else SelectedRows(x.rows, x.height, x.value)
 
 
 def over_batch(fun: Callable[..., Any], x: SelectedRows) -> Callable[..., Any]:
@@ -225,6 +229,12 @@ def over_batch(fun: Callable[..., Any], x: SelectedRows) -> Callable[..., Any]:
     for _ in x.rows.shape[:-1]:
         fun = jax.vmap(fun)
     return fun
+
+
+def zero_empty_slots(x: SelectedRows) -> SelectedRows:
+    result = assemble(x.rows, x.height, masked(is_live(x.rows, x.height), x.value))
+    result._unmasked = x.value
+    return result
 
 
 def map_values(fun: Callable[[jax.Array], jax.Array], x: SelectedRows) -> SelectedRows:

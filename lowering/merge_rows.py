@@ -6,9 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops.lowering import chunks
 from jaxops.lowering.numerics import accumulator, per_row
-from jaxops.lowering.rows import is_live, masked, put, scatter_add, take
+from jaxops.lowering.rows import fence, is_live, masked, put, scatter_add, take
 from jaxops.lowering.target import Target
+
+# Merging in place takes one more pass, and one buffer fewer. That pays once the buffers are so
+# large that the allocator maps fresh pages for them at every step.
+_IN_PLACE_BYTES = 2**23
 
 
 class Runs(NamedTuple):
@@ -40,8 +45,7 @@ def find_runs(rows: jax.Array, *, height: int, target: Target) -> Runs:
     else:
         rows, order = lax.sort((rows, lax.iota(jnp.int32, count)), num_keys=1)
     starts = (rows != _previous(rows)).astype(jnp.int32)
-    started = jnp.cumsum(starts) if target.symbolic else lax.associative_scan(lax.add, starts)
-    run = jnp.where(rows < height, started - 1, count).astype(jnp.int32)
+    run = jnp.where(rows < height, lax.cumsum(starts) - 1, count).astype(jnp.int32)
     return Runs(put(jnp.full_like(rows, height), run, rows, target), order, run)
 
 
@@ -50,7 +54,10 @@ def merge_rows(order: jax.Array, run: jax.Array, value: jax.Array, *, target: Ta
     if value.shape[0] == 0:
         return value
     wide = target.on_every_device(value).astype(accumulator(value.dtype))
-    if target.cpu or target.symbolic:
+    is_large = target.tuned_cpu and wide.nbytes > _IN_PLACE_BYTES
+    if is_large and (size := chunks.rows_in_chunk(wide.shape)):
+        total = _compact(run, masked(run < run.size, take(wide, order)), size, target)
+    elif target.cpu or target.symbolic:
         total = scatter_add(jnp.zeros_like(wide), run_of_each_slot(order, run), wide)
     else:
         total = _sum_runs_in_order(run, take(wide, order))
@@ -59,6 +66,21 @@ def merge_rows(order: jax.Array, run: jax.Array, value: jax.Array, *, target: Ta
 
 def run_of_each_slot(order: jax.Array, run: jax.Array) -> jax.Array:
     return put(jnp.zeros_like(run), order, run, Target())
+
+
+def _compact(run: jax.Array, value: jax.Array, size: int, target: Target) -> jax.Array:
+    """Sum sorted values within their own buffer, the only one of its size that a merge needs.
+
+    A run's number is never past its position, so each chunk is added to rows already emptied.
+    """
+
+    def chunk(start: jax.Array, pending: jax.Array, value: jax.Array) -> jax.Array:
+        (before,) = fence([chunks.read(value, start, size)], target)
+        value = chunks.write(value, start, masked(~pending, before))
+        return scatter_add(value, jnp.where(pending, chunks.read(run, start, size), -1), before)
+
+    end = jnp.sum(run < run.size, dtype=jnp.int32)
+    return chunks.for_chunks(chunk, value, first=0, end=end, slots=run.size, size=size)
 
 
 def _sum_runs_in_order(run: jax.Array, value: jax.Array) -> jax.Array:

@@ -16,11 +16,10 @@ def clean_offsets(offsets: jax.Array, count: Any) -> jax.Array:
 
 
 def segments(offsets: jax.Array, count: Any) -> jax.Array:
-    """For each item, the number of its run; -1 before the first, and one too many after the last."""
+    """For each item, the number of its run; -1 before the first, one too many after the last."""
     ones = jnp.ones_like(offsets)
     begun = scatter_add(jnp.zeros_like(offsets, shape=(count,)), offsets, ones)
-    total = lax.associative_scan(lax.add, begun) if isinstance(count, int) else lax.cumsum(begun)
-    return total - 1
+    return lax.cumsum(begun) - 1
 
 
 def sizes(segment: jax.Array, runs: Any) -> jax.Array:

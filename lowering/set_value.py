@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._slices import Span, View, Window, counts, row_major
+from jaxops.lowering import chunks
 from jaxops.lowering.numerics import from_bits, saturate, to_bits
 from jaxops.lowering.rows import is_widened
 from jaxops.lowering.target import Target
@@ -17,8 +18,8 @@ from jaxops.lowering.target import Target
 Starts = Sequence[jax.Array]
 Form = Callable[[jax.Array, jax.Array, list[Any], Window], jax.Array]
 
-# One scattered run costs XLA:CPU about as much as selecting over this many elements.
-_RUN_COST = 10
+# Rough nanoseconds for one element on a CPU, fitted to the patterns in benchmarks/assignment.py.
+_SELECT, _SELECT_UNVECTORISED, _SCATTER_IN_RUN, _SCATTER_ALONE = 0.6, 2.5, 1.0, 4.0
 
 
 def set_value(
@@ -53,11 +54,16 @@ def choose_form(x: jax.Array, window: Window, target: Target) -> Form:
     if not traced and all(x.shape[axis] % window[axis].step == 0 for axis in strided):
         return split_axes
     box = math.prod(min(span.extent, n) for span, n in zip(window, x.shape))
-    runs = math.prod(counts(window)[: max(strided, default=-1) + 1])
     selected = math.prod(counts(window))
-    if box <= selected + _RUN_COST * runs:
+    moving = [span for span in window if span.count > 1]
+    inner_step = moving[-1].step if moving else 1
+    # A scatter moves whole runs only if no contiguous axis lies outside a strided one.
+    steps = [span.step > 1 for span in moving]
+    in_runs = inner_step == 1 and steps == sorted(steps, reverse=True)
+    select_cost = box * (_SELECT if inner_step <= 2 else _SELECT_UNVECTORISED)
+    if select_cost <= selected * (_SCATTER_IN_RUN if in_runs else _SCATTER_ALONE):
         return select_in_box
-    return scatter_flat if runs == selected and not traced and target.mesh is None else scatter
+    return scatter if in_runs or traced or not target.tuned_cpu else scatter_flat
 
 
 def update_slice(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
@@ -111,11 +117,21 @@ def _select(old: jax.Array, value: jax.Array, shifts: list[jax.Array], window: W
 
 
 def scatter_flat(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
-    """Scatter single elements into the flat array."""
-    where = positions(View.of(window, row_major(x.shape)), index_dtype(x)).ravel()
-    value = jnp.broadcast_to(value, counts(window)).ravel()
-    options: Any = dict(mode="promise_in_bounds", wrap_negative_indices=False, unique_indices=True)
-    return x.ravel().at[where].set(value, indices_are_sorted=True, **options).reshape(x.shape)
+    """Scatter single elements into the flat array, in chunks whose positions stay in cache."""
+    view = View.of(window, row_major(x.shape))
+    value = jnp.broadcast_to(value, view.dims[:1] + value.shape[1:])
+    size = chunks.rows_in_chunk(view.dims) or view.dims[0]
+    block = view._replace(dims=(size, *view.dims[1:]))
+    pattern = positions(block, index_dtype(x)).ravel()
+
+    def chunk(start: jax.Array, pending: jax.Array, flat: jax.Array) -> jax.Array:
+        where = pattern + start.astype(index_dtype(x)) * view.strides[0]
+        some = jnp.broadcast_to(chunks.read(value, start, size), block.dims).ravel()
+        return flat.at[where].set(some, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    count = view.dims[0]
+    flat = chunks.for_chunks(chunk, x.ravel(), first=0, end=count, slots=count, size=size)
+    return flat.reshape(x.shape)
 
 
 def scatter(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:

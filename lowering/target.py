@@ -16,12 +16,14 @@ class Target:
         mesh: The mesh that XLA will partition the lowering over, or None on one device.
         mapped: Whether the lowering is under ``vmap``, so that loops and slices stop being cheap.
         symbolic: Whether any dimension is symbolic.
+        exporting: Whether this is for ``jax.export``, which takes only stable operations.
     """
 
     cpu: bool = False
     mesh: AbstractMesh | None = None
     mapped: bool = False
     symbolic: bool = False
+    exporting: bool = False
 
     @property
     def tuned_cpu(self) -> bool:

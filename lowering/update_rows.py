@@ -1,21 +1,14 @@
 """Running an optimizer's row program on the touched rows of its state."""
 
-import math
-
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxops._row_program import RowProgram
-from jaxops.lowering.rows import fence, is_live, masked, put, scatter_widens, take
+from jaxops.lowering import chunks
+from jaxops.lowering.rows import fence, is_live, is_widened, masked, put, take
 from jaxops.lowering.target import Target
 
 Arrays = tuple[jax.Array, ...]
-
-# Elements of gradient in one chunk on a CPU: its temporaries stay in the L2 cache.
-_CHUNK = 2**14
-# With fewer chunks than this, a loop saves less than it costs to compile.
-_MIN_CHUNKS = 8
 
 
 def update_rows(
@@ -39,23 +32,19 @@ def update_rows(
         return update, *(put(x, rows, new, target) for x, new in zip(state, fresh))
 
     rows, grad = target.on_every_device(rows), target.on_every_device(grad)
-    if not target.tuned_cpu or any(scatter_widens(x, target) for x in state):
-        return run(rows, grad, state)
-    slots, size = rows.shape[0], max(1, _CHUNK // max(1, math.prod(grad.shape[1:])))
-    if slots < _MIN_CHUNKS * size or not grad.dtype == program.update_dtype == jnp.float32:
+    size = chunks.rows_in_chunk(grad.shape) if target.tuned_cpu else None
+    in_place = grad.dtype == program.update_dtype and not is_widened(grad.dtype, target)
+    if size is None or not in_place or any(is_widened(x.dtype, target) for x in state):
         return run(rows, grad, state)
 
     # Updates overwrite the gradient, whose empty slots are zero already.
-    def chunk(carry: tuple[jax.Array, jax.Array, Arrays]) -> tuple[jax.Array, jax.Array, Arrays]:
-        done, buffer, state = carry
-        start = jnp.minimum(done, slots - size)
-        pending = start + lax.iota(jnp.int32, size) >= done
-        some = jnp.where(pending, lax.dynamic_slice_in_dim(rows, start, size), height)
-        before = lax.dynamic_slice_in_dim(buffer, start, size)
-        update, *fresh = run(some, before, state)
-        buffer = lax.dynamic_update_slice_in_dim(buffer, masked(pending, update, before), start, 0)
-        return done + size, buffer, tuple(fresh)
+    def chunk(start: jax.Array, pending: jax.Array, carry: Arrays) -> Arrays:
+        before = chunks.read(carry[0], start, size)
+        some = jnp.where(pending, chunks.read(rows, start, size), height)
+        update, *fresh = run(some, before, carry[1:])
+        return chunks.write(carry[0], start, masked(pending, update, before)), *fresh
 
     first, end = (jnp.sum(rows < bound, dtype=jnp.int32) for bound in (0, height))
-    _, update, state = lax.while_loop(lambda carry: carry[0] < end, chunk, (first, grad, state))
-    return update, *state
+    return chunks.for_chunks(
+        chunk, (grad, *state), first=first, end=end, slots=rows.size, size=size
+    )

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxops._slices import Span, View, counts
 from jaxops.lowering.rows import put, take
@@ -23,7 +24,11 @@ def read_view(holder: jax.Array, *, view: View, target: Target) -> jax.Array:
             return take(holder, positions(view, index_dtype(holder)))
     shape, window = found
     axes = view.moving_axes()
-    block = get_slice(holder.reshape(shape), (), window=window, target=target)
+    base = holder.reshape(shape)
+    if target.tuned_cpu and not target.exporting and axes != sorted(axes):
+        # Fused with the reshape, a transposition takes XLA:CPU three times as long.
+        base = with_layout_constraint(base, Layout(tuple(range(base.ndim))))
+    block = get_slice(base, (), window=window, target=target)
     block = block.reshape(counts(window)[:-1]).transpose(np.argsort(axes).tolist())
     return lax.broadcast_in_dim(block, view.dims, sorted(axes))
 

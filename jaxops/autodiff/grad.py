@@ -13,7 +13,7 @@ from jaxops.autodiff import lookups, rewrite
 from jaxops.autodiff.survey import survey
 from jaxops.autodiff.traced import LeafReport, Traced, trace
 from jaxops.primitives.identity import fence_p
-from jaxops.selected_rows import SelectedRows, assemble, concatenate
+from jaxops.selected_rows import SelectedRows, assemble, concatenate, zero_empty_slots
 
 
 def grad(
@@ -145,7 +145,7 @@ def _differentiate(traced: Traced, **options: bool) -> tuple[jax.Array, list[Any
     for i, rows, value in rewrite.gradients(plan, records, cotangents, tables):
         parts[i].append(_as_seen_by(tables[i], *lookups.flatten(rows, value)))
     for i, table in tables.items():
-        grads[i] = concatenate(parts[i]) if parts[i] else _untouched(table)
+        grads[i] = zero_empty_slots(concatenate(parts[i])) if parts[i] else _untouched(table)
     return loss, aux, grads
 
 

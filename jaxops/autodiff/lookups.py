@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops import _mapped, _sharding
+from jaxops.lowering.embedding import gradient_rows
 from jaxops.lowering.numerics import saturate
-from jaxops.lowering.rows import masked
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p, sparse_gradient
-from jaxops.primitives.embedding_grad_sparse import slots
 
 Slots = tuple[jax.Array, jax.Array]
 
@@ -24,6 +23,7 @@ class Lookup(NamedTuple):
     Attributes:
         position: Which operand is the table.
         gradient: ``(eqn, cotangent, *operands)`` to rows of any shape, and a value for each.
+            A row that gets no gradient is the height, with any value.
         copies: Whether the result is a copy of the rows, so that a cast may follow the lookup
             instead of preceding it.
         incidental: Whether this is slicing, which ordinary parameters undergo too. It does not
@@ -61,7 +61,7 @@ def recognise(eqn: Any) -> Lookup | None:
 
 
 def _embedding(eqn: Any, ct: jax.Array, ids: jax.Array, table: Any) -> Slots:
-    return slots(ids, ct, table.shape[0], eqn.params["padding_idx"])
+    return gradient_rows(ids, table.shape[0], eqn.params["padding_idx"]), ct
 
 
 def _embedding_bag(eqn: Any, ct: jax.Array, *operands: Any) -> Slots:
@@ -88,7 +88,7 @@ def _gather(eqn: Any, ct: jax.Array, table: Any, indices: jax.Array) -> Slots:
         rows = jnp.where(live, rows, height)
     batch = [axis for axis in range(ct.ndim) if axis not in numbers.offset_dims]
     value = _sharding.unsplit(ct.transpose(*batch, *numbers.offset_dims), rows.ndim)
-    return rows, masked(rows < height, value.reshape(rows.shape + table.shape[1:]))
+    return rows, value.reshape(rows.shape + table.shape[1:])
 
 
 def _dynamic_slice(eqn: Any, ct: jax.Array, table: Any, start: jax.Array, *_: Any) -> Slots:

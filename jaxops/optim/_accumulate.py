@@ -19,8 +19,8 @@ class AccumulateState(NamedTuple):
     """The micro-batches since the last step, and the state of the inner transformation.
 
     For a sparse leaf, ``rows`` is ``(every, slots)`` and ``values`` is ``(every, slots, ...)``.
-    For a dense leaf, ``rows`` is empty and ``values`` is the running sum. Both are empty until
-    the shape of the gradient is known.
+    For a dense leaf, ``rows`` is one zero and ``values`` is the running sum. Both are scalars until
+    the shape of the gradient is known. None is ever empty, which Orbax could not save.
     """
 
     mini_step: jax.Array
@@ -59,7 +59,7 @@ def accumulate(
 
     def init(params: Any) -> AccumulateState:
         leaves, tree = jax.tree.flatten(params)
-        stores = [(jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.float32)) for _ in leaves]
+        stores = [(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)) for _ in leaves]
         if like is not None:
             grads = tree.flatten_up_to(like)
             stores = [_fit(*store, g, p, every) for store, g, p in zip(stores, grads, leaves)]
@@ -91,18 +91,20 @@ def accumulate(
 
 def _fit(rows: Any, values: Any, g: Any, dense: Any, every: int) -> tuple[jax.Array, jax.Array]:
     """A store with room for ``g``. It grows if a micro-batch is larger than any before."""
-    unused = rows.shape == values.shape == (0,)
+    unused = rows.ndim == 0
     if not unused and is_sparse(g) != (rows.ndim == 2):
         raise ValueError(
             "accumulate: a leaf's gradient must be sparse in every micro-batch or dense in every "
             "one, got both. Fix the choice with the sparse argument of jaxops.grad."
         )
     if not is_sparse(g):
-        return rows, jnp.zeros_like(dense, accumulator(jnp.result_type(g))) if unused else values
+        if unused:
+            return jnp.zeros(1, jnp.int32), jnp.zeros_like(dense, accumulator(jnp.result_type(g)))
+        return rows, values
     if unused:
         rows = jnp.zeros((every, 0), jnp.int32)
         values = jnp.zeros((every, 0, *g.shape[1:]), g.dtype)
-    return _pad_slots(rows, values, max(g.rows.shape[0], rows.shape[1]), g.height)
+    return _pad_slots(rows, values, max(g.rows.shape[0], rows.shape[1], 1), g.height)
 
 
 def _pad_slots(rows: Any, values: Any, slots: int, height: int) -> tuple[jax.Array, jax.Array]:

@@ -1,6 +1,6 @@
 """The named optimizers. Each is a dense transformation made `lazy`, so its state is optax's."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,8 @@ from jaxops.optim import _row_rules
 from jaxops.optim._lazy import lazy
 from jaxops.selected_rows import checked, is_sparse, map_values
 
-Optimizer = optax.GradientTransformationExtraArgs
-Rate = optax.ScalarOrSchedule
+Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
+Rate: TypeAlias = optax.ScalarOrSchedule
 Scalar = jax.typing.ArrayLike
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import ad
 from jax.sharding import AbstractMesh
@@ -69,14 +70,19 @@ def _embedding_shard(
 ) -> jax.Array:
     row_axis, *columns = spec(table)
     batch = without(spec(ids), spec(table))
+    # Where the same devices split the batch and the rows, each needs only its part of the sum.
+    scatters = row_axis is not None and spec(ids)[:1] == (row_axis,) and table.dtype != bool
+    result = (row_axis, *batch[1:]) if scatters else batch
 
     def body(ids: jax.Array, table: jax.Array, dictionary: jax.Array | None) -> jax.Array:
         ids = shards.local_ids(ids, table.shape[0], row_axis, params["padding_idx"])
         found = local(ids, table, dictionary, **params | {"padding_idx": -1})
+        if scatters:
+            return lax.psum_scatter(found, row_axis, tiled=True)
         return shards.combine(found, row_axis)
 
     in_specs = (P(*batch), P(*spec(table)), P())
-    return per_shard(body, mesh, in_specs, P(*batch, *columns))(ids, table, dictionary)
+    return per_shard(body, mesh, in_specs, P(*result, *columns))(ids, table, dictionary)
 
 
 embedding_p = define(

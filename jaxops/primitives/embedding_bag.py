@@ -97,7 +97,7 @@ def sparse_gradient(
         ids, found, pool = _decompose(*operands, **params)
         (value,) = jax.vjp(pool, found)[1](ct.astype(found.dtype))
         live = (ids >= 0) & (ids < height)
-        return jnp.where(live, ids, height), masked(live, value)
+        return jnp.where(live, ids, height), value
 
     like = jax.typeof(table)
     types = (

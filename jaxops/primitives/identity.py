@@ -37,7 +37,8 @@ get_tensor_p = _define_identity("get_tensor_from_selected_rows", differentiable=
 fence_p = _define_identity("fence", differentiable=True)
 
 
-def _fence_only_what_is_used(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _fence_only_what_is_used(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    eqn = next(x for x in rest if isinstance(x, JaxprEqn))  # its position varies with the version
     if not any(used):
         return used, None
     return used, eqn.replace(

@@ -1,0 +1,28 @@
+"""Run benchmarks, each in a process of its own, and print their tables as Markdown."""
+
+import argparse
+import importlib
+import os
+import subprocess
+import sys
+
+ON_CPU = ["step", "assignment", "quantization", "bags", "models", "traffic", "overhead"]
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("names", nargs="*", help=f"gpu, or any of {ON_CPU} (the default is these)")
+names = parser.parse_args().names or ON_CPU
+if unknown := set(names) - {*ON_CPU, "gpu"}:
+    parser.error(f"no benchmark named {', '.join(unknown)}")
+
+if len(names) > 1:
+    for name in names:
+        subprocess.run([sys.executable, "-m", "benchmarks", name], check=True)
+else:
+    if names != ["gpu"]:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    if names == ["traffic"]:
+        os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    machine = importlib.import_module("benchmarks.measure").describe_machine()
+    print(f"\n## {names[0]}\n\n{machine}", flush=True)
+    importlib.import_module(f"benchmarks.{names[0]}").main()
