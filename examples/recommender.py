@@ -1,0 +1,126 @@
+"""Train an ordinary Flax recommender twice: with dense optax, and with two lines changed.
+
+    python examples/recommender.py [RATINGS.csv --user COLUMN --item COLUMN --rating COLUMN]
+
+Without a file, it generates ratings.
+"""
+
+import argparse
+import time
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+from tqdm import trange
+
+import jaxops
+
+BATCH, RATE = 2048, 0.02
+
+
+class Recommender(nn.Module):
+    """This model knows nothing of jaxops."""
+
+    users: int
+    items: int
+
+    @nn.compact
+    def __call__(self, user, item):
+        small = nn.initializers.normal(0.01)
+        taste = nn.Embed(self.users, 32, embedding_init=small)(user)
+        traits = nn.Embed(self.items, 32, embedding_init=small)(item)
+        bias = nn.Embed(self.items, 1, embedding_init=small)(item)
+        hidden = nn.relu(nn.Dense(64)(jnp.concatenate([taste, traits, taste * traits], -1)))
+        return (nn.Dense(1)(hidden) + bias)[:, 0]
+
+
+def train(model, training, held_out, steps, *, sparse):
+    """The held-out loss before and after, and the milliseconds that a step takes."""
+    if sparse:
+        grad = jaxops.grad  # the first changed line
+        opt = jaxops.optim.adagrad(RATE, 1e-6)  # the second
+    else:
+        grad = jax.grad
+        opt = optax.adagrad(RATE, 1e-6)
+
+    @jax.jit
+    def loss_fn(params, user, item, rating):
+        return jnp.mean((model.apply(params, user, item) - rating) ** 2)
+
+    @jax.jit(donate_argnums=(0, 1))
+    def step(params, state, batch):
+        updates, state = opt.update(grad(loss_fn)(params, *batch), state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = model.init(jax.random.key(0), *held_out[:2])
+    state, before = opt.init(params), float(loss_fn(params, *held_out))
+    rng, times = np.random.default_rng(0), []
+    for _ in trange(steps, leave=False):
+        chosen = rng.integers(0, len(training[0]), BATCH)
+        batch, start = [column[chosen] for column in training], time.perf_counter()
+        params, state = jax.block_until_ready(step(params, state, batch))
+        times.append(time.perf_counter() - start)
+    return before, float(loss_fn(params, *held_out)), 1000 * np.median(times)
+
+
+def generate(users=300_000, items=100_000, count=2_000_000):
+    rng = np.random.default_rng(0)
+    user, item = (rng.zipf(1.2, count) % n for n in (users, items))
+    rating = 3 + rng.normal(0, 0.7, users)[user] + rng.normal(0, 0.7, items)[item]
+    return user, item, rating + rng.normal(0, 0.3, count)
+
+
+def read(path, columns):
+    try:
+        frame = pd.read_csv(path, dtype=str, keep_default_na=False, skipinitialspace=True)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"Cannot read {path} as a UTF-8 CSV file: {error}") from None
+    if not isinstance(frame.index, pd.RangeIndex):
+        raise SystemExit(f"{path} has rows with more fields than its header.")
+    frame.columns = frame.columns.str.strip()
+    for column in columns:
+        if column not in frame:
+            raise SystemExit(f"{path} has no column {column!r}; it has {list(frame.columns)}.")
+    frame = frame.fillna("").map(str.strip)
+    frame = frame[(frame != "").any(axis=1)]
+    user, item, rating = (frame[column] for column in columns)
+    number = pd.to_numeric(rating, errors="coerce")
+    for column, bad in zip(columns, (user == "", item == "", ~np.isfinite(number))):
+        if bad.any():
+            row = bad.idxmax()
+            raise SystemExit(f"{path}: row {row + 1} has {frame[column][row]!r} for {column!r}.")
+    if len(frame) < 10:
+        raise SystemExit(f"{path} has {len(frame)} ratings, and training needs at least 10.")
+    return user, item, number.to_numpy(float)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("file", nargs="?", help="a UTF-8 CSV file with a header")
+    for name in ("user", "item", "rating"):
+        parser.add_argument(f"--{name}", default=name, help=f"the name of the {name} column")
+    parser.add_argument("--steps", type=int, default=500)
+    args = parser.parse_args()
+
+    columns = [args.user, args.item, args.rating]
+    user, item, rating = read(args.file, columns) if args.file else generate()
+    (user, users), (item, items) = pd.factorize(user), pd.factorize(item)
+    print(f"{len(rating):,} ratings with mean {rating.mean():.3f}")
+    print(f"{len(users):,} users, {len(items):,} items")
+    data = user.astype(np.int32), item.astype(np.int32), np.float32(rating - rating.mean())
+    order = np.random.default_rng(0).permutation(len(rating))
+    held_out, training = ([x[part] for x in data] for part in np.split(order, [len(order) // 10]))
+
+    model = Recommender(len(users), len(items))
+    for name, sparse in [("dense optax", False), ("jaxops", True)]:
+        before, after, milliseconds = train(model, training, held_out, args.steps, sparse=sparse)
+        print(
+            f"{name:>11}: held-out loss {before:.3f} -> {after:.3f}, {milliseconds:.1f} ms a step"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+import re
+import sys
+
+import numpy as np
+import pytest
+
+from examples import recommender, word2vec
+
+RATINGS = "user,item,rating\n" + "".join(
+    f"Zoë{i % 7},0{i % 5},{i % 7 + i % 5}\n" for i in range(99)
+)
+SAVED = {
+    "plain": lambda text: text.encode(),
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
+}
+
+
+def run(example, monkeypatch, capsys, *args):
+    monkeypatch.setattr(sys, "argv", ["example", *map(str, args)])
+    example.main()
+    return capsys.readouterr().out
+
+
+def test_word2vec_learns_which_words_go_together(tmp_path, monkeypatch, capsys):
+    rng, topics = np.random.default_rng(0), [[a + b for b in "abcdefgh"] for a in "xyz"]
+    lines = [" ".join(rng.choice(topics[i % 3], 30)) for i in range(300)]
+    (path := tmp_path / "text.txt").write_text("\n".join(lines))
+    out = run(word2vec, monkeypatch, capsys, path, "--steps", 100, "--words", "xa")
+    losses = [float(x) for x in re.findall(r"held-out loss ([\d.]+)", out)]
+    assert losses[-1] < 0.8 * losses[0]
+    assert re.search(r"xa: (x\w, ){5}x\w", out)
+
+
+def test_the_recommender_reaches_one_loss_both_ways(tmp_path, monkeypatch, capsys):
+    (path := tmp_path / "ratings.csv").write_bytes(RATINGS.encode())
+    out = run(recommender, monkeypatch, capsys, path, "--steps", 40)
+    dense, sparse = np.float64(re.findall(r"loss ([\d.]+) -> ([\d.]+)", out))
+    assert sparse[1] < 0.2 * sparse[0]
+    np.testing.assert_allclose(sparse, dense, atol=0.02)
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_files_are_read_as_people_save_them(how, tmp_path):
+    (path := tmp_path / "file").write_bytes(SAVED[how](RATINGS))
+    user, item, rating = recommender.read(path, ["user", "item", "rating"])
+    assert (len(user), user.iloc[8], item.iloc[8], rating[8]) == (99, "Zoë1", "03", 4)
+    assert word2vec.read_words([path])[:5] == ["user", "item", "rating", "zoë", "zoë"]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (None, "Cannot read .*ratings.csv"),
+        (RATINGS.encode("cp1252"), "as a UTF-8 CSV"),
+        (RATINGS.replace("item", "film").encode(), "no column 'item'"),
+        ((RATINGS + "a,b,five\n").encode(), "row 100 has 'five' for 'rating'"),
+        ((RATINGS + "a,,1\n").encode(), "row 100 has '' for 'item'"),
+        (b"user,item,rating\n" + b"a,b,3,5\n" * 20, "more fields"),
+    ],
+)
+def test_a_bad_ratings_file_names_the_cause(data, message, tmp_path):
+    path = tmp_path / "ratings.csv"
+    if data:
+        path.write_bytes(data)
+    with pytest.raises(SystemExit, match=message):
+        recommender.read(path, ["user", "item", "rating"])
+
+
+def test_text_in_another_encoding_names_the_cause(tmp_path):
+    (path := tmp_path / "text.txt").write_bytes("café".encode("utf-16"))
+    with pytest.raises(SystemExit, match=r"text\.txt as UTF-8"):
+        word2vec.read_words([path])
