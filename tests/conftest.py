@@ -2,9 +2,8 @@ import jax
 import pytest
 
 import jaxops
+from harness import KERNELS
 
-# "auto" is the real kernels where there is a GPU, and the same as "xla" elsewhere.
-KERNELS = "auto" if jax.default_backend() == "gpu" else "interpret"
 BACKENDS = ["xla", pytest.param(KERNELS, marks=pytest.mark.exhaustive)]
 
 

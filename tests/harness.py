@@ -12,6 +12,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+# The real kernels where there is a GPU, and the interpreter elsewhere.
+KERNELS = "auto" if jax.default_backend() == "gpu" else "interpret"
+
 
 @dataclass(frozen=True)
 class Case:

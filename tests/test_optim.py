@@ -131,7 +131,7 @@ def test_rowwise_adagrad(backend):
         close(state[0].sum_of_squares[name], total)
 
 
-@pytest.mark.parametrize("slots", [2047, 2048, 2049, 5000])
+@pytest.mark.parametrize("slots", [4096, 4097, 33_000])
 @pytest.mark.parametrize("height", [300, 100_000])
 def test_batches_large_enough_to_be_chunked(slots, height):
     rng = np.random.default_rng(0)

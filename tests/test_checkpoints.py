@@ -1,0 +1,106 @@
+"""What users store must open in every later release."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+
+import jaxops
+import two_hosts
+from harness import same_bits, trees_close
+from jaxops import optim
+from test_training import OPTIMIZERS, step_of
+
+# Written once, by `np.savez(STORED, **by_path(everything()))`. Add to it; never rewrite it.
+STORED = Path(__file__).with_name("checkpoint.npz")
+ROUNDED = optax.chain(
+    optim.accumulate(optim.adamw(0.1), 2), optim.stochastic_round(jax.random.key(1))
+)
+
+
+def train(opt, carry, steps):
+    step = jax.jit(step_of(opt, lambda p, ids: jnp.sin(p["table"][ids] * p["scale"]).sum()))
+    for i in steps:
+        carry = step(*carry, np.array([i % 4, 1, 1]))[:2]
+    return carry
+
+
+def start(opt, dtype=jnp.float32):
+    params = {
+        "table": jnp.linspace(0, 1, 8, dtype=dtype).reshape(4, 2),
+        "scale": jnp.ones((), dtype),
+    }
+    return params, opt.init(params)
+
+
+def everything():
+    optimizers = OPTIMIZERS | {
+        "momentum": optim.sgd(optax.constant_schedule(0.1), 0.9),
+        "paddle adagrad": optim.adagrad(0.1, eps_in_sqrt=False),
+        "rmsprop": optim.rmsprop(0.1, centered=True, momentum=0.5),
+        "rounded": ROUNDED,
+    }
+    return {name: train(opt, start(opt), range(3)) for name, opt in optimizers.items()} | {
+        "rows": jaxops.SelectedRows([2, 0], 4, [1.0, 2.0]),
+        "tensor": jaxops.DenseTensor.from_array([[1.0, 2.0]], [[0, 1], [0, 1]])[:, ::-1],
+        "quantized": jaxops.quantize_log([0.0, -1.0, 2.0]),
+    }
+
+
+def by_path(tree):
+    return {
+        jax.tree_util.keystr(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(tree)
+    }
+
+
+def test_the_committed_checkpoint_pins_every_layout():
+    current = by_path(everything())
+    with np.load(STORED) as stored:
+        assert sorted(stored) == sorted(current)
+        for path, x in current.items():
+            assert stored[path].dtype == x.dtype, path
+            trees_close(x, stored[path], 1e-4)
+
+
+def restore(folder, like):
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(folder, like)
+
+
+@pytest.mark.parametrize("opt", [OPTIMIZERS["adam per row"], ROUNDED], ids=["adam", "rounded"])
+def test_training_continues_bit_for_bit_from_orbax(opt, tmp_path):
+    halfway = train(opt, start(opt, jnp.bfloat16), range(3))
+    saved = {"carry": halfway, "rows": jaxops.SelectedRows([2], 4, [1.0])}
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", saved)
+    restored = restore(tmp_path / "saved", jax.tree.map(jnp.zeros_like, saved))
+    same_bits(restored["rows"].to_dense(), np.float32([0, 0, 1, 0]))
+    jax.tree.map(
+        same_bits, train(opt, restored["carry"], range(3, 6)), train(opt, halfway, range(3, 6))
+    )
+
+
+def test_two_processes_train_a_table_that_one_restores(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    env |= {"PYTHONPATH": os.pathsep.join(sys.path), "no_proxy": "127.0.0.1"}
+    command = [sys.executable, two_hosts.__file__]
+    hosts = [subprocess.Popen([*command, n, port, tmp_path / "saved"], env=env) for n in "01"]
+    try:
+        assert [host.wait(timeout=180) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.kill()
+            host.wait()
+    expected = two_hosts.train(jnp.asarray)
+    trees_close(restore(tmp_path / "saved", jax.tree.map(jnp.zeros_like, expected)), expected)

@@ -1,0 +1,40 @@
+"""One of two processes that train a row-sharded table: ``two_hosts.py NUMBER PORT FOLDER``."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+
+import jaxops
+
+OPT = jaxops.optim.adam(0.1)
+
+
+def train(place):
+    @jax.jit(donate_argnums=(0, 1))
+    def step(table, state, ids):
+        grads = jaxops.grad(lambda t: jnp.sin(jaxops.embedding(ids, t)).sum())(table)
+        updates, state = OPT.update(grads, state, table)
+        return optax.apply_updates(table, updates), state
+
+    rng = np.random.default_rng(0)
+    table = place(rng.standard_normal((16, 4), np.float32))
+    state = OPT.init(table)
+    for ids in rng.integers(-1, 16, (3, 8), np.int32):
+        table, state = step(table, state, place(ids))
+    return {"table": table, "state": state}
+
+
+if __name__ == "__main__":
+    number, port, folder = sys.argv[1:]
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(address, 2, int(number), coordinator_bind_address=address)
+    split = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("x",)), jax.P("x"))
+    result = train(lambda x: jax.make_array_from_callback(x.shape, split, x.__getitem__))
+    assert not result["table"].is_fully_addressable
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder, result)
