@@ -57,7 +57,7 @@ def as_ids(op: str, name: str, ids: Any, height: Any = None) -> jax.Array:
     return array.astype(np.int32)  # type: ignore[return-value]
 
 
-def as_int(op: str, name: str, x: Any) -> int:
+def as_int(op: str, name: str, x: Any) -> Any:
     """A static integer or a symbolic dimension."""
     if type(x) is int or is_symbolic_dim(x):
         return x
@@ -77,5 +77,5 @@ def as_ints(op: str, name: str, xs: Any) -> tuple[int, ...]:
     return tuple(as_int(op, f"each of {name}", x) for x in xs)
 
 
-def as_padding(op: str, padding_idx: Any) -> int:
+def as_padding(op: str, padding_idx: Any) -> Any:
     return -1 if padding_idx is None else as_int(op, "padding_idx", padding_idx)

@@ -84,14 +84,17 @@ def _span(op: str, item: Any, axis: int, length: Any) -> Span:
             _check_position(op, position, 0, axis, length)
         return span._replace(start=start)
     if isinstance(item, jax.Array):
-        start = _traced_start(op, item)
-        if is_symbolic_dim(length) or length <= MAX_HEIGHT:
-            return Span(jnp.where(start < 0, start + length, start), 1)
-        with jax.enable_x64(True):
-            return Span(jnp.where(start < 0, start.astype(jnp.int64) + length, start), 1)
+        return Span(_wrapped(_traced_start(op, item), length), 1)
     position = as_int(op, "an index", item)
     _check_position(op, position, -length, axis, length)
     return Span(position + length if position < 0 else position, 1)
+
+
+def _wrapped(index: jax.Array, length: Any) -> jax.Array:
+    if is_symbolic_dim(length) or length <= MAX_HEIGHT:
+        return jnp.where(index < 0, index + length, index)
+    with jax.enable_x64(True):
+        return jnp.where(index < 0, index.astype(jnp.int64) + length, index)
 
 
 def _traced_start(op: str, start: jax.Array) -> jax.Array:

@@ -231,7 +231,7 @@ class DenseTensor:
         return self.to_array().__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
-        return jnp.asarray(self.holder).__dlpack_device__()
+        return jax.device_put(self.holder).__dlpack_device__()
 
     def __repr__(self) -> str:
         return _display.dense_tensor_text(self.holder, self.meta, self.lod)

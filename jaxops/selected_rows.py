@@ -114,7 +114,7 @@ class SelectedRows:
             raise TypeError(f"from_bcoo: m must be a BCOO, got {type(m).__name__}")
         if m.n_sparse == 0:
             raise ValueError("from_bcoo: m must have a sparse axis, got none")
-        m = m.update_layout(n_dense=m.n_dense + m.n_sparse - 1, on_inefficient=None)
+        m = m.update_layout(n_dense=m.n_dense + m.n_sparse - 1, on_inefficient=None)  # type: ignore[arg-type]
         batch, height = m.shape[: m.n_batch], m.shape[m.n_batch]
         rows = jnp.broadcast_to(m.indices[..., 0], (*batch, m.nse))
         value = jnp.broadcast_to(m.data, (*batch, *m.data.shape[m.n_batch :]))

@@ -90,7 +90,7 @@ def _pool(
             return first + _DEPTH, total, size + counted.astype(jnp.int32)
 
         empty = jnp.full((_DEPTH, tiling.columns), neutral, wide)
-        state = (start, empty, jnp.zeros((_DEPTH, 1), jnp.int32))
+        state: tuple[jax.Array, ...] = (start, empty, jnp.zeros((_DEPTH, 1), jnp.int32))
         _, total, size = lax.while_loop(lambda state: state[0] < end, add, state)
         if mode == "max":
             has_nan = (total != total).astype(jnp.int32).max(0) > 0

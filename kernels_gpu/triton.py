@@ -71,7 +71,7 @@ def launch(
 
     def body(*refs: Ref) -> None:
         program = Program(pl.program_id(0), interpret)
-        kernel(program, tree.unflatten(refs[: len(leaves)]), *refs[-len(outputs) :])
+        kernel(program, jax.tree.unflatten(tree, refs[: len(leaves)]), *refs[-len(outputs) :])
 
     local = jax.sharding.ManualAxisType()
     call = pl.pallas_call(

@@ -40,7 +40,7 @@ def update_rows(
     interpret: bool,
 ) -> Arrays:
     # Half the usual tile, because several arrays are live at once.
-    tiling = Tiling.of(*as_matrix(grad).shape, ELEMENTS // 2)
+    tiling = Tiling.of(rows.size, as_matrix(grad).shape[1], ELEMENTS // 2)
 
     def kernel(own: Program, inputs: tuple[Any, ...], update: Ref, *state: Ref) -> None:
         rows, grad, read, shared = inputs

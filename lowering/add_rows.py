@@ -21,4 +21,4 @@ def add_rows(
         return scatter_add(table, rows, value)
     # Round once, after the sum.
     total = (take(table, rows).astype(value.dtype) + value).astype(table.dtype)
-    return put(table, rows, *fence([total], target), target)
+    return put(table, rows, fence([total], target)[0], target)

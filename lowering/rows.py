@@ -28,9 +28,9 @@ def take(table: jax.Array, rows: jax.Array) -> jax.Array:
     return table.at[rows].get(mode="clip", wrap_negative_indices=False)
 
 
-def scatter_add(table: jax.Array, rows: jax.Array, value: jax.Array, **hints: bool) -> jax.Array:
+def scatter_add(table: jax.Array, rows: jax.Array, value: jax.Array) -> jax.Array:
     """Add each value to its row, dropping rows out of range."""
-    return table.at[rows].add(value, mode="drop", wrap_negative_indices=False, **hints)
+    return table.at[rows].add(value, mode="drop", wrap_negative_indices=False)
 
 
 def is_widened(dtype: Any, target: Target) -> bool:

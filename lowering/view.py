@@ -16,8 +16,8 @@ from jaxops.lowering.target import Target
 
 def read_view(holder: jax.Array, *, view: View, target: Target) -> jax.Array:
     if view.is_contiguous:
-        window = (Span(view.offset, math.prod(view.dims)),)
-        return get_slice(holder, (), window=window, target=target).reshape(view.dims)
+        span = Span(view.offset, math.prod(view.dims))
+        return get_slice(holder, (), window=(span,), target=target).reshape(view.dims)
     found = None if target.symbolic else view.as_window(holder.size)
     if found is None:
         with wide_indices(holder):

@@ -122,6 +122,8 @@ DENSE_USES = {
     "returned by cond": lambda t, i: lax.cond(i[0] > 0, lambda: t, lambda: t * 0),
     "mapped table": lambda t, i: jax.vmap(lambda c: jaxops.embedding(i % 6, c), 1)(t),
     "ref": _through_a_ref,
+    "partly stopped": lambda t, i: jnp.where(t > 0, t, lax.stop_gradient(t))[i],
+    "broadcast": lambda t, i: jnp.broadcast_to(t, (2, *t.shape))[i % 2],
 }
 
 
@@ -170,6 +172,22 @@ def test_random_losses(seed):
 def test_a_branch_not_taken_touches_no_row():
     loss = jaxops.grad(lambda t, i: lax.cond(i > 0, lambda: t[i].sum(), lambda: t[i + 2].sum()))
     assert loss(TABLE, jnp.array(1)).merge().rows.tolist() == [1, 6]
+
+
+@pytest.mark.parametrize("name", ["index", "equinox", "jaxops", "mapped bag"])
+def test_a_cond_that_differs_between_examples(name):
+    def example(t, i):
+        # Where this branch is not taken, its derivative is NaN.
+        return lax.cond(
+            i[0] > 0, lambda: jnp.sqrt(i[0] * LOOKUPS[name](t, i) ** 2).sum(), lambda: 0.0
+        )
+
+    mapped = jax.vmap(jax.vmap(example, (None, 0)), (None, 0))
+    g = compare(
+        lambda t, i: mapped(t, i).sum(), TABLE, np.array([[[1, 3], [0, 4]], [[0, 4], [5, 1]]])
+    )
+    assert set(g.rows.tolist()) == {1, 3, 5, 6}
+    assert np.isfinite(g.value).all()
 
 
 def test_inside_vmap_scan_and_another_derivative():

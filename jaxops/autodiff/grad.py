@@ -155,7 +155,7 @@ def _fenced(tree: Any) -> Any:
     traced = [i for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)]
     for i, x in zip(traced, fence_p.bind(*(leaves[i] for i in traced))):
         leaves[i] = x
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _as_seen_by(table: jax.Array, rows: jax.Array, value: jax.Array) -> SelectedRows:

@@ -36,8 +36,8 @@ class Lookup(NamedTuple):
     incidental: bool = False
 
 
-def recognise(eqn: Any) -> Lookup | None:
-    """The lookup that ``eqn`` is, if it is one."""
+def recognise(eqn: Any, batch: int = 0) -> Lookup | None:
+    """The lookup that ``eqn`` is, if it is one, ignoring ``batch`` leading axes of the table."""
     name, params = eqn.primitive.name, eqn.params
     if eqn.primitive in (embedding_p.primitive, embedding_bag_p.primitive):
         if any(level[1] for level in params["call"].levels):
@@ -47,7 +47,7 @@ def recognise(eqn: Any) -> Lookup | None:
         return Lookup(1, _embedding_bag, copies=False)
     if name not in ("gather", "dynamic_slice", "slice") or not eqn.invars[0].aval.shape:
         return None
-    height, *row = eqn.invars[0].aval.shape
+    height, *row = eqn.invars[0].aval.shape[batch:]
     if name == "gather":
         numbers = params["dimension_numbers"]
         whole_rows = params["slice_sizes"] == (1, *row) and 0 in numbers.start_index_map

@@ -5,7 +5,7 @@ lookup, or to a tuple of such dicts for sub-jaxprs. Inside ``scan`` each gains a
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,10 +24,15 @@ Nest = dict[int, Any]
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A table, and the casts that are applied to the rows read from it instead of to all of it."""
+    """A table, and the casts that are applied to the rows read from it instead of to all of it.
+
+    ``gate`` has the shape of the leading axes that the table stands broadcast to, and says which
+    of those copies have a gradient.
+    """
 
     array: jax.Array
     casts: tuple[Any, ...] = ()
+    gate: Any = True
 
     def cast(self, x: jax.Array) -> jax.Array:
         for dtype in self.casts:
@@ -36,7 +41,7 @@ class Table:
 
 
 def force(x: Any) -> Any:
-    return x.cast(x.array) if isinstance(x, Table) else x
+    return lax.broadcast(x.cast(x.array), np.shape(x.gate)) if isinstance(x, Table) else x
 
 
 def perturbations(plan: Plan) -> Nest:
@@ -56,15 +61,14 @@ def run(plan: Plan, inputs: Sequence[Any], deltas: Nest) -> tuple[list[Any], Nes
         action, operands = plan.actions.get(number), read(eqn.invars)
         if action is None:
             results = _compat.rebind(eqn, [force(x) for x in operands])
-        elif action == "cast":
-            results = [Table(operands[0].array, (*operands[0].casts, eqn.params["new_dtype"]))]
-        elif action == "alias":
-            results = [_alias(eqn, x) for x in operands]
+        elif isinstance(action, str):
+            results = [_pass_on(action, eqn, operands)]
         elif isinstance(action, Site):
-            results = [_look_up(eqn, action, operands)]
+            results = [_look_up(action, operands)]
             if action.perturbed:
                 results = [results[0] + deltas[number]]
-                records[number] = jnp.array(True), [force(x) for x in _but_table(action, operands)]
+                gate = jnp.asarray(operands[action.lookup.position].gate)
+                records[number] = gate, [force(x) for x in _but_table(action, operands)]
         else:
             with _compat.at_source_of(eqn):
                 rule = _CALLS[eqn.primitive.name]
@@ -80,10 +84,11 @@ def gradients(
     for number, record in records.items():
         eqn, action = plan.jaxpr.eqns[number], plan.actions[number]
         if isinstance(action, Site):
-            gradient: Any = partial(_gradient, eqn, action, leaves[action.leaf])
+            gradient: Any = partial(_gradient, action, leaves[action.leaf])
             for _ in range(scans):
                 gradient = jax.vmap(gradient)
-            yield action.leaf, *gradient(cotangents[number], *record)
+            rows, value = gradient(cotangents[number], *record)
+            yield action.leaf, rows, value
             continue
         depth = scans + (eqn.primitive.name == "scan")
         for parts in zip(action, record, cotangents[number]):
@@ -91,10 +96,11 @@ def gradients(
 
 
 def _gradient(
-    eqn: Any, site: Site, table: jax.Array, ct: jax.Array, ran: jax.Array, others: list[Any]
+    site: Site, table: jax.Array, ct: jax.Array, ran: jax.Array, others: list[Any]
 ) -> tuple[jax.Array, jax.Array]:
     position = site.lookup.position
-    rows, value = site.lookup.gradient(eqn, ct, *others[:position], table, *others[position:])
+    rows, value = site.lookup.gradient(site.eqn, ct, *others[:position], table, *others[position:])
+    ran = lax.broadcast_in_dim(ran, rows.shape, site.batch_axes) if site.batch else ran
     return jnp.where(ran, rows, table.shape[0]), value.astype(table.dtype)
 
 
@@ -117,17 +123,26 @@ def _but_table(site: Site, operands: Sequence[Any]) -> list[Any]:
     return [x for i, x in enumerate(operands) if i != site.lookup.position]
 
 
-def _alias(eqn: Any, table: Table) -> Table:
+def _pass_on(action: str, eqn: Any, operands: list[Any]) -> Table:
+    table = operands[-1]
+    if action == "cast":
+        return replace(table, casts=(*table.casts, eqn.params["new_dtype"]))
+    if action == "repeat":
+        batch = eqn.params["shape"][: -table.array.ndim]
+        axes = eqn.params["broadcast_dimensions"][: -table.array.ndim]
+        return replace(table, gate=lax.broadcast_in_dim(table.gate, batch, axes))
+    if action == "gate":
+        return replace(table, gate=table.gate & operands[0][(..., *[0] * table.array.ndim)])
     if eqn.primitive.name == "copy":
         return table
-    return Table(_compat.rebind(eqn, [table.array])[0], table.casts)
+    return replace(table, array=_compat.rebind(eqn, [table.array])[0])
 
 
-def _look_up(eqn: Any, site: Site, operands: list[Any]) -> jax.Array:
+def _look_up(site: Site, operands: list[Any]) -> jax.Array:
     table = operands[site.lookup.position]
-    if not site.lookup.copies:
-        return _compat.rebind(eqn, [force(x) for x in operands])[0]
-    return table.cast(_compat.rebind(eqn, [x.array if x is table else x for x in operands])[0])
+    source = table.array if site.lookup.copies else table.cast(table.array)
+    (found,) = _compat.rebind(site.eqn, [source if x is table else force(x) for x in operands])
+    return table.cast(found) if site.lookup.copies else found
 
 
 def _run_to_arrays(plan: Plan, inputs: Sequence[Any], deltas: Nest) -> tuple[list[Any], Nest]:
@@ -154,7 +169,9 @@ def _checkpoint(eqn: Any, plans: tuple[Plan], operands: list[Any], deltas: tuple
 
 def _cond(eqn: Any, plans: tuple[Plan, ...], operands: list[Any], deltas: tuple[Nest, ...]) -> Any:
     def not_run(eqn: Any, site: Site) -> Any:
-        return jnp.array(False), [ad.zeros_like_aval(x.aval) for x in _but_table(site, eqn.invars)]
+        return jnp.zeros(site.batch, bool), [
+            ad.zeros_like_aval(x.aval) for x in _but_table(site, eqn.invars)
+        ]
 
     def branch(taken: int) -> Any:
         outputs, records = _run_to_arrays(plans[taken], operands[1:], deltas[taken])

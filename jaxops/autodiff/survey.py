@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from jaxops import _compat
-from jaxops.autodiff import lookups
+from jaxops.autodiff import lookups, mapped_cond
 
 # Primitives whose result is their operand, under another name or placement.
-_ALIASES = frozenset({"copy", "name", "pvary", "reshard", "sharding_constraint"})
+_ALIASES = frozenset({"copy", "name", "pvary"})
+_PLACEMENTS = frozenset({"reshard", "sharding_constraint"})
 _STOPS = frozenset({"stop_gradient", "jaxops_share_data"})
 _OBSERVERS = frozenset({"debug_callback", "debug_print"})
 
@@ -21,6 +22,8 @@ class Handle(NamedTuple):
 
     leaf: int
     stopped: bool = False
+    casts: tuple[Any, ...] = ()
+    batch: tuple[int, ...] = ()  # the leading axes that it was broadcast to
 
 
 class Site(NamedTuple):
@@ -29,13 +32,16 @@ class Site(NamedTuple):
     lookup: lookups.Lookup
     leaf: int
     perturbed: bool
+    eqn: Any  # as it reads the leaf itself
+    batch: tuple[int, ...]
+    batch_axes: tuple[int, ...]  # where the rows have those axes
 
 
 class Plan(NamedTuple):
     """What to do with the equations of a jaxpr that receive a table, by their number.
 
-    Each is a `Site`, the plans of its sub-jaxprs, or ``"cast"`` or ``"alias"`` if its result is
-    the table again. The other equations run as they are.
+    Each is a `Site`, the plans of its sub-jaxprs, or a word if its result is the table again:
+    ``"alias"``, ``"cast"``, ``"repeat"``, or ``"gate"``. The other equations run as they are.
     """
 
     jaxpr: Any
@@ -80,36 +86,32 @@ class _Surveyor:
         actions = {}
         for number, eqn in enumerate(jaxpr.eqns):
             if any(operands := read(eqn.invars)):
-                action, results = self.equation(eqn, operands, [x in live for x in eqn.outvars])
+                action, results = self.equation(
+                    jaxpr, eqn, operands, [x in live for x in eqn.outvars]
+                )
                 handles.update(zip(eqn.outvars, results))
                 if action is not None:
                     actions[number] = action
         return Plan(jaxpr, consts, actions), read(jaxpr.outvars)
 
     def equation(
-        self, eqn: Any, operands: list[Handle | None], live: list[bool]
+        self, jaxpr: Any, eqn: Any, operands: list[Handle | None], live: list[bool]
     ) -> tuple[Any, list[Handle | None]]:
         name = eqn.primitive.name
-        if name in _ALIASES:
-            return "alias", operands
-        if name in _STOPS:
-            return "alias", [x and x._replace(stopped=True) for x in operands]
-        if name == "convert_element_type" and all(map(_is_float, (*eqn.invars, *eqn.outvars))):
-            return "cast", operands
+        if again := _table_again(jaxpr, eqn, operands):
+            return again[0], [again[1]]
         if name == "jit":
             plan, results = self.inside(eqn).jaxpr(eqn.params["jaxpr"], operands, live)
             return (plan,), results
         if name in ("remat2", "cond", "scan"):
             return self.control_flow(eqn, operands, live), []
-        action, lookup = None, lookups.recognise(eqn)
-        if lookup and (table := operands[lookup.position]):
-            action = Site(lookup, table.leaf, any(live) and not table.stopped)
-            operands = [x for i, x in enumerate(operands) if i != lookup.position]
-            if not lookup.incidental:
-                self.findings.looked_up.add(table.leaf)
+        if site := _site(eqn, operands, any(live)):
+            operands = [x for i, x in enumerate(operands) if i != site.lookup.position]
+            if not site.lookup.incidental:
+                self.findings.looked_up.add(site.leaf)
         if any(live) or _has_effects(eqn):
             self.used_densely(eqn, operands)
-        return action, []
+        return site, []
 
     def control_flow(
         self, eqn: Any, operands: list[Handle | None], live: list[bool]
@@ -139,6 +141,34 @@ class _Surveyor:
         for x in operands:
             if x and not x.stopped:
                 self.findings.dense.setdefault(x.leaf, (*self.calls, eqn))
+
+
+def _table_again(jaxpr: Any, eqn: Any, operands: list[Handle | None]) -> tuple[str, Handle] | None:
+    """The action and the result, if an equation only passes a table on."""
+    name, table = eqn.primitive.name, operands[-1]
+    if table is None:
+        return None
+    batch = len(table.batch)
+    if name in _ALIASES or (name in _PLACEMENTS and not batch):
+        return "alias", table
+    if name in _STOPS:
+        return "alias", table._replace(stopped=True)
+    if name == "convert_element_type" and all(map(_is_float, (*eqn.invars, *eqn.outvars))):
+        return "cast", table._replace(casts=(*table.casts, eqn.params["new_dtype"]))
+    if name == "broadcast_in_dim" and mapped_cond.repeats_table(eqn, batch):
+        rank = eqn.invars[0].aval.ndim - batch
+        return "repeat", table._replace(batch=tuple(eqn.params["shape"][:-rank]))
+    is_gate = name == "select_n" and operands == [None, table._replace(stopped=True), table]
+    return ("gate", table) if is_gate and mapped_cond.selects_examples(eqn, jaxpr, batch) else None
+
+
+def _site(eqn: Any, operands: list[Handle | None], is_live: bool) -> Site | None:
+    position, table = next((i, x) for i, x in enumerate(operands) if x)
+    found = mapped_cond.on_one_table(eqn, len(table.batch)) if table.batch else (eqn, ())
+    lookup = found and lookups.recognise(found[0], len(table.batch))
+    if not found or not lookup or lookup.position != position:
+        return None
+    return Site(lookup, table.leaf, is_live and not table.stopped, found[0], table.batch, found[1])
 
 
 def _differentiated(jaxpr: Any, live_outputs: Sequence[bool]) -> set[Any]:

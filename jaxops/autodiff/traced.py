@@ -55,6 +55,7 @@ def trace(
     if len(set(numbers)) != len(numbers):
         raise ValueError(f"grad: argnums must not name an argument twice, got {argnums}")
     chosen = tuple(args[n] for n in numbers)
+    tree: Any
     leaves, tree = jax.tree.flatten(chosen if many else chosen[0])
     paths = [
         f"args[{n}]{keystr(p)}" for n in numbers for p, _ in jax.tree.leaves_with_path(args[n])

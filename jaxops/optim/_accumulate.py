@@ -58,6 +58,7 @@ def accumulate(
     tx = optax.with_extra_args_support(tx)
 
     def init(params: Any) -> AccumulateState:
+        tree: Any
         leaves, tree = jax.tree.flatten(params)
         stores = [(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)) for _ in leaves]
         if like is not None:
@@ -66,8 +67,9 @@ def accumulate(
         rows, values = (tree.unflatten(store[i] for store in stores) for i in range(2))
         return AccumulateState(jnp.zeros((), jnp.int32), rows, values, tx.init(params))
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        leaves, tree = jax.tree.flatten(grads, is_sparse)
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        tree: Any
+        leaves, tree = jax.tree.flatten(updates, is_sparse)
         leaves = [checked("accumulate", g) if is_sparse(g) else g for g in leaves]
         stores = [
             _record(*_fit(rows, values, g, g, every), g, state.mini_step)
@@ -78,13 +80,13 @@ def accumulate(
 
         def step(inner: Any) -> tuple[Any, Any]:
             means = tree.unflatten(_mean(*store, g, every) for store, g in zip(stores, leaves))
-            updates, fresh = tx.update(means, inner, params, **extra)
-            return updates, jax.tree.map(lambda new, old: new.astype(old.dtype), fresh, inner)
+            steps, fresh = tx.update(means, inner, params, **extra)
+            return steps, jax.tree.map(lambda new, old: new.astype(old.dtype), fresh, inner)
 
         due = state.mini_step == every - 1
-        updates, inner = _step_if(due, step, state.inner_state)
+        steps, inner = _step_if(due, step, state.inner_state)
         rows, values = (tree.unflatten(store[i] for store in stores) for i in range(2))
-        return updates, AccumulateState(jnp.where(due, 0, state.mini_step + 1), rows, values, inner)
+        return steps, AccumulateState(jnp.where(due, 0, state.mini_step + 1), rows, values, inner)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -138,14 +140,14 @@ def _step_if(due: jax.Array, step: Any, inner: Any) -> tuple[Any, Any]:
     tree, count = jax.tree.structure(shapes), len(jax.tree.leaves(shapes[0]))
 
     def take_step(inner: Any) -> Any:
-        return tree.unflatten(jaxpr_as_fun(jaxpr)(*jax.tree.leaves(inner)))
+        return jax.tree.unflatten(tree, jaxpr_as_fun(jaxpr)(*jax.tree.leaves(inner)))
 
     def nothing(u: Any) -> Any:
         return assemble(u.rows + u.height, u.height, u.value) if is_sparse(u) else u
 
     def wait(inner: Any) -> Any:
         zeros = map(ad.zeros_like_aval, jaxpr.out_avals[:count])
-        updates = jax.tree.structure(shapes[0]).unflatten(zeros)
+        updates = jax.tree.unflatten(jax.tree.structure(shapes[0]), zeros)
         return jax.tree.map(nothing, updates, is_leaf=is_sparse), inner
 
     if not isinstance(due, jax.core.Tracer):

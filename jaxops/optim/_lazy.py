@@ -41,10 +41,10 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     """
     tx = optax.with_extra_args_support(tx)
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        if not any(map(is_sparse, jax.tree.leaves(grads, is_sparse))):
-            return tx.update(grads, state, params, **extra)
-        return _update_touched_rows(tx, grads, state, params, extra)
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if not any(map(is_sparse, jax.tree.leaves(updates, is_sparse))):
+            return tx.update(updates, state, params, **extra)
+        return _update_touched_rows(tx, updates, state, params, extra)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
 
@@ -52,6 +52,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 def _update_touched_rows(
     tx: Any, grads: Any, state: Any, params: Any, extra: dict[str, Any]
 ) -> tuple[Any, Any]:
+    grads_tree: Any
+    state_tree: Any
     named, grads_tree = jax.tree.flatten_with_path(grads, is_sparse)
     leaves = [_merged(g) if is_sparse(g) else g for _, g in named]
     tables = [
@@ -62,7 +64,7 @@ def _update_touched_rows(
     param_leaves = [] if params is None else jax.tree.leaves(params)
 
     def dense_update(grads: list[Any], state: list[Any], given: list[Any]) -> Any:
-        tree = None if params is None else jax.tree.structure(params).unflatten(given)
+        tree = None if params is None else jax.tree.unflatten(jax.tree.structure(params), given)
         updates, new = tx.update(
             grads_tree.unflatten(grads), state_tree.unflatten(state), tree, **extra
         )

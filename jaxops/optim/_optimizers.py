@@ -37,14 +37,14 @@ def sgd(
     if momentum is not None:
         return lazy(tx)
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         def scale(g: Any) -> Any:
             if not is_sparse(g):
                 return tx.update(g, state)[0]
             g = checked("sgd", g)
             return map_values(scale, g.merge() if is_narrow_float(g.dtype) else g)
 
-        return jax.tree.map(scale, grads, is_leaf=is_sparse), tx.update(jnp.zeros(()), state)[1]
+        return jax.tree.map(scale, updates, is_leaf=is_sparse), tx.update(jnp.zeros(()), state)[1]
 
     return Optimizer(tx.init, update)
 
@@ -135,14 +135,17 @@ def adamw(
     eps: Scalar = 1e-8,
     eps_root: Scalar = 0.0,
     mu_dtype: Any = None,
-    weight_decay: Scalar = 1e-4,
+    weight_decay: Any = 1e-4,
     mask: Any = None,
     *,
     nesterov: bool = False,
 ) -> Optimizer:
     """``optax.adamw`` on the touched rows. Only they decay. ``update`` needs the parameters."""
-    options = (eps, eps_root, mu_dtype, weight_decay, mask)
-    return lazy(optax.adamw(learning_rate, b1, b2, *options, nesterov=nesterov))
+    return lazy(
+        optax.adamw(
+            learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=nesterov
+        )
+    )
 
 
 def _descend(rule: optax.GradientTransformation, learning_rate: Rate) -> Optimizer:

@@ -42,9 +42,9 @@ def scale_by_rss(
             jnp.result_type(g)
         )
 
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, optax.ScaleByRssState]:
-        totals = jax.tree.map(accumulate, grads, state.sum_of_squares)
-        return jax.tree.map(scale, grads, totals), optax.ScaleByRssState(totals)
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, optax.ScaleByRssState]:
+        totals = jax.tree.map(accumulate, updates, state.sum_of_squares)
+        return jax.tree.map(scale, updates, totals), optax.ScaleByRssState(totals)
 
     return optax.GradientTransformation(init, update)
 
@@ -56,9 +56,9 @@ def scale_by_adam_per_row(
     plain = optax.scale_by_adam(mu_dtype=mu_dtype)
 
     def init(params: Any) -> ScaleByAdamPerRowState:
-        _, mu, nu = plain.init(params)
+        moments: Any = plain.init(params)
         counts = jax.tree.map(lambda p: _one_per_row(p, 0, jnp.int32), params)
-        return ScaleByAdamPerRowState(counts, mu, nu)
+        return ScaleByAdamPerRowState(counts, moments.mu, moments.nu)
 
     def unbiased(moment: jax.Array, decay: Any, count: jax.Array) -> jax.Array:
         wide = accumulator(moment.real.dtype)
@@ -71,12 +71,12 @@ def scale_by_adam_per_row(
             direction = b1 * direction + (1 - b1) * unbiased(g, b1, count)
         return direction / (jnp.sqrt(unbiased(nu, b2, count) + eps_root) + eps)
 
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, ScaleByAdamPerRowState]:
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, ScaleByAdamPerRowState]:
         counts = jax.tree.map(optax.safe_increment, state.counts)
-        mu = optax.tree.update_moment(grads, state.mu, b1, 1)
-        nu = optax.tree.update_moment_per_elem_norm(grads, state.nu, b2, 2)
-        updates = jax.tree.map(scale, grads, counts, mu, nu)
-        return updates, ScaleByAdamPerRowState(counts, optax.tree.cast_like(mu, state.mu), nu)
+        mu = optax.tree.update_moment(updates, state.mu, b1, 1)
+        nu = optax.tree.update_moment_per_elem_norm(updates, state.nu, b2, 2)
+        steps = jax.tree.map(scale, updates, counts, mu, nu)
+        return steps, ScaleByAdamPerRowState(counts, optax.tree.cast_like(mu, state.mu), nu)
 
     return optax.GradientTransformation(init, update)
 

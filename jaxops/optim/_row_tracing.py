@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxops import _compat
+from jaxops import _compat, _sharding
 from jaxops._row_program import RowProgram, Source, Step
 
 _ELEMENTWISE = frozenset(
@@ -60,7 +60,7 @@ class Table:
                 raise self.refusal(f"mixes its rows with those of {x.table.name}")
             return x.source
         if isinstance(x, Literal):
-            return self.operand("constant", np.asarray(x.val, x.aval.dtype)).source
+            return self.operand("constant", np.asarray(x.val, _sharding.aval(x.aval).dtype)).source
         if isinstance(x, Broadcast):
             eqn = x.eqn
             if eqn.params["shape"][:1] == self.shape[:1] and _stays_in_rows(eqn):
@@ -98,7 +98,7 @@ def evaluate(closed: Any, inputs: Sequence[Any]) -> list[Any]:
 
     def read(atom: Any) -> Any:
         if isinstance(atom, Literal):
-            return atom.val if atom.aval.shape else atom
+            return atom.val if np.ndim(atom.val) else atom
         return values[atom]
 
     for eqn in jaxpr.eqns:

@@ -95,6 +95,7 @@ def stochastic_round(key: jax.Array) -> optax.GradientTransformation:
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, StochasticRoundState]:
         if params is None:
             raise ValueError("stochastic_round: update needs the parameters, got params=None")
+        tree: Any
         leaves, tree = jax.tree.flatten(updates, is_sparse)
         keys = jax.random.split(jax.random.wrap_key_data(state.key, impl=impl), len(leaves) + 1)
         rounded = map(_round_leaf, leaves, tree.flatten_up_to(params), keys[1:])
