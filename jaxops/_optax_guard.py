@@ -5,6 +5,7 @@ each leaf's dtype, which would leave integer rows that name the wrong part of th
 """
 
 import inspect
+from types import FrameType
 
 import optax
 
@@ -21,22 +22,39 @@ _COMPUTING = (
     optax.trace,
     optax.clip,
     optax.add_decayed_weights,
+    optax.keep_params_nonnegative,
+    optax.scale_by_factored_rms,
     optax.tree.norm,
+    optax.tree.random_like,
 )
 _MODULES = frozenset(inspect.unwrap(function).__module__ for function in _COMPUTING)
-# What set_to_zero calls: zero values in row 0 are still a zero update.
-_HARMLESS = inspect.unwrap(optax.tree.zeros_like).__code__
+_ZEROS_LIKE = inspect.unwrap(optax.tree.zeros_like).__code__
 
 
 def refuse_arithmetic() -> None:
     """Raise if the flattening in progress was asked for by optax arithmetic."""
-    frame = inspect.currentframe()
-    for _ in range(2):  # this function and tree_flatten
-        frame = frame and frame.f_back
-    while frame and frame.f_globals.get("__name__", "").startswith("jax."):
-        frame = frame.f_back
-    if frame and frame.f_globals.get("__name__") in _MODULES and frame.f_code is not _HARMLESS:
+    frame = _caller()
+    if frame is None or frame.f_code is _ZEROS_LIKE:
+        return
+    module = frame.f_globals.get("__name__", "")
+    if module in _MODULES or module.startswith("optax.contrib"):
         raise TypeError(
             "A SelectedRows reached a plain optax transformation, which would compute on its "
             f"integer rows as well as its values. {REMEDY}"
         )
+
+
+def is_zeroing() -> bool:
+    """Whether the unflattening in progress is optax making a zero update, as in set_to_zero."""
+    frame = _caller()
+    return frame is not None and frame.f_code is _ZEROS_LIKE
+
+
+def _caller() -> FrameType | None:
+    """The frame that called into JAX, which then called the container."""
+    frame = inspect.currentframe()
+    for _ in range(3):  # this function, the one above, and the container's method
+        frame = frame and frame.f_back
+    while frame and frame.f_globals.get("__name__", "").startswith("jax."):
+        frame = frame.f_back
+    return frame

@@ -56,6 +56,12 @@ def reshard(x: jax.Array, axes: Spec) -> jax.Array:
     return jax.sharding.reshard(x, jax.NamedSharding(mesh_of(x), PartitionSpec(*axes)))
 
 
+def place_like(x: jax.Array, other: jax.Array) -> jax.Array:
+    """``x`` on the explicit mesh of ``other``, and split as it is."""
+    sharding = aval(other).sharding
+    return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
+
+
 def unsplit(x: jax.Array, leading: int = 1) -> jax.Array:
     """``x`` with its leading axes whole on every device of its explicit mesh."""
     return reshard(x, (None,) * leading + spec(x)[leading:])

@@ -87,6 +87,8 @@ def _to_float(op: str, number: Any, dtype: np.dtype) -> float:
         rounded: Any = number
         if (excess := number.bit_length() - 1 - info.nmant) > 0:
             rounded = round(Fraction(number, 2**excess)) * 2**excess
+    elif abs(number) / 2 > float(info.max):
+        rounded = number
     else:
         unit = max(math.frexp(number)[1] - 1, info.minexp) - info.nmant
         rounded = math.copysign(math.ldexp(round(math.ldexp(number, -unit)), unit), number)

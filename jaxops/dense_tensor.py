@@ -184,6 +184,7 @@ class DenseTensor:
 
     def resize(self, dims: Sequence[int]) -> "DenseTensor":
         """A contiguous tensor with new dims: the same holder if it is large enough, else zeros."""
+        check_unbatched("resize", self)
         if not self.is_contiguous:
             raise ValueError(
                 f"resize: the tensor must be contiguous, got dims {self.shape} with strides "
@@ -279,6 +280,7 @@ def rewrap(result: jax.Array, source: Any) -> Any:
 
 def assign(op: str, t: DenseTensor, selection: Selection, value: Any) -> DenseTensor:
     """Write a value of the tensor's dtype through its view."""
+    check_unbatched(op, t)
     window, starts = simplified(selection.window), selection.starts
     value = _values.align(op, value, selection.target, len(t.shape))
     if starts:
@@ -286,6 +288,13 @@ def assign(op: str, t: DenseTensor, selection: Selection, value: Any) -> DenseTe
     else:
         view = View.of(window, t.strides, t.offset)
     return assemble(write_view_p(t.holder, value, view=view), t.meta, t.lod)
+
+
+def check_unbatched(op: str, t: DenseTensor) -> None:
+    if t.holder.ndim != 1:
+        raise ValueError(
+            f"{op}: the tensor has batch axes {t.holder.shape[:-1]} from vmap. Call it inside vmap."
+        )
 
 
 def _fitted(op: str, holder: jax.Array, meta: Any) -> DenseTensorMeta:

@@ -118,7 +118,7 @@ class SelectedRows:
         batch, height = m.shape[: m.n_batch], m.shape[m.n_batch]
         rows = jnp.broadcast_to(m.indices[..., 0], (*batch, m.nse))
         value = jnp.broadcast_to(m.data, (*batch, *m.data.shape[m.n_batch :]))
-        return cls(rows, height, value)
+        return cls(jnp.where(rows < 0, rows + height, rows), height, value)  # BCOO wraps
 
     def to_dense(self) -> jax.Array:
         """The array that this stands for."""
@@ -156,12 +156,10 @@ class SelectedRows:
     __radd__ = __add__
 
     def __sub__(self, other: Any) -> Any:
-        if not isinstance(other, SelectedRows):
-            other = as_array("subtract", "the other operand", other)
-        return self + -other
+        return self + _negated(other, self)
 
     def __rsub__(self, other: Any) -> Any:
-        return -self + other
+        return _negated(self, other) + other
 
     def __neg__(self) -> "SelectedRows":
         return map_values(jnp.negative, checked("negative", self))
@@ -194,6 +192,8 @@ class SelectedRows:
     @classmethod
     def tree_unflatten(cls, height: int, leaves: Any) -> "SelectedRows":
         rows, value = leaves
+        if _optax_guard.is_zeroing():  # empty slots, not a visit to row 0
+            rows = rows + height
         return assemble(rows, height, value)
 
 
@@ -260,6 +260,19 @@ def concatenate(parts: list[SelectedRows]) -> SelectedRows:
     rows = jnp.concatenate([_sharding.reshard(x.rows, axes[: axis + 1]) for x in parts], axis)
     value = jnp.concatenate([_sharding.reshard(x.value, axes) for x in parts], axis)
     return assemble(rows, first.height, value)
+
+
+def _negated(x: Any, beside: Any) -> Any:
+    """``-x`` for adding to ``beside``. An integer is promoted first, so that it does not wrap."""
+    if type(x) is int:
+        return -x
+    own, other = (
+        y.value if is_sparse(y) else as_array("subtract", "an operand", y) for y in (x, beside)
+    )
+    dtype = own.dtype if jnp.issubdtype(own.dtype, jnp.inexact) else jnp.result_type(own, other)
+    if is_sparse(x):
+        return map_values(lambda value: -value.astype(dtype), checked("subtract", x))
+    return -own.astype(dtype)
 
 
 def _add_to_dense(dense: jax.Array, x: SelectedRows) -> jax.Array:

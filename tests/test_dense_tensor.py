@@ -170,6 +170,7 @@ def test_dlpack_with_pytorch():
         (lambda t: t.as_strided((4, 2), (1, 1)), ValueError, "leaves its holder"),
         (lambda t: t.as_strided((2,), (-1,)), ValueError, "leaves its holder"),
         (lambda t: t.transpose().resize((4,)), ValueError, "must be contiguous"),
+        (lambda t: jax.vmap(t.from_array)(t.data()).resize((9,)), ValueError, "inside vmap"),
         (lambda t: t.transpose([0, 0]), ValueError, "repeat"),
         (lambda t: t.data("int32"), TypeError, "holds float32, not int32"),
         (lambda t: t[[0]], TypeError, "array or mask"),

@@ -206,11 +206,42 @@ def test_lazy_refuses_what_is_not_row_local(tx, message):
 
 
 @pytest.mark.parametrize(
-    "tx", [optax.sgd(0.1), optax.sgd(SCHEDULE), optax.adam(0.1), optax.clip(1), optax.adagrad(0.1)]
+    "tx",
+    [
+        optax.sgd(0.1),
+        optax.sgd(SCHEDULE),
+        optax.adam(0.1),
+        optax.clip(1),
+        optax.adafactor(0.1),
+        optax.adagrad(0.1),
+    ],
 )
 def test_plain_optax_names_the_remedy(tx):
     with pytest.raises((TypeError, ValueError), match=r"jaxops\.optim\.lazy"):
         run(tx, *problem(1))
+
+
+def test_parameters_may_have_leaves_that_the_gradient_lacks():
+    params = {"activation": jnp.tanh, "frozen": jnp.ones(3), "table": jnp.ones(2)}
+    trained = params | {"activation": None, "frozen": None}
+    opt = optax.chain(optim.adamw(0.1, weight_decay=0.5), optim.stochastic_round(jax.random.key(0)))
+    grads = trained | {"table": SelectedRows([1], 2, [1.0])}
+    close(opt.update(grads, opt.init(trained), params)[0]["table"].to_dense(), [0, -0.15])
+
+
+@pytest.mark.parametrize(
+    "zeroing", [optax.set_to_zero(), optax.apply_if_finite(optax.identity(), 3)]
+)
+def test_a_gradient_that_optax_zeroed_touches_no_row(zeroing):
+    opt = optax.chain(zeroing, optim.adamw(0.1, weight_decay=0.5))
+    close(run(opt, jnp.ones(3), [SelectedRows([2], 3, [np.nan])])[0], [1, 1, 1])
+
+
+def test_sixteen_bit_extremes():
+    table, g = jnp.array([-jnp.inf, 1], jnp.float16), jnp.zeros(2, jnp.float16)
+    close(run(optim.stochastic_round(jax.random.key(0)), table, [g])[0], table)
+    with pytest.raises(ValueError, match="eps must be one that float16 can hold"):
+        run(optim.adam(0.1, per_row_count=True), table, [g])
 
 
 def test_an_eager_update_compiles_only_once(caplog):

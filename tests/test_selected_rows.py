@@ -43,6 +43,11 @@ def test_arithmetic(row, backend):
         close(a - dense, x - y)
 
 
+def test_unsigned_values_are_promoted_before_they_are_subtracted():
+    close(jnp.full(2, 5.0) - SelectedRows([1], 2, np.uint8([2])), [5, 3])
+    close(SelectedRows([1], 2, [5.0]) - jnp.ones(2, "uint8"), [-1, 4])
+
+
 def test_empty_slots_have_no_derivative():
     a, x = example()
     close(jax.grad(lambda s: (a * s).to_dense().sum())(2.0), x.sum())

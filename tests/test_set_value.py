@@ -129,7 +129,8 @@ def test_values_arrive_bit_for_bit(dtype, backend, x64):
         ((2, 4), 1, [[[5, 6, 7, 8]]], [[0] * 4, [5, 6, 7, 8]]),
         ((2, 3), s_[..., None, ::2, None], [[4], [5]], [[4, 0, 5], [4, 0, 5]]),
         ((), ..., 3, 3),
-        (4, [0, 3], [1, 2], [1, 0, 0, 2]),
+        (4, [0, 3], [[1, 2]], [1, 0, 0, 2]),
+        (2, [], 1, [0, 0]),
         (3, np.array([True, False, True]), 2, [2, 0, 2]),
     ],
 )
@@ -194,6 +195,8 @@ def test_a_traced_integer_wraps_once(dtype, backend):
         (lambda x: setitem(x, s_[2:2], [1, 2, 3]), ValueError, r"shape \(0,\), got \(3,\)"),
         (lambda x: setitem(x, 4, 1), IndexError, "index 4 is out of range for axis 0 of length 4"),
         (lambda x: setitem(x, jax.ds(3, 2), 1), IndexError, "index 4 is out of range"),
+        (lambda x: setitem(x, np.array([2**32 + 1]), 1), IndexError, "setitem: index 4294967297"),
+        (lambda x: setitem(x * 1.0, 0, 1.7976931348623157e308), ValueError, "does not fit"),
         (lambda x: setitem(x, s_[0, 0], 1), IndexError, "2 entries"),
         (lambda x: setitem(x, s_[::0], 1), ValueError, "step must not be 0"),
         (lambda x: setitem(x, 1.0, 1), TypeError, "index must be an integer"),

@@ -97,6 +97,20 @@ def test_every_optimizer_equals_one_device(name, kind):
     trees_close(result, on_one_device(name, simple_loss), 1e-4)
 
 
+@pytest.mark.parametrize("name", ["adam", "accumulate"])
+def test_an_explicit_mesh_need_not_be_set(name, monkeypatch):
+    monkeypatch.setattr(jax, "set_mesh", contextlib.nullcontext)
+    result = train(
+        EVERY_OPTIMIZER[name], simple_loss, make_mesh((2, 2), "explicit"), P("y"), P("x")
+    )
+    trees_close(result, on_one_device(name, simple_loss), 1e-4)
+
+
+def test_a_height_that_the_mesh_does_not_divide_is_refused():
+    with pytest.raises(ValueError, match="divisible by 4"):
+        jax.device_put(np.ones((10, 2)), NamedSharding(make_mesh((4, 1), "auto"), P("x")))
+
+
 def test_kernels_run_on_each_shard():
     with jaxops.backend("interpret"):
         result = train(OPTIMIZERS["adam"], loss, make_mesh((4, 1), "explicit"), P("x"), P("x"))

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxops import _values
-from jaxops.dense_tensor import DenseTensor, assemble, rewrap
+from jaxops.dense_tensor import DenseTensor, assemble, check_unbatched, rewrap
 from jaxops.lowering.numerics import per_row
 from jaxops.lowering.pooling import clean_offsets
 from jaxops.primitives.sequence_pool import sequence_pool_p
@@ -30,6 +30,7 @@ def sequence_pool(x: DenseTensor, pooltype: str, *, pad_value: Any = 0) -> Dense
     op = "sequence_pool"
     if not isinstance(x, DenseTensor):
         raise TypeError(f"{op}: x must be a DenseTensor with a LoD, got {type(x).__name__}")
+    check_unbatched(op, x)
     if not x.lod:
         raise ValueError(f"{op}: x must have a LoD, got none. Give it one with .reset_lod().")
     if not isinstance(pooltype, str) or pooltype.upper() not in _MODES:

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops import _selection, _values
 from jaxops._arguments import as_array, as_ints
+from jaxops._compat import DynamicSlice
 from jaxops._selection import Selection
 from jaxops._slices import simplified
 from jaxops.dense_tensor import DenseTensor, assign, unwrap
@@ -112,10 +114,28 @@ def setitem(x: Any, index: Any, value: Any) -> Any:
     value = _values.cast(op, unwrap(value), x.dtype)
     if _selection.is_basic(index):
         return _assign(op, x, _selection.from_index(op, index, x.shape), value)
-    items = index if isinstance(index, tuple) else (index,)
-    items = tuple(np.asarray(i) if isinstance(i, list | tuple | range) else i for i in items)
-    result = jnp.asarray(unwrap(x)).at[items].set(value)
+    result = _scatter(
+        jnp.asarray(unwrap(x)), index if isinstance(index, tuple) else (index,), value
+    )
     return x.set(..., result) if isinstance(x, DenseTensor) else result
+
+
+def _scatter(x: jax.Array, index: tuple[Any, ...], value: Any) -> jax.Array:
+    """``x.at[index].set``, after NumPy has checked what the host holds, which JAX would narrow."""
+    index = tuple(
+        np.asarray(i, None if len(i) else int) if isinstance(i, Sequence) else i for i in index
+    )
+    if isinstance(x.size, int) and not any(isinstance(i, DynamicSlice) for i in index):
+        is_id = [isinstance(i, jax.Array) and i.dtype != bool for i in index]
+        known = tuple(np.zeros((1,) * i.ndim, int) if hide else i for i, hide in zip(index, is_id))
+        try:
+            rank = np.empty(x.shape, np.dtype([]))[known].ndim
+        except IndexError as error:
+            raise IndexError(f"setitem: {error}") from None
+        while value.ndim > rank and value.shape[0] == 1:
+            value = value[0]
+    sharding = jax.typeof(x).sharding
+    return x.at[index].set(value, out_sharding=sharding if sharding.mesh.explicit_axes else None)
 
 
 def _destination(op: str, x: Any) -> Any:

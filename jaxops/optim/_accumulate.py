@@ -121,7 +121,7 @@ def _record(rows: Any, values: Any, g: Any, index: jax.Array) -> tuple[jax.Array
         return rows, jnp.where(index == 0, 0, values) + jnp.asarray(g, values.dtype)
     batch = _sharding.unsplit(g.rows)[None], _sharding.unsplit(g.value)[None]
     new_rows, new_values = _pad_slots(*batch, rows.shape[1], g.height)
-    values = _sharding.reshard(values, _sharding.spec(new_values))
+    rows, values = _sharding.place_like(rows, new_rows), _sharding.place_like(values, new_values)
     bits = lax.dynamic_update_slice_in_dim(to_bits(values), to_bits(new_values), index, 0)
     return lax.dynamic_update_slice_in_dim(rows, new_rows, index, 0), from_bits(bits, values.dtype)
 

@@ -10,6 +10,7 @@ from jax.tree_util import keystr
 from jaxops import _sharding
 from jaxops._row_program import Source
 from jaxops.optim._row_tracing import Rows, Table, evaluate, force
+from jaxops.optim._trees import params_of
 from jaxops.primitives.update_rows import update_rows_p
 from jaxops.selected_rows import SelectedRows, assemble, is_sparse
 
@@ -56,31 +57,29 @@ def _update_touched_rows(
     state_tree: Any
     named, grads_tree = jax.tree.flatten_with_path(grads, is_sparse)
     leaves = [_merged(g) if is_sparse(g) else g for _, g in named]
-    tables = [
-        Table(f"params{keystr(path)}", g.shape) if is_sparse(g) else None for path, g in named
-    ]
+    tables = [Table(_name(path), g.shape) if is_sparse(g) else None for path, g in named]
     state_leaves, state_tree = jax.tree.flatten(state)
     owners = _state_owners(tx, grads_tree, leaves, tables, state)
-    param_leaves = [] if params is None else jax.tree.leaves(params)
+    own = {
+        table: x for table, x in zip(tables, params_of(grads, params)) if table and x is not None
+    }
 
     def dense_update(grads: list[Any], state: list[Any], given: list[Any]) -> Any:
-        tree = None if params is None else jax.tree.unflatten(jax.tree.structure(params), given)
+        names = {table.name: x for table, x in zip(own, given)}
+        tree = jax.tree.map_with_path(lambda path, x: names.get(_name(path), x), params)
         updates, new = tx.update(
             grads_tree.unflatten(grads), state_tree.unflatten(state), tree, **extra
         )
         return grads_tree.flatten_up_to(updates), state_tree.flatten_up_to(new)
 
     stand_ins = [
-        _dense_type(g, table, state_leaves, owners, param_leaves[i:]) if table else g
-        for i, (g, table) in enumerate(zip(leaves, tables))
+        _dense_type(g, table, state_leaves, owners, own.get(table)) if table else g
+        for g, table in zip(leaves, tables)
     ]
-    jaxpr = jax.make_jaxpr(dense_update)(stand_ins, state_leaves, param_leaves)
+    jaxpr = jax.make_jaxpr(dense_update)(stand_ins, state_leaves, list(own.values()))
     inputs = [Rows(table, Source("grad")) if table else g for g, table in zip(leaves, tables)]
     inputs += [table.operand("state", x) if table else x for x, table in zip(state_leaves, owners)]
-    inputs += [
-        _parameter(x, table, jaxpr, len(inputs) + i)
-        for i, (x, table) in enumerate(zip(param_leaves, tables))
-    ]
+    inputs += [_parameter(own[table], table, jaxpr, i) for i, table in enumerate(own, len(inputs))]
     results = evaluate(jaxpr, inputs)
 
     places: dict[Table, list[int]] = {}
@@ -105,6 +104,10 @@ def _update_touched_rows(
     return grads_tree.unflatten(results[:count]), state_tree.unflatten(results[count:])
 
 
+def _name(path: Any) -> str:
+    return f"params{keystr(path)}"
+
+
 def _merged(g: SelectedRows) -> SelectedRows:
     if g.rows.ndim != 1:
         raise ValueError(
@@ -114,23 +117,23 @@ def _merged(g: SelectedRows) -> SelectedRows:
     return g.merge()
 
 
-def _parameter(x: Any, table: Table | None, jaxpr: Any, position: int) -> Any:
+def _parameter(x: Any, table: Table, jaxpr: Any, position: int) -> Any:
     """A table enters its program only if the transformation reads it."""
     variable = jaxpr.jaxpr.invars[position]
-    if table and any(atom is variable for eqn in jaxpr.jaxpr.eqns for atom in eqn.invars):
+    if any(atom is variable for eqn in jaxpr.jaxpr.eqns for atom in eqn.invars):
         return table.operand("read", x)
     return x
 
 
 def _dense_type(
-    g: SelectedRows, table: Table, state: list[Any], owners: list[Any], params: list[Any]
+    g: SelectedRows, table: Table, state: list[Any], owners: list[Any], param: Any
 ) -> jax.ShapeDtypeStruct:
     """The type of the dense gradient, which is sharded like its table or the table's state."""
-    if params and params[0].shape != g.shape:
+    if param is not None and param.shape != g.shape:
         raise ValueError(
-            f"The gradient of {table.name} must have shape {params[0].shape}, got {g.shape}"
+            f"The gradient of {table.name} must have shape {param.shape}, got {g.shape}"
         )
-    known = params[:1] + [x for x, owner in zip(state, owners) if owner is table]
+    known = [param] * (param is not None) + [x for x, owner in zip(state, owners) if owner is table]
     like = next((jax.typeof(x) for x in known if x.shape == g.shape), jax.typeof(g.value))
     return jax.ShapeDtypeStruct(
         g.shape,

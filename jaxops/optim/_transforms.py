@@ -8,6 +8,7 @@ import optax
 
 from jaxops import _sharding
 from jaxops.lowering.numerics import accumulator, is_narrow_float
+from jaxops.optim._trees import params_of
 from jaxops.primitives.embedding import read_rows
 from jaxops.selected_rows import assemble, is_sparse, map_values
 
@@ -23,13 +24,14 @@ def densify() -> optax.GradientTransformation:
         Array([-0., -3.], dtype=float32)
     """
 
-    def dense(g: Any, p: Any = None) -> Any:
+    def dense(g: Any, p: Any) -> Any:
         if not is_sparse(g):
             return g
         return g.to_dense() if p is None else jnp.zeros_like(p, g.dtype) + g
 
     def update(grads: Any, params: Any) -> Any:
-        return jax.tree.map(dense, grads, *([] if params is None else [params]), is_leaf=is_sparse)
+        leaves, tree = jax.tree.flatten(grads, is_sparse)
+        return jax.tree.unflatten(tree, map(dense, leaves, params_of(grads, params)))
 
     return optax.stateless(update)
 
@@ -84,6 +86,8 @@ def stochastic_round(key: jax.Array) -> optax.GradientTransformation:
     mean exact, and returns the float32 step to it. Wider parameters' updates pass unchanged.
     ``update`` needs the parameters.
     """
+    if not hasattr(key, "dtype"):
+        raise TypeError(f"stochastic_round: key must be a jax.random.key, got {key!r}")
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
     impl = jax.random.key_impl(key)
@@ -95,11 +99,10 @@ def stochastic_round(key: jax.Array) -> optax.GradientTransformation:
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, StochasticRoundState]:
         if params is None:
             raise ValueError("stochastic_round: update needs the parameters, got params=None")
-        tree: Any
         leaves, tree = jax.tree.flatten(updates, is_sparse)
         keys = jax.random.split(jax.random.wrap_key_data(state.key, impl=impl), len(leaves) + 1)
-        rounded = map(_round_leaf, leaves, tree.flatten_up_to(params), keys[1:])
-        return tree.unflatten(rounded), StochasticRoundState(jax.random.key_data(keys[0]))
+        rounded = map(_round_leaf, leaves, params_of(updates, params), keys[1:])
+        return jax.tree.unflatten(tree, rounded), StochasticRoundState(jax.random.key_data(keys[0]))
 
     return optax.GradientTransformation(init, update)
 
@@ -125,7 +128,8 @@ def _step_to_neighbour(update: jax.Array, param: jax.Array, key: jax.Array) -> j
     units = exact / spacing
     below = jnp.floor(units)
     rises = jax.random.uniform(key, exact.shape, jnp.float32) < units - below
-    return jnp.where(rises, below + 1, below) * spacing - start
+    step = jnp.where(rises, below + 1, below) * spacing - start
+    return jnp.where(jnp.isfinite(exact), step, update.astype(jnp.float32))
 
 
 def _merge(tree: Any) -> Any:
