@@ -28,13 +28,13 @@ _COMPUTING = (
     optax.tree.random_like,
 )
 _MODULES = frozenset(inspect.unwrap(function).__module__ for function in _COMPUTING)
-_ZEROS_LIKE = inspect.unwrap(optax.tree.zeros_like).__code__
+_ZEROING = [inspect.unwrap(f).__code__ for f in (optax.tree.zeros_like, optax.set_to_zero().update)]
 
 
 def refuse_arithmetic() -> None:
     """Raise if the flattening in progress was asked for by optax arithmetic."""
     frame = _caller()
-    if frame is None or frame.f_code is _ZEROS_LIKE:
+    if frame is None or frame.f_code in _ZEROING:
         return
     module = frame.f_globals.get("__name__", "")
     if module in _MODULES or module.startswith("optax.contrib"):
@@ -47,7 +47,7 @@ def refuse_arithmetic() -> None:
 def is_zeroing() -> bool:
     """Whether the unflattening in progress is optax making a zero update, as in set_to_zero."""
     frame = _caller()
-    return frame is not None and frame.f_code is _ZEROS_LIKE
+    return frame is not None and frame.f_code in _ZEROING
 
 
 def _caller() -> FrameType | None:
