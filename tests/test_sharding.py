@@ -106,9 +106,18 @@ def test_an_explicit_mesh_need_not_be_set(name, monkeypatch):
     trees_close(result, on_one_device(name, simple_loss), 1e-4)
 
 
-def test_a_height_that_the_mesh_does_not_divide_is_refused():
-    with pytest.raises(ValueError, match="divisible by 4"):
-        jax.device_put(np.ones((10, 2)), NamedSharding(make_mesh((4, 1), "auto"), P("x")))
+def test_a_height_that_the_mesh_does_not_divide_works_inside_jit():
+    by_rows = NamedSharding(make_mesh((4, 1), "auto"), P("x"))
+    params = {"table": normal(np.random.default_rng(0), 10, 4), "scale": np.float32(0.5)}
+    opt, ids = OPTIMIZERS["adam"], np.array([0, 2, 3, 9, 9, 8])
+
+    def step(params):
+        return step_of(opt, simple_loss)(params, opt.init(params), ids)
+
+    def sharded_step(params):
+        return step(params | {"table": jax.lax.with_sharding_constraint(params["table"], by_rows)})
+
+    trees_close(jax.jit(sharded_step)(params), jax.jit(step)(params))
 
 
 def test_kernels_run_on_each_shard():
