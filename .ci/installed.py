@@ -1,0 +1,20 @@
+"""Check an installed jaxops: what it ships, and that it trains."""
+
+from importlib import metadata
+
+import jax.numpy as jnp
+import optax
+
+import jaxops
+
+files = {str(path) for path in metadata.files("jaxops")}
+assert {name.split("/")[0] for name in files if ".dist-info" not in name} == {"jaxops"}
+assert {"jaxops/py.typed", "jaxops/kernels_gpu/triton.py"} <= files
+assert "site-packages" in jaxops.__file__
+
+opt, table = jaxops.optim.adam(0.1), jnp.ones(4)
+with jaxops.backend("interpret"):
+    grads = jaxops.grad(lambda table: jaxops.embedding([2], table).sum())(table)
+    table = optax.apply_updates(table, opt.update(grads, opt.init(table))[0])
+assert jnp.allclose(table, jnp.array([1, 1, 0.9, 1]))
+print("the installed package trains")
