@@ -2,6 +2,7 @@
 ids, and a function that reads its table."""
 
 import itertools
+import logging
 
 import numpy as np
 
@@ -58,6 +59,7 @@ def paddle(name, table, batches, y):
 
 def fbgemm_layer(name, table):
     """FBGEMM's fused table, which has no Adam on a CPU."""
+    logging.disable(logging.INFO)  # it logs its whole configuration
     if name == "adam" or peer("torch") is None or peer("fbgemm_gpu") is None:
         return None
     import torch

@@ -76,6 +76,17 @@ def adam_by_hand(table, batches, y):
     return Stepper(step, (jnp.array(table), *zeros), [(ids, y) for ids in batches])
 
 
+def bare_scatters(table, batches, y):
+    """The loss, and one scatter-add into each of Adam's three tables. It shows what memory costs."""
+
+    def step(carry, ids, y):
+        loss = (carry[0][ids] * y).sum()
+        return *(x.at[ids].add(0 * loss + y) for x in carry[:3]), loss
+
+    tables = [jnp.array(table) for _ in range(3)]
+    return Stepper(step, (*tables, jnp.zeros(())), [(ids, y) for ids in batches])
+
+
 def check_first_step(name, table, ids, g, results):
     """Every contender's table after one step, against NumPy."""
     rows, slot = np.unique(ids, return_inverse=True)
@@ -97,9 +108,8 @@ def compare(name):
         ours["JAX by hand"] = adam_by_hand(*data)
     others = {"PyTorch": peers.pytorch, "Paddle": peers.paddle, "FBGEMM": peers.fbgemm}
     others = {who: found for who, make in others.items() if (found := make(name, *data))}
-    return check_and_race(name, table, batches[0], y, ours, others), ours[
-        "jaxops"
-    ].temp_bytes / y.nbytes
+    times = check_and_race(name, table, batches[0], y, ours, others)
+    return times, ours["jaxops"].temp_bytes / y.nbytes
 
 
 def check_and_race(name, table, ids, g, in_jax, others):
@@ -135,6 +145,9 @@ def main():
     who = list(dict.fromkeys(key for times, _ in results.values() for key in times))
     rows = [[key, *(results[name][0].get(key) for name in NAMES)] for key in who]
     measure.table("Reference step (ms)", ["", *NAMES], rows)
+    data = workload()
+    floor = measure.race({0: trainer(optimizer("adam"), *data), 1: bare_scatters(*data)})
+    measure.table("Beside bare memory traffic (ms)", ["Adam", "Three scatter-adds"], [floor.values()])
     others = {name: variants(name) for name in NAMES}
     rows = [[label, *(others[name][label][0] for name in NAMES)] for label in VARIANTS]
     measure.table("Variants of the step (ms)", ["", *NAMES], rows)
