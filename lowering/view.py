@@ -24,12 +24,14 @@ def read_view(holder: jax.Array, *, view: View, target: Target) -> jax.Array:
             return take(holder, positions(view, index_dtype(holder)))
     shape, window = found
     axes = view.moving_axes()
+    if shape[-1] == 1:  # A last axis of length one doubles the time of a transposition on a CPU.
+        shape, window = shape[:-1], window[:-1]
     base = holder.reshape(shape)
     if target.tuned_cpu and not target.exporting and axes != sorted(axes):
         # Fused with the reshape, a transposition takes XLA:CPU three times as long.
         base = with_layout_constraint(base, Layout(tuple(range(base.ndim))))
     block = get_slice(base, (), window=window, target=target)
-    block = block.reshape(counts(window)[:-1]).transpose(np.argsort(axes).tolist())
+    block = block.reshape(counts(window)[: len(axes)]).transpose(np.argsort(axes).tolist())
     return lax.broadcast_in_dim(block, view.dims, sorted(axes))
 
 
