@@ -77,7 +77,7 @@ def adam_by_hand(table, batches, y):
 
 
 def bare_scatters(table, batches, y):
-    """The loss, and one scatter-add into each of Adam's three tables. It shows what memory costs."""
+    """The loss, and one scatter-add into each of Adam's three tables: what memory costs."""
 
     def step(carry, ids, y):
         loss = (carry[0][ids] * y).sum()
@@ -147,7 +147,9 @@ def main():
     measure.table("Reference step (ms)", ["", *NAMES], rows)
     data = workload()
     floor = measure.race({0: trainer(optimizer("adam"), *data), 1: bare_scatters(*data)})
-    measure.table("Beside bare memory traffic (ms)", ["Adam", "Three scatter-adds"], [floor.values()])
+    measure.table(
+        "Beside bare memory traffic (ms)", ["Adam", "Three scatter-adds"], [floor.values()]
+    )
     others = {name: variants(name) for name in NAMES}
     rows = [[label, *(others[name][label][0] for name in NAMES)] for label in VARIANTS]
     measure.table("Variants of the step (ms)", ["", *NAMES], rows)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops.lowering import pairs
 from jaxops.lowering.dequantize_log import dequantize_log
 from jaxops.lowering.numerics import missing, saturate
 from jaxops.lowering.rows import masked, take
@@ -32,15 +33,18 @@ def embedding(
     target: Target,
 ) -> jax.Array:
     ids = saturate(ids)
-    rows = take(table, ids)
-    if dictionary is not None:
-        rows = dequantize_log(rows, dictionary, nan_past_end=nan_past_end, target=target)
     asked = wanted(ids, padding_idx)
     found = asked & (ids < table.shape[0])
-    if not nan_past_end:
-        return masked(found, rows)
-    other = masked(asked, jnp.full(rows.shape, missing(rows.dtype)))
-    return masked(found, rows, other)
+
+    def read(table: jax.Array) -> jax.Array:
+        rows = take(table, ids)
+        if dictionary is not None:
+            rows = dequantize_log(rows, dictionary, nan_past_end=nan_past_end, target=target)
+        if not nan_past_end:
+            return masked(found, rows)
+        return masked(found, rows, masked(asked, jnp.full(rows.shape, missing(rows.dtype))))
+
+    return pairs.compute(read, table, ids.size, target)
 
 
 def embedding_grad_sparse(

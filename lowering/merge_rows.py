@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops.lowering import chunks
+from jaxops.lowering import chunks, pairs
 from jaxops.lowering.numerics import accumulator, per_row
 from jaxops.lowering.rows import fence, is_live, masked, put, scatter_add, take
 from jaxops.lowering.target import Target
@@ -56,7 +56,10 @@ def merge_rows(order: jax.Array, run: jax.Array, value: jax.Array, *, target: Ta
     wide = target.on_every_device(value).astype(accumulator(value.dtype))
     is_large = target.tuned_cpu and wide.nbytes > _IN_PLACE_BYTES
     if is_large and (size := chunks.rows_in_chunk(wide.shape)):
-        total = _compact(run, masked(run < run.size, take(wide, order)), size, target)
+        ordered = pairs.compute(
+            lambda x: masked(run < run.size, take(x, order)), wide, run.size, target
+        )
+        total = _compact(run, ordered, size, target)
     elif target.cpu or target.symbolic:
         total = scatter_add(jnp.zeros_like(wide), run_of_each_slot(order, run), wide)
     else:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._row_program import RowProgram
-from jaxops.lowering import chunks
+from jaxops.lowering import chunks, pairs
 from jaxops.lowering.rows import fence, is_live, is_widened, masked, put, take
 from jaxops.lowering.target import Target
 
@@ -25,9 +25,10 @@ def update_rows(
     """The update of each slot, then the new state. ``rows`` must be merged."""
 
     def run(rows: jax.Array, grad: jax.Array, state: Arrays) -> Arrays:
-        update, fresh = program(
-            grad, [take(x, rows) for x in state], [take(x, rows) for x in read], shared
-        )
+        def gather(tables: Arrays) -> list[jax.Array]:
+            return [pairs.compute(lambda x: take(x, rows), x, rows.size, target) for x in tables]
+
+        update, fresh = program(grad, gather(state), gather(read), shared)
         update, *fresh = fence([masked(is_live(rows, height), update), *fresh], target)
         return update, *(put(x, rows, new, target) for x, new in zip(state, fresh))
 

@@ -7,7 +7,7 @@ import pytest
 import jaxops
 import oracles
 import recorded
-from harness import close, same_bits
+from harness import close, normal, same_bits
 from jaxops import embedding, embedding_grad_sparse
 
 TABLE = np.arange(1.0, 9.0, dtype=np.float32).reshape(4, 2)
@@ -134,6 +134,21 @@ def test_ranks_and_empty_arrays(shape, row, backend):
 def test_table_dtypes(dtype, backend):
     table = (TABLE - 1).astype(jnp.dtype(dtype))
     same_bits(embedding([3, 0], table), table[[3, 0]])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("width", [8, 33, 80, 82])
+def test_large_batches_of_narrow_rows(width, dtype):
+    rng = np.random.default_rng(width)
+    ids, table = rng.integers(-2, 52, (3, 200)), normal(rng, 50, width).astype(jnp.dtype(dtype))
+    look_up = jax.jit(lambda ids, table: embedding(ids, table, padding_idx=7))
+    expected = oracles.embedding(ids, table, 7)
+    close(look_up(ids, table), expected, 0)
+    close(jax.vmap(look_up, (1, None), 1)(ids, table), expected, 0)
+    codes = rng.integers(-128, 128, table.shape, np.int8)
+    dictionary = normal(rng, 128).astype(table.dtype)
+    expected = oracles.embedding(ids, oracles.dequantize(codes, dictionary), 7)
+    close(look_up(ids, jaxops.LogQuantized(codes, dictionary)), expected, 0)
 
 
 def test_derivatives_of_repeated_rows(backend):

@@ -12,7 +12,7 @@ from flax import nnx
 from jax import lax
 
 import jaxops
-from harness import close, normal, trees_close
+from harness import close, normal, same_bits, trees_close
 from jaxops import SelectedRows
 
 TABLE = normal(np.random.default_rng(0), 6, 3)
@@ -69,6 +69,29 @@ def test_lookups_are_sparse_and_follow_their_own_rule_for_bad_ids(name, row):
         return
     table = normal(np.random.default_rng(0), 6, *row)
     assert is_sparse(compare(lambda t, i: score(LOOKUPS[name](t, i)), table, IDS))
+
+
+LARGE_GATHERS = {
+    **{name: LOOKUPS[name] for name in ("index", "matrix of ids", "take", "take clip", "equinox")},
+    "rows last": LOOKUPS["mapped index"],
+    "own fill": lambda t, i: jnp.take(t, i, axis=0, fill_value=2.0),
+    "unsigned": lambda t, i: jnp.take(t, i.astype(jnp.uint32), axis=0),
+    "cast": lambda t, i: jnp.take(t.astype(jnp.bfloat16), i, axis=0),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_GATHERS)
+def test_a_large_gather_reads_the_same_bits_as_in_jax(name):
+    rng = np.random.default_rng(0)
+    table, ids = normal(rng, 50, 16), rng.integers(-60, 60, 512, np.int32)
+
+    def loss(table):
+        rows = LARGE_GATHERS[name](table, ids)
+        return rows.sum(dtype=jnp.float32), rows
+
+    (ours, rows), (theirs, expected) = (m.grad(loss, has_aux=True)(table) for m in (jaxops, jax))
+    same_bits(rows, expected)
+    close(ours.to_dense(), theirs)
 
 
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])

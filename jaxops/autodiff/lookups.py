@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops import _mapped, _sharding
+from jaxops import _compat, _mapped, _sharding
+from jaxops.lowering import pairs
 from jaxops.lowering.embedding import gradient_rows
 from jaxops.lowering.numerics import saturate
 from jaxops.primitives.embedding import embedding_p
@@ -60,6 +61,28 @@ def recognise(eqn: Any, batch: int = 0) -> Lookup | None:
     return Lookup(0, _slice, incidental=True) if count != height else None
 
 
+def read(eqn: Any, operands: list[Any]) -> jax.Array:
+    """The result of a lookup. Where `embedding` is faster than JAX's gather, it takes over."""
+    if eqn.primitive.name == "gather" and _is_better_as_embedding(eqn):
+        table, indices = operands
+        is_filled = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+        rows = _gathered_rows(eqn, table.shape[0], indices, clip=not is_filled)
+        found = embedding_p(rows, table, None, padding_idx=-1, nan_past_end=True)
+        return found.reshape(eqn.outvars[0].aval.shape)
+    return _compat.rebind(eqn, operands)[0]
+
+
+def _is_better_as_embedding(eqn: Any) -> bool:
+    table, indices = (x.aval for x in eqn.invars)
+    fill, windows = eqn.params["fill_value"], eqn.params["dimension_numbers"].offset_dims
+    return (
+        pairs.pay(math.prod(indices.shape[:-1]), table.shape[1:])
+        and all(x.sharding.mesh.empty for x in (table, indices))
+        and windows[:1] == (indices.ndim - 1,)
+        and (fill is None or math.isnan(abs(fill)))
+    )
+
+
 def _embedding(eqn: Any, ct: jax.Array, ids: jax.Array, table: Any) -> Slots:
     return gradient_rows(ids, table.shape[0], eqn.params["padding_idx"]), ct
 
@@ -74,18 +97,25 @@ def _embedding_bag(eqn: Any, ct: jax.Array, *operands: Any) -> Slots:
     return _mapped.vmapped(gradient, tuple((True, *level) for level in call.levels))(ct, *operands)
 
 
-def _gather(eqn: Any, ct: jax.Array, table: Any, indices: jax.Array) -> Slots:
-    numbers, height = eqn.params["dimension_numbers"], table.shape[0]
+def _gathered_rows(eqn: Any, height: int, indices: jax.Array, *, clip: bool) -> jax.Array:
+    """The row of each slice. Without ``clip``, the height for one out of range on any axis."""
     indices = saturate(_sharding.unsplit(indices, indices.ndim))
-    starts = {axis: indices[..., i] for i, axis in enumerate(numbers.start_index_map)}
+    axes = eqn.params["dimension_numbers"].start_index_map
+    starts = {axis: indices[..., i] for i, axis in enumerate(axes)}
     rows = starts.pop(0)
-    if eqn.params["mode"] == lax.GatherScatterMode.CLIP:
-        rows = jnp.clip(rows, 0, height - 1)
-    else:  # The transpose is a scatter, which drops a slice that is out of range on any axis.
-        live = (rows >= 0) & (rows < height)
-        for start in starts.values():
-            live &= start == 0
-        rows = jnp.where(live, rows, height)
+    if clip:
+        return jnp.clip(rows, 0, height - 1)
+    live = (rows >= 0) & (rows < height)
+    for start in starts.values():
+        live &= start == 0
+    return jnp.where(live, rows, height)
+
+
+def _gather(eqn: Any, ct: jax.Array, table: Any, indices: jax.Array) -> Slots:
+    # The transpose is a scatter, which drops what is out of range unless it is told to clip.
+    clip = eqn.params["mode"] == lax.GatherScatterMode.CLIP
+    rows = _gathered_rows(eqn, table.shape[0], indices, clip=clip)
+    numbers = eqn.params["dimension_numbers"]
     batch = [axis for axis in range(ct.ndim) if axis not in numbers.offset_dims]
     value = _sharding.unsplit(ct.transpose(*batch, *numbers.offset_dims), rows.ndim)
     return rows, value.reshape(rows.shape + table.shape[1:])

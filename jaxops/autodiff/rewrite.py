@@ -17,6 +17,7 @@ from jax.extend.core import Literal
 from jax.interpreters import ad
 
 from jaxops import _compat
+from jaxops.autodiff import lookups
 from jaxops.autodiff.survey import Plan, Site
 
 Nest = dict[int, Any]
@@ -141,7 +142,7 @@ def _pass_on(action: str, eqn: Any, operands: list[Any]) -> Table:
 def _look_up(site: Site, operands: list[Any]) -> jax.Array:
     table = operands[site.lookup.position]
     source = table.array if site.lookup.copies else table.cast(table.array)
-    (found,) = _compat.rebind(site.eqn, [source if x is table else force(x) for x in operands])
+    found = lookups.read(site.eqn, [source if x is table else force(x) for x in operands])
     return table.cast(found) if site.lookup.copies else found
 
 
