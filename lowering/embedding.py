@@ -36,15 +36,16 @@ def embedding(
     asked = wanted(ids, padding_idx)
     found = asked & (ids < table.shape[0])
 
-    def read(table: jax.Array) -> jax.Array:
-        rows = take(table, ids)
-        if dictionary is not None:
-            rows = dequantize_log(rows, dictionary, nan_past_end=nan_past_end, target=target)
+    def blank_the_rest(rows: jax.Array) -> jax.Array:
         if not nan_past_end:
             return masked(found, rows)
         return masked(found, rows, masked(asked, jnp.full(rows.shape, missing(rows.dtype))))
 
-    return pairs.compute(read, table, ids.size, target)
+    if dictionary is None:
+        return pairs.compute(lambda x: blank_the_rest(take(x, ids)), table, ids.size, target)
+    codes = pairs.take_rows(table, ids, target)
+    rows = dequantize_log(codes, dictionary, nan_past_end=nan_past_end, target=target)
+    return blank_the_rest(rows)
 
 
 def embedding_grad_sparse(

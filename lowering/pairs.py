@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import jax
 
-from jaxops.lowering.rows import fence
+from jaxops.lowering.rows import fence, take
 from jaxops.lowering.target import Target
 
 _WIDTHS = range(8, 81, 2)
@@ -23,6 +23,11 @@ def pay(count: int, row: tuple[int, ...]) -> bool:
     if len(row) != 1 or not all(isinstance(n, int) for n in (count, *row)):
         return False
     return row[0] in _WIDTHS and count * row[0] >= _MIN_ELEMENTS
+
+
+def take_rows(table: jax.Array, rows: jax.Array, target: Target) -> jax.Array:
+    """`take`, as pairs where that pays."""
+    return compute(lambda x: take(x, rows), table, rows.size, target)
 
 
 def compute(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxops._row_program import RowProgram
 from jaxops.lowering import chunks, pairs
-from jaxops.lowering.rows import fence, is_live, is_widened, masked, put, take
+from jaxops.lowering.rows import fence, is_live, is_widened, masked, put
 from jaxops.lowering.target import Target
 
 Arrays = tuple[jax.Array, ...]
@@ -26,7 +26,7 @@ def update_rows(
 
     def run(rows: jax.Array, grad: jax.Array, state: Arrays) -> Arrays:
         def gather(tables: Arrays) -> list[jax.Array]:
-            return [pairs.compute(lambda x: take(x, rows), x, rows.size, target) for x in tables]
+            return [pairs.take_rows(x, rows, target) for x in tables]
 
         update, fresh = program(grad, gather(state), gather(read), shared)
         update, *fresh = fence([masked(is_live(rows, height), update), *fresh], target)
