@@ -9,6 +9,7 @@ from jax import lax
 from jaxops.lowering import chunks, pairs
 from jaxops.lowering.numerics import accumulator, per_row
 from jaxops.lowering.rows import fence, is_live, masked, put, scatter_add, take
+from jaxops.lowering.sorting import sort
 from jaxops.lowering.target import Target
 
 # Merging in place takes one more pass, and one buffer fewer. That pays once the buffers are so
@@ -35,15 +36,7 @@ def find_runs(rows: jax.Array, *, height: int, target: Target) -> Runs:
     if count == 0:
         return Runs(rows, rows, rows)
     rows = jnp.where(is_live(rows, height), target.on_every_device(rows), height)
-    if target.cpu:
-        # XLA:CPU sorts one packed key four times as fast as a key with a payload.
-        with jax.enable_x64(True):
-            keys = lax.sort(
-                rows.astype(jnp.int64) << 32 | lax.iota(jnp.int64, count), is_stable=False
-            )
-            rows, order = (keys >> 32).astype(jnp.int32), keys.astype(jnp.int32)
-    else:
-        rows, order = lax.sort((rows, lax.iota(jnp.int32, count)), num_keys=1)
+    rows, order = sort(rows, height, target)
     starts = (rows != _previous(rows)).astype(jnp.int32)
     run = jnp.where(rows < height, lax.cumsum(starts) - 1, count).astype(jnp.int32)
     return Runs(put(jnp.full_like(rows, height), run, rows, target), order, run)

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,6 +102,27 @@ def test_counts_are_exact(kind, backend):
     ids = {"equal": uniform * 0 + 7, "sorted": np.sort(uniform), "zipf": zipf}.get(kind, uniform)
     g = SelectedRows(ids, 512, np.ones(16384, np.float32))
     close(g.merge().to_dense(), np.bincount(ids, minlength=512), 0)
+
+
+@pytest.mark.parametrize("height", [0, 1, 4096, 10**6, 2**31 - 1])
+def test_merging_enough_rows_for_a_radix_sort(height, x64):
+    rng = np.random.default_rng(0)
+    rows = rng.choice([-1, 0, height - 1, height, *rng.integers(0, height + 1, 5000)], 8193)
+    value = rng.integers(1, 9, rows.size).astype(np.float32)
+    merged = SelectedRows(rows, height, value).merge()
+    live = (rows >= 0) & (rows < height)
+    distinct, run = np.unique(rows[live], return_inverse=True)
+    assert merged.rows.tolist() == [*distinct, *[height] * (rows.size - distinct.size)]
+    close(merged.value, np.bincount(run, value[live], rows.size), 0)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about XLA:CPU")
+def test_the_loop_of_the_radix_sort_is_one_native_function():
+    def steps(batches):
+        return jax.lax.map(lambda rows: SelectedRows(rows, 10**6, rows).merge().rows, batches)
+
+    text = jax.jit(steps).lower(np.zeros((2, 16_384), np.int32)).compile().as_text()
+    assert re.search(r"s32\[16384\].* call\(.*xla_cpu_small_call", text)
 
 
 def test_rows_beyond_int32_become_empty_slots():
