@@ -55,7 +55,7 @@ def compare(shape, index):
         call()
         assert np.array_equal(arrays[who][0], x), who
     assert ours.temp_bytes < x.nbytes
-    return measure.race({"jaxops": ours, ".at[].set": plain} | calls, 0.1, 3)
+    return measure.race({"jaxops": ours, ".at[].set": plain} | calls, 0.08, 8)
 
 
 def main():

@@ -17,7 +17,7 @@ def peer(name):
     return importlib.import_module(name) if util.find_spec(name) else None
 
 
-def race(contenders, seconds=0.15, rounds=5):
+def race(contenders, seconds=0.12, rounds=12):
     """Milliseconds for a call of each function: the best of several rounds' medians.
 
     The contenders take turns, so that a slow spell of the machine falls on them all. Each must
