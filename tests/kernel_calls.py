@@ -47,11 +47,11 @@ CALLS = {
     "dequantize_log": lambda t, i, v: jaxops.dequantize_log(*_quantized(v)),
     "merge_rows": lambda t, i, v: SelectedRows(i, len(t), v).merge(),
     "add_rows": _optimizer(optim.sgd(0.1)),
-    "update_rows adagrad": _optimizer(optim.adagrad(0.1)),
-    "update_rows adamw": _optimizer(optim.adamw(0.1)),
+    "update_rows adagrad": _optimizer(optim.adagrad(0.1, eps=1e-3)),  # float16 holds this eps
+    "update_rows adamw": _optimizer(optim.adamw(0.1, eps=1e-3)),
     "set_value": lambda t, i, v: jaxops.setitem(v, np.s_[::-1, ::2], t[:1, ::2]),
     "set_value traced": _window,
     "get_slice": lambda t, i, v: jax.grad(lambda v: (_window(t, i, v) * t).sum())(v),
-    "read_view": lambda t, i, v: DenseTensor.from_array(v).transpose()[::-1].to_array(),
+    "read_view": lambda t, i, v: DenseTensor.from_array(v).transpose()[::-1, ::-1].to_array(),
     "write_view": lambda t, i, v: DenseTensor.from_array(v).transpose().set(np.s_[::-2], 3).holder,
 }

@@ -44,8 +44,6 @@ def is_vectorised(kernel, direction):
 @pytest.mark.parametrize(("width", "dtype"), [(128, "float32"), (100, "bfloat16"), (1, "float16")])
 @pytest.mark.parametrize("name", CALLS)
 def test_every_kernel_compiles(name, width, dtype):
-    if dtype == "float16" and "adam" in name:
-        dtype = "float32"  # optax refuses the default eps in float16
     args = like(5000, width, dtype=dtype), like(300, dtype="int32"), like(300, width, dtype=dtype)
     kernels = named(compile_for_h100(CALLS[name], *args), name.split()[0])
     if width == 128 and name.split()[0] not in ("set_value", "read_view", "write_view"):
