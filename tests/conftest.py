@@ -19,6 +19,12 @@ def x64():
         yield
 
 
+@pytest.fixture
+def nnx():
+    """It uses JAX's internals, so it can lag a release: Flax 0.12.12's fails on JAX 0.12.2."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_code():
     """Thousands of executables would use up the memory mappings that a process may have."""

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import jaxops
@@ -95,13 +94,18 @@ def test_a_large_gather_reads_the_same_bits_as_in_jax(name):
 
 
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
-def test_flax_layers(dtype):
+def test_a_flax_linen_layer(dtype):
     tolerance = 2e-2 if dtype else 2e-5
     layer = nn.Embed(6, 3, dtype=dtype)
     variables = {"params": {"embedding": TABLE}}
     g = compare(lambda v: score(jnp.float32(layer.apply(v, IDS))), variables, tolerance=tolerance)
     assert g["params"]["embedding"].dtype == jnp.float32
     assert is_sparse(g["params"]["embedding"])
+
+
+@pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
+def test_a_flax_nnx_layer(dtype, nnx):
+    tolerance = 2e-2 if dtype else 2e-5
     graph, state = nnx.split(nnx.Embed(6, 3, dtype=dtype, rngs=nnx.Rngs(0)))
     g = compare(lambda s: score(jnp.float32(nnx.merge(graph, s)(IDS))), state, tolerance=tolerance)
     assert is_sparse(*jax.tree.leaves(g, is_sparse))

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import jaxops
@@ -97,13 +96,16 @@ def test_stochastic_rounding_keeps_small_steps(dtype, sparse):
     assert abs(np.float32(table[1]).mean()) < 0.01
 
 
-def test_flax_train_state_and_nnx_optimizer():
+def test_flax_train_state():
     ids = jnp.array([1, 1, 3])
     layer = nn.Embed(4, 1)
     state = TrainState.create(apply_fn=layer.apply, params={"embedding": ONES}, tx=optim.adam(0.1))
     grads = jaxops.grad(lambda p: layer.apply({"params": p}, ids).sum())(state.params)
     close(state.apply_gradients(grads=grads).params["embedding"][:, 0], [1, 0.9, 1, 0.9])
 
+
+def test_flax_nnx_optimizer(nnx):
+    ids = jnp.array([1, 1, 3])
     model = nnx.Embed(4, 1, embedding_init=nn.initializers.ones, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optim.accumulate(optim.adamw(0.1), 2), wrt=nnx.Param)
 
