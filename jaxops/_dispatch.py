@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -84,10 +85,9 @@ def _find_kernel(
     if site.mesh is not None:
         return "the operands are spread over mesh axes that the kernel cannot follow"
     module_name, function = kernel.split(".")
-    try:
-        module = importlib.import_module(f"jaxops.kernels_gpu.{module_name}")
-    except ImportError as error:
-        return f"this JAX has no Pallas Triton backend ({error})"
+    if site.backend != "interpret" and not _import_kernels("triton").AVAILABLE:
+        return "this JAX has no Pallas Triton backend (0.12.1 is the last release with one)"
+    module = _import_kernels(module_name)
     for x in jax.tree.leaves((operands, jax.eval_shape(lowering))):
         if x.size == 0:
             return "an array is empty"
@@ -96,3 +96,7 @@ def _find_kernel(
         if x.dtype.itemsize == 1 and x.size in _WRAPPING_SIZES:
             return "Triton's offsets wrap in a one-byte array of 2 to 4 GiB"
     return module.refusal(*operands, **params) or getattr(module, function)
+
+
+def _import_kernels(name: str) -> ModuleType:
+    return importlib.import_module(f"jaxops.kernels_gpu.{name}")

@@ -131,7 +131,7 @@ class SelectedRows:
         return over_batch(scatter, x)(x.rows, x.value)
 
     def to_bcoo(self) -> "BCOO":
-        """A ``jax.experimental.sparse.BCOO`` with one sparse axis."""
+        """A ``jax.experimental.sparse.BCOO`` with one sparse axis. That module needs SciPy."""
         from jax.experimental.sparse import BCOO
 
         x = map_values(jnp.asarray, checked("to_bcoo", self))

@@ -8,7 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
+
+# JAX 0.12.2 removed the backend. The kernels can be interpreted without it, but not compiled.
+try:
+    from jax.experimental.pallas import triton as plt
+except ImportError:
+    AVAILABLE = False
+else:
+    AVAILABLE = True
 
 FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
 INTEGERS = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -30,17 +37,19 @@ class Program:
 
     def load(self, ref: Ref, index: Index, mask: Any, other: Any = 0) -> jax.Array:
         shape = jnp.broadcast_shapes(*map(jnp.shape, index))
-        fill = jnp.full(shape, other, ref.dtype)
-        return plt.load(ref.at[index], mask=jnp.broadcast_to(mask, shape), other=fill)
+        mask, fill = jnp.broadcast_to(mask, shape), jnp.full(shape, other, ref.dtype)
+        if self.interpreted:
+            return jnp.where(mask, ref[index], fill)
+        return plt.load(ref.at[index], mask=mask, other=fill)
 
     def store(self, ref: Ref, index: Index, value: jax.Array, mask: Any) -> None:
         shape = jnp.broadcast_shapes(*map(jnp.shape, index))
         mask = jnp.broadcast_to(mask, shape)
-        if self.interpreted:
-            # The interpreter writes old values back from masked lanes, which could undo a live
-            # lane's store. It drops lanes that are out of bounds.
-            index = tuple(jnp.where(mask, i, n) for i, n in zip(index, ref.shape))
-        plt.store(ref.at[index], jnp.broadcast_to(value, shape).astype(ref.dtype), mask=mask)
+        value = jnp.broadcast_to(value, shape).astype(ref.dtype)
+        if self.interpreted:  # which drops the lanes that are out of bounds
+            ref[tuple(jnp.where(mask, i, n) for i, n in zip(index, ref.shape))] = value
+        else:
+            plt.store(ref.at[index], value, mask=mask)
 
 
 def position_dtype(size: int) -> Any:
@@ -80,7 +89,7 @@ def launch(
         out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=local) for x in outputs],
         grid=(programs,),
         input_output_aliases={len(leaves) + n: i for n, i in enumerate(in_place)},
-        compiler_params=plt.CompilerParams(num_warps=warps, num_stages=1),
+        compiler_params=None if interpret else plt.CompilerParams(num_warps=warps, num_stages=1),
         interpret=interpret,
     )
     with jax.enable_x64(True) if wide else nullcontext():

@@ -12,8 +12,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-# The real kernels where there is a GPU, and the interpreter elsewhere.
-KERNELS = "auto" if jax.default_backend() == "gpu" else "interpret"
+from jaxops.kernels_gpu import triton
+
+# The real kernels where they can run, and the interpreter elsewhere.
+KERNELS = "auto" if jax.default_backend() == "gpu" and triton.AVAILABLE else "interpret"
 
 
 @dataclass(frozen=True)

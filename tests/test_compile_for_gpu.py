@@ -7,6 +7,7 @@ import pytest
 
 import jaxops
 from compile_for_gpu import compile_for_h100
+from jaxops.kernels_gpu import triton
 from kernel_calls import CALLS
 from test_kernels import like
 from test_training import OPTIMIZERS, step_of
@@ -14,8 +15,8 @@ from test_training import OPTIMIZERS, step_of
 pytestmark = [
     pytest.mark.exhaustive,
     pytest.mark.skipif(
-        not any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
-        reason='needs the CUDA plugin and ptxas: pip install -e ".[offline-cuda]"',
+        not (triton.AVAILABLE and any(find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))),
+        reason='needs Pallas Triton, the CUDA plugin and ptxas: pip install -e ".[offline-cuda]"',
     ),
 ]
 

@@ -131,6 +131,7 @@ def like(*shape, dtype="float32"):
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
 
+@pytest.mark.skipif(not triton.AVAILABLE, reason="this JAX has no Pallas Triton backend")
 @pytest.mark.parametrize(
     ("table", "reason"),
     [
@@ -155,7 +156,7 @@ def test_export_uses_xla_and_pallas_needs_cuda():
         jax.jit(jaxops.embedding).trace(*args).lower(lowering_platforms=("cpu",))
 
 
-def test_xla_takes_over_if_jax_drops_triton():
+def test_xla_takes_over_without_triton():
     script = """
 import sys
 sys.modules["jax.experimental.pallas.triton"] = None
