@@ -1,6 +1,7 @@
 """What users store must open in every later release."""
 
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -21,6 +22,8 @@ from test_training import OPTIMIZERS, step_of
 
 # Written once, by `np.savez(STORED, **by_path(everything()))`. Add to it; never rewrite it.
 STORED = Path(__file__).with_name("checkpoint.npz")
+# Format version 1, as the release wrote it. Never rewrite it either.
+PICKLED = Path(__file__).with_name("checkpoint.pickle")
 ROUNDED = optax.chain(
     optim.accumulate(optim.adamw(0.1), 2), optim.stochastic_round(jax.random.key(1))
 )
@@ -104,3 +107,14 @@ def test_two_processes_train_a_table_that_one_restores(tmp_path):
             host.wait()
     expected = two_hosts.train(jnp.asarray)
     trees_close(restore(tmp_path / "saved", jax.tree.map(jnp.zeros_like, expected)), expected)
+
+
+def test_the_committed_pickle_opens_whole():
+    stored = pickle.loads(PICKLED.read_bytes())
+    trees_close(stored["trees"], everything(), 1e-4)
+    dense = np.float32([[0, 0], [0, 0], [6, 8], [0, 0]])
+    for gradient in (stored["gradient"], stored["merged"]):
+        same_bits(gradient.to_dense(), dense)
+        same_bits(gradient.merge().value[0], dense[2])
+    assert [(leaf.path, leaf.sparse) for leaf in stored["report"]] == [("args[0]", True)]
+    assert stored["meta"] == jaxops.DenseTensorMeta((2, 3), "float32", strides=(1, 2), offset=1)
