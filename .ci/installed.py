@@ -9,7 +9,7 @@ import jaxops
 
 files = {str(path) for path in metadata.files("jaxops")}
 assert {name.split("/")[0] for name in files if ".dist-info" not in name} == {"jaxops"}
-assert {"jaxops/py.typed", "jaxops/kernels_gpu/triton.py"} <= files
+assert {"jaxops/py.typed", "jaxops/kernels_gpu/runtime/pallas.py"} <= files
 assert "site-packages" in jaxops.__file__
 
 opt, table = jaxops.optim.adam(0.1), jnp.ones(4)

@@ -1,7 +1,6 @@
 """PaddlePaddle's tensor operators as JAX primitives, with row-sparse embedding gradients."""
 
 from jaxops import optim
-from jaxops._backend import backend
 from jaxops._tensor_meta import DenseTensorMeta
 from jaxops.autodiff.grad import explain_grad, grad, value_and_grad
 from jaxops.collectives import pmean, psum
@@ -14,6 +13,7 @@ from jaxops.ops.selected_rows import get_tensor_from_selected_rows, merge_select
 from jaxops.ops.sequence_pool import sequence_pool
 from jaxops.ops.set_value import set_value, set_value_with_tensor, setitem
 from jaxops.ops.share_data import share_data
+from jaxops.primitives.core.backend import backend
 from jaxops.selected_rows import SelectedRows
 
 __all__ = [

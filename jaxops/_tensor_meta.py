@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arguments import as_int, as_ints
-from jaxops._slices import View, row_major
+from jaxops._base.slices import View, row_major
+from jaxops._frontend.arguments import as_int, as_ints
 
 _LAYOUTS = ("NCHW", "NHWC", "NCDHW", "NDHWC", "STRIDED", "ANY")
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxops import _sharding
+from jaxops._base import sharding
 from jaxops.selected_rows import SelectedRows, assemble, checked, is_sparse
 
 
@@ -37,11 +37,11 @@ def pmean(tree: Any, axis_name: Hashable) -> Any:
 
 def _sum_slots(x: SelectedRows, axis_name: Any) -> SelectedRows:
     for axis in axis_name if isinstance(axis_name, tuple | list) else (axis_name,):
-        is_tracked = axis in _sharding.varying(lax.axis_index(axis))
-        if is_tracked and axis not in _sharding.varying(x):
+        is_tracked = axis in sharding.varying(lax.axis_index(axis))
+        if is_tracked and axis not in sharding.varying(x):
             x = x * lax.axis_size(axis)
             continue
-        leaves = [_sharding.vary_over(leaf, _sharding.varying(x)) for leaf in (x.rows, x.value)]
+        leaves = [sharding.vary_over(leaf, sharding.varying(x)) for leaf in (x.rows, x.value)]
         to = "invarying" if is_tracked else "varying"
         rows, value = (
             lax.all_gather(leaf, axis, axis=x.rows.ndim - 1, tiled=True, to=to) for leaf in leaves

@@ -9,14 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import _display, _selection, _values
-from jaxops._arguments import as_array
-from jaxops._lod import as_lod
-from jaxops._selection import Selection
-from jaxops._slices import View, simplified
+from jaxops._base.checks import check_inside
+from jaxops._base.slices import View, simplified
+from jaxops._frontend import display
+from jaxops._frontend.arguments import as_array
+from jaxops._frontend.lod import as_lod
+from jaxops._frontend.selection import (
+    Selection,
+    distinct_axes,
+    from_index,
+    is_basic,
+)
+from jaxops._frontend.values import align, cast
 from jaxops._tensor_meta import DenseTensorMeta, view_of
+from jaxops.primitives.read_view import read_view_p
 from jaxops.primitives.set_value import set_value_p
-from jaxops.primitives.view import check_inside, read_view_p, write_view_p
+from jaxops.primitives.write_view import write_view_p
 
 
 class StorageProperties(NamedTuple):
@@ -121,7 +129,7 @@ class DenseTensor:
         )
 
     def __getitem__(self, index: Any) -> "DenseTensor":
-        selection = _selection.from_index("DenseTensor", _basic(index), self.shape)
+        selection = from_index("DenseTensor", _basic(index), self.shape)
         if selection.starts:
             raise TypeError(
                 "DenseTensor: a view's index must be static, got a JAX array. Index .to_array()."
@@ -142,7 +150,7 @@ class DenseTensor:
         """A view with the axes in the order ``perm``, reversed by default."""
         rank = len(self.shape)
         perm = range(rank)[::-1] if perm is None else perm
-        axes = _selection.distinct_axes("transpose", "perm", perm, rank)
+        axes = distinct_axes("transpose", "perm", perm, rank)
         if len(axes) != rank:
             raise ValueError(f"transpose: perm must list all {rank} axes, got {list(perm)}")
         dims, strides = ([field[axis] for axis in axes] for field in (self.shape, self.strides))
@@ -179,8 +187,8 @@ class DenseTensor:
         Raises:
             ValueError: If the elements written overlap.
         """
-        selection = _selection.from_index("set", _basic(index), self.shape)
-        return assign("set", self, selection, _values.cast("set", unwrap(value), self.dtype))
+        selection = from_index("set", _basic(index), self.shape)
+        return assign("set", self, selection, cast("set", unwrap(value), self.dtype))
 
     def resize(self, dims: Sequence[int]) -> "DenseTensor":
         """A contiguous tensor with new dims: the same holder if it is large enough, else zeros."""
@@ -235,10 +243,10 @@ class DenseTensor:
         return jax.device_put(self.holder).__dlpack_device__()
 
     def __repr__(self) -> str:
-        return _display.dense_tensor_text(self.holder, self.meta, self.lod)
+        return display.dense_tensor_text(self.holder, self.meta, self.lod)
 
     def _repr_html_(self) -> str:
-        return _display.dense_tensor_html(self.holder, self.meta, self.lod)
+        return display.dense_tensor_html(self.holder, self.meta, self.lod)
 
     def tree_flatten_with_keys(self) -> tuple[tuple[Any, Any], DenseTensorMeta]:
         key = jax.tree_util.GetAttrKey
@@ -282,7 +290,7 @@ def assign(op: str, t: DenseTensor, selection: Selection, value: Any) -> DenseTe
     """Write a value of the tensor's dtype through its view."""
     check_unbatched(op, t)
     window, starts = simplified(selection.window), selection.starts
-    value = _values.align(op, value, selection.target, len(t.shape))
+    value = align(op, value, selection.target, len(t.shape))
     if starts:
         value, view = set_value_p(t.to_array(), value, starts, window=window), view_of(t.meta)
     else:
@@ -307,7 +315,7 @@ def _fitted(op: str, holder: jax.Array, meta: Any) -> DenseTensorMeta:
 
 
 def _basic(index: Any) -> Any:
-    if not _selection.is_basic(index):
+    if not is_basic(index):
         raise TypeError(
             "DenseTensor: the index must be integers, slices, None and an ellipsis, got an array "
             "or mask. Index .to_array(), or assign with jaxops.setitem."

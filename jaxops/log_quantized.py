@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxops import _display
+from jaxops._frontend import display
 
 
 class LogQuantized(NamedTuple):
@@ -21,7 +21,7 @@ class LogQuantized(NamedTuple):
     dict: jax.Array
 
     def __repr__(self) -> str:
-        return _display.log_quantized_text(self.codes, self.dict)
+        return display.log_quantized_text(self.codes, self.dict)
 
     def _repr_html_(self) -> str:
-        return _display.log_quantized_html(self.codes, self.dict)
+        return display.log_quantized_html(self.codes, self.dict)

@@ -9,16 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxops import _display, _optax_guard, _sharding
-from jaxops._arguments import as_array, as_ids, as_int
-from jaxops.lowering.numerics import saturate
-from jaxops.lowering.rows import is_live, masked
-from jaxops.primitives.checks import check_height
-from jaxops.primitives.embedding import add_rows_p, read_rows
-from jaxops.primitives.merge_rows import merge
+from jaxops._base import sharding
+from jaxops._base.checks import check_height
+from jaxops._base.dtypes import saturate
+from jaxops._base.rows import is_live, masked
+from jaxops._base.summation import Terms
+from jaxops._frontend import display, optax_guard
+from jaxops._frontend.arguments import as_array, as_ids, as_int
+from jaxops.primitives.add_rows import add_rows_p
+from jaxops.primitives.embedding import read_rows
+from jaxops.primitives.find_runs import plan_sums
+from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO
+
+_PICKLED = ("_height", "_merged", "_rows", "_value")
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -45,7 +51,7 @@ class SelectedRows:
         Array([ 0.,  1., -1.,  1.], dtype=float32)
     """
 
-    __slots__ = ("_height", "_merged", "_rows", "_unmasked", "_value")
+    __slots__ = ("_height", "_merged", "_rows", "_terms", "_value")
     # Makes NumPy leave `ndarray + a` to us.
     __array_ufunc__ = None
 
@@ -62,10 +68,10 @@ class SelectedRows:
         self._rows: jax.Array = rows
         self._height = height
         self._value: jax.Array = value
-        # Hints that save a sort and a pass over the values, which flattening may forget: whether
-        # this is known to be merged, and the values before their empty slots were zeroed.
+        # Two hints, which flattening forgets. One saves a sort. The other is a cheaper way to the
+        # live slots' values: under `jit`, if all that follows is a merge, `value` is never made.
         self._merged = False
-        self._unmasked = value
+        self._terms: Terms | None = None
 
     @property
     def rows(self) -> jax.Array:
@@ -125,8 +131,8 @@ class SelectedRows:
         x = checked("to_dense", self)
 
         def scatter(rows: jax.Array, value: jax.Array) -> jax.Array:
-            zeros = jnp.zeros_like(_sharding.unsplit(value), shape=(x.height, *value.shape[1:]))
-            return add_rows_p(zeros, rows, value, merged=x._merged)
+            zeros = jnp.zeros_like(sharding.unsplit(value), shape=(x.height, *value.shape[1:]))
+            return add_rows_p(zeros, rows, value, merged=x._merged, onto_zeros=True)
 
         return over_batch(scatter, x)(x.rows, x.value)
 
@@ -142,7 +148,12 @@ class SelectedRows:
         x = checked("merge_selected_rows", self)
         if x._merged:
             return x
-        rows, value = over_batch(partial(merge, height=x.height), x)(x.rows, x._unmasked)
+
+        def merge(rows: jax.Array, terms: Terms) -> tuple[jax.Array, jax.Array]:
+            merged, summation = plan_sums(rows, terms, x.height, rows.size)
+            return merged, merge_selected_rows_p(terms.values, summation, slots=rows.size)
+
+        rows, value = over_batch(merge, x)(x.rows, terms_of(x))
         return assemble(rows, x.height, value, merged=True)
 
     def __add__(self, other: Any) -> Any:
@@ -176,13 +187,21 @@ class SelectedRows:
         raise TypeError("A SelectedRows does not become dense by itself: call .to_dense()")
 
     def __repr__(self) -> str:
-        return _display.selected_rows_text(self.rows, self.height, self.value)
+        return display.selected_rows_text(self.rows, self.height, self.value)
 
     def _repr_html_(self) -> str:
-        return _display.selected_rows_html(self.rows, self.height, self.value)
+        return display.selected_rows_html(self.rows, self.height, self.value)
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        return None, {name: getattr(self, name) for name in _PICKLED}
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for name in _PICKLED:  # Format 1 also has `_unmasked`, a second copy of the values.
+            setattr(self, name, state[1][name])
+        self._terms = None
 
     def tree_flatten(self) -> tuple[tuple[Any, Any], int]:
-        _optax_guard.refuse_arithmetic()
+        optax_guard.refuse_arithmetic()
         return (self.rows, self.value), self.height
 
     def tree_flatten_with_keys(self) -> tuple[tuple[Any, Any], int]:
@@ -192,7 +211,7 @@ class SelectedRows:
     @classmethod
     def tree_unflatten(cls, height: int, leaves: Any) -> "SelectedRows":
         rows, value = leaves
-        if _optax_guard.is_zeroing():  # empty slots, not a visit to row 0
+        if optax_guard.is_zeroing():  # empty slots, not a visit to row 0
             rows = rows + height
         return assemble(rows, height, value)
 
@@ -201,7 +220,7 @@ def assemble(rows: Any, height: int, value: Any, *, merged: bool = False) -> Sel
     """A `SelectedRows` of these leaves, unchecked."""
     x = object.__new__(SelectedRows)
     x._rows, x._height, x._value, x._merged = rows, height, value, merged
-    x._unmasked = value
+    x._terms = None
     return x
 
 
@@ -218,9 +237,9 @@ def checked(op: str, x: Any) -> SelectedRows:
         raise TypeError(
             f"{op}: the rows of a SelectedRows must be integers, got {dtype}. jax.tree.map and "
             "plain optax transformations compute on its rows as well as its values. "
-            + _optax_guard.REMEDY
+            + optax_guard.REMEDY
         )
-    is_ours = x._merged or x._unmasked is not x.value
+    is_ours = x._merged or x._terms is not None
     return x if is_ours else SelectedRows(x.rows, x.height, x.value)
 
 
@@ -231,10 +250,18 @@ def over_batch(fun: Callable[..., Any], x: SelectedRows) -> Callable[..., Any]:
     return fun
 
 
-def zero_empty_slots(x: SelectedRows) -> SelectedRows:
-    result = assemble(x.rows, x.height, masked(is_live(x.rows, x.height), x.value))
-    result._unmasked = x.value
-    return result
+def from_terms(rows: jax.Array, height: int, terms: Terms) -> SelectedRows:
+    """A `SelectedRows` with zeros in its empty slots, which remembers ``terms``."""
+    value = terms.expand(read_rows).astype(terms.values.dtype)
+    x = assemble(rows, height, masked(is_live(rows, height), value))
+    # Outside a trace `value` exists by now, and the terms would only hold on to more memory.
+    x._terms = terms if isinstance(x.value, jax.core.Tracer) else None
+    return x
+
+
+def terms_of(x: SelectedRows) -> Terms:
+    """The cheapest form of the values of the live slots."""
+    return x._terms or Terms(x.value)
 
 
 def map_values(fun: Callable[[jax.Array], jax.Array], x: SelectedRows) -> SelectedRows:
@@ -256,9 +283,9 @@ def concatenate(parts: list[SelectedRows]) -> SelectedRows:
                 f"add: both SelectedRows must have one shape, got {first.shape} and {part.shape}"
             )
     axis = first.rows.ndim - 1
-    axes = (*_sharding.spec(first.value)[:axis], None, *_sharding.spec(first.value)[axis + 1 :])
-    rows = jnp.concatenate([_sharding.reshard(x.rows, axes[: axis + 1]) for x in parts], axis)
-    value = jnp.concatenate([_sharding.reshard(x.value, axes) for x in parts], axis)
+    axes = (*sharding.spec(first.value)[:axis], None, *sharding.spec(first.value)[axis + 1 :])
+    rows = jnp.concatenate([sharding.reshard(x.rows, axes[: axis + 1]) for x in parts], axis)
+    value = jnp.concatenate([sharding.reshard(x.value, axes) for x in parts], axis)
     return assemble(rows, first.height, value)
 
 
@@ -284,7 +311,9 @@ def _add_to_dense(dense: jax.Array, x: SelectedRows) -> jax.Array:
     # Promoting a 16-bit table to take a float32 update would cost the whole table.
     if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in (dense.dtype, x.dtype)):
         dense = dense.astype(jnp.result_type(dense, x.value))
-    return over_batch(partial(add_rows_p, merged=x._merged), x)(dense, x.rows, x.value)
+    return over_batch(partial(add_rows_p, merged=x._merged, onto_zeros=False), x)(
+        dense, x.rows, x.value
+    )
 
 
 def _scale(op: str, fun: Callable[..., jax.Array], x: SelectedRows, scalar: Any) -> SelectedRows:

@@ -1,16 +1,17 @@
-"""Adding row-sparse values to a table in place. This is all of an SGD update."""
+"""Adding row-sparse values to a table in place."""
 
 from typing import Any
 
 import jax
 
-from jaxops.kernels_gpu.merge_rows import merge_rows
-from jaxops.kernels_gpu.tiles import Tiling, as_matrix
-from jaxops.kernels_gpu.triton import FLOATS, INTEGERS, Program, Ref, launch
-from jaxops.lowering.merge_rows import find_runs
-from jaxops.lowering.numerics import accumulator
-from jaxops.lowering.rows import is_live
-from jaxops.lowering.target import Target
+from jaxops._base.dtypes import accumulator
+from jaxops._base.rows import is_live
+from jaxops._base.summation import Summation
+from jaxops._base.target import Target
+from jaxops.kernels_gpu.merge_selected_rows import merge_selected_rows
+from jaxops.kernels_gpu.runtime.pallas import FLOATS, INTEGERS, Program, Ref, launch
+from jaxops.kernels_gpu.runtime.tiles import Tiling, as_matrix
+from jaxops.lowering.find_runs import find_runs
 
 DTYPES = FLOATS | INTEGERS
 
@@ -20,12 +21,20 @@ def refusal(table: Any, *operands: Any, **params: Any) -> str | None:
 
 
 def add_rows(
-    table: jax.Array, rows: jax.Array, value: jax.Array, *, merged: bool, interpret: bool
+    table: jax.Array,
+    rows: jax.Array,
+    value: jax.Array,
+    *,
+    merged: bool,
+    onto_zeros: bool,
+    interpret: bool,
 ) -> jax.Array:
     height, wide = table.shape[0], accumulator(table.dtype)
     if not merged:
-        rows, order, run = find_runs(rows, height=height, target=Target())
-        value = merge_rows(order, run, value.astype(wide), interpret=interpret)
+        rows, order, run = find_runs(rows, height=height, slots=rows.size, target=Target())
+        value = merge_selected_rows(
+            value.astype(wide), Summation(order, run), slots=rows.size, interpret=interpret
+        )
     tiling = Tiling.of(*as_matrix(value).shape)
 
     def kernel(program: Program, inputs: tuple[Ref, Ref], table: Ref) -> None:

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops.kernels_gpu.tiles import Tiling
-from jaxops.kernels_gpu.triton import FLOATS, Program, Ref, launch, position_dtype
-from jaxops.lowering.dequantize_log import LEVELS, padded
+from jaxops._base.log_codes import LEVELS, padded
+from jaxops.kernels_gpu.runtime.pallas import FLOATS, Program, Ref, launch, position_dtype
+from jaxops.kernels_gpu.runtime.tiles import Tiling
 
 DTYPES = FLOATS | {"int8"}
 

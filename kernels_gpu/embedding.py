@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops._base.dtypes import missing, saturate
+from jaxops._base.log_codes import padded
+from jaxops._base.rows import names_row
 from jaxops.kernels_gpu.dequantize_log import decode
-from jaxops.kernels_gpu.tiles import Tiling, as_matrix
-from jaxops.kernels_gpu.triton import FLOATS, INTEGERS, Program, Ref, launch
-from jaxops.lowering.dequantize_log import padded
-from jaxops.lowering.embedding import wanted
-from jaxops.lowering.numerics import missing, saturate
+from jaxops.kernels_gpu.runtime.pallas import FLOATS, INTEGERS, Program, Ref, launch
+from jaxops.kernels_gpu.runtime.tiles import Tiling, as_matrix
 
 DTYPES = FLOATS | INTEGERS | {"bool"}
 
@@ -56,7 +56,7 @@ def embedding(
         slots, columns = tiling.row_numbers(program.number), tiling.column_numbers(program.number)
         inside = slots < tiling.height
         rows = program.load(ids, (slots,), inside, -1)
-        asked = wanted(rows, padding_idx)
+        asked = names_row(rows, padding_idx)
         tile = read_tile(program, table, entries, rows, columns, asked, nan_past_end)
         program.store(out, (slots, columns), tile, inside & (columns < tiling.width))
 

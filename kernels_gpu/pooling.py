@@ -1,60 +1,21 @@
 """Pooling runs of rows: one program for each run and band of columns."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops.kernels_gpu.embedding import embedding, read_tile
-from jaxops.kernels_gpu.tiles import Tiling, as_matrix
-from jaxops.kernels_gpu.triton import FLOATS, INTEGERS, Program, Ref, launch
-from jaxops.lowering import pooling
-from jaxops.lowering.dequantize_log import padded
-from jaxops.lowering.embedding_bag import ragged
-from jaxops.lowering.numerics import accumulator
-from jaxops.lowering.sequence_pool import end_rows
-
-DTYPES = FLOATS | INTEGERS
+from jaxops._base import pooling
+from jaxops._base.dtypes import accumulator
+from jaxops.kernels_gpu.embedding import read_tile
+from jaxops.kernels_gpu.runtime.pallas import Program, Ref, launch
+from jaxops.kernels_gpu.runtime.tiles import Tiling, as_matrix
 
 # Rows loaded at once, and the most columns that one program pools.
 _DEPTH = 8
 _COLUMNS = 128
 
 
-def refusal(*operands: Any, **params: Any) -> str | None:
-    """Takes the operands of either operator; only the rows or their dictionary can be floats."""
-    rows = (operands[0],) if len(operands) == 2 else (operands[1], operands[4])
-    if any(x is not None and x.dtype.name in FLOATS for x in rows):
-        return None
-    return "the kernel does not pool integers"
-
-
-def embedding_bag(
-    ids: jax.Array,
-    table: jax.Array,
-    offsets: jax.Array | None,
-    weights: jax.Array | None,
-    dictionary: jax.Array | None,
-    *,
-    mode: str,
-    padding_idx: int,
-    interpret: bool,
-) -> jax.Array:
-    ids, offsets, weights = ragged(ids, offsets, weights, padding_idx)
-    entries = None if dictionary is None else padded(dictionary, nan_past_end=True)
-    return _pool("embedding_bag", table, offsets, ids, weights, entries, mode, interpret)
-
-
-def sequence_pool(x: jax.Array, offsets: jax.Array, *, mode: str, interpret: bool) -> jax.Array:
-    offsets = pooling.clean_offsets(offsets, x.shape[0])
-    if mode in ("first", "last"):
-        rows = end_rows(offsets, mode)
-        return embedding(rows, x, None, padding_idx=-1, nan_past_end=False, interpret=interpret)
-    return _pool("sequence_pool", x, offsets, None, None, None, mode, interpret)
-
-
-def _pool(
+def pool(
     name: str,
     table: jax.Array,
     offsets: jax.Array,

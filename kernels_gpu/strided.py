@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._slices import View, Window, counts, row_major
-from jaxops.kernels_gpu.tiles import Tiling
-from jaxops.kernels_gpu.triton import FLOATS, INTEGERS, Program, Ref, launch, position_dtype
-from jaxops.lowering.numerics import from_bits, to_bits
-from jaxops.lowering.set_value import Starts, first_positions, wide_indices
-
-DTYPES = FLOATS | INTEGERS | {"bool"}
+from jaxops._base.dtypes import from_bits, to_bits
+from jaxops._base.positions import Starts, first_positions, wide_indices
+from jaxops._base.slices import View, Window, row_major
+from jaxops.kernels_gpu.runtime.pallas import Program, Ref, launch, position_dtype
+from jaxops.kernels_gpu.runtime.tiles import Tiling
 
 
 class Axis(NamedTuple):
@@ -34,50 +32,17 @@ class Axis(NamedTuple):
     traced: tuple[int, int, int, int] | None = None
 
 
-def refusal(*operands: Any, **params: Any) -> None:
-    return None
-
-
-def set_value(
-    x: jax.Array, value: jax.Array, starts: Starts, *, window: Window, interpret: bool
-) -> jax.Array:
-    if 0 in counts(window):
-        return x
-    selection = _of_window(x, starts, window, value.shape)
-    return _move("set_value", x.ravel(), value, *selection, interpret).reshape(x.shape)
-
-
-def get_slice(x: jax.Array, starts: Starts, *, window: Window, interpret: bool) -> jax.Array:
-    selection = _of_window(x, starts, window, counts(window))
-    return _move("get_slice", x.ravel(), None, *selection, interpret).reshape(counts(window))
-
-
-def write_view(holder: jax.Array, value: jax.Array, *, view: View, interpret: bool) -> jax.Array:
-    if 0 in view.dims:
-        return holder
-    return _move(
-        "write_view", holder, value, _axes(view, value.shape), view.offset, None, interpret
-    )
-
-
-def read_view(holder: jax.Array, *, view: View, interpret: bool) -> jax.Array:
-    if view.is_contiguous:  # a slice, which XLA often does not copy at all
-        return holder[view.offset : view.offset + math.prod(view.dims)].reshape(view.dims)
-    flat = _move("read_view", holder, None, _axes(view, view.dims), view.offset, None, interpret)
-    return flat.reshape(view.dims)
-
-
-def _axes(view: View, value_shape: Sequence[int]) -> list[Axis]:
+def view_axes(view: View, value_shape: Sequence[int]) -> list[Axis]:
     value_strides = [0 if n == 1 else s for n, s in zip(value_shape, row_major(value_shape))]
     return [Axis(*fields) for fields in zip(view.dims, view.strides, value_strides)]
 
 
-def _of_window(
+def window_axes(
     x: jax.Array, starts: Starts, window: Window, value_shape: Sequence[int]
 ) -> tuple[list[Axis], int, jax.Array | None]:
     pitches = row_major(x.shape)
     view = View.of(tuple(span._replace(start=span.start or 0) for span in window), pitches)
-    axes = _axes(view, value_shape)
+    axes = view_axes(view, value_shape)
     traced = [axis for axis, span in enumerate(window) if span.start is None]
     for number, i in enumerate(traced):
         axes[i] = axes[i]._replace(traced=(number, window[i].step, x.shape[i], pitches[i]))
@@ -105,7 +70,7 @@ def _coalesce(axes: Sequence[Axis]) -> list[Axis]:
     return joined or [Axis(1, 1, 1)]
 
 
-def _move(
+def move(
     name: str,
     flat: jax.Array,
     value: jax.Array | None,

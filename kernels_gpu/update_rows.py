@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from jaxops._row_program import RowProgram
-from jaxops.kernels_gpu.tiles import ELEMENTS, Tiling, as_matrix
-from jaxops.kernels_gpu.triton import FLOATS, Program, Ref, launch
-from jaxops.lowering.numerics import accumulator, is_narrow_float
-from jaxops.lowering.rows import is_live
-from jaxops.lowering.update_rows import Arrays
+from jaxops._base.dtypes import accumulator, is_narrow_float
+from jaxops._base.row_program import Arrays, RowProgram
+from jaxops._base.rows import is_live
+from jaxops._base.summation import Summation
+from jaxops.kernels_gpu.merge_selected_rows import merge_selected_rows
+from jaxops.kernels_gpu.runtime.pallas import FLOATS, Program, Ref, launch
+from jaxops.kernels_gpu.runtime.tiles import ELEMENTS, Tiling, as_matrix
 
 DTYPES = FLOATS | {"bool", "int32"}
 
@@ -31,6 +32,7 @@ def refusal(*operands: Any, height: int, program: RowProgram) -> str | None:
 def update_rows(
     rows: jax.Array,
     grad: jax.Array,
+    summation: Summation | None,
     state: Arrays,
     read: Arrays,
     shared: Arrays,
@@ -39,6 +41,8 @@ def update_rows(
     program: RowProgram,
     interpret: bool,
 ) -> Arrays:
+    if summation is not None:
+        grad = merge_selected_rows(grad, summation, slots=rows.size, interpret=interpret)
     # Half the usual tile, because several arrays are live at once.
     tiling = Tiling.of(rows.size, as_matrix(grad).shape[1], ELEMENTS // 2)
 

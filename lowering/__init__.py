@@ -1,1 +1,1 @@
-"""XLA lowerings: plain functions from arrays to arrays, the default on every platform."""
+"""XLA lowerings, which are complete on every platform: one module for each primitive."""

@@ -2,21 +2,33 @@
 
 import jax
 
-from jaxops.lowering.merge_rows import find_runs, merge_rows
-from jaxops.lowering.numerics import accumulator, is_narrow_float
-from jaxops.lowering.rows import fence, put, scatter_add, take
-from jaxops.lowering.target import Target
+from jaxops._base.dtypes import accumulator, is_narrow_float
+from jaxops._base.rows import scatter_add, take
+from jaxops._base.summation import Summation, most_distinct_rows
+from jaxops._base.target import Target
+from jaxops.lowering.fence import fence
+from jaxops.lowering.find_runs import find_runs
+from jaxops.lowering.merge_selected_rows import merge_selected_rows
+from jaxops.lowering.narrow_floats import put
 
 
 def add_rows(
-    table: jax.Array, rows: jax.Array, value: jax.Array, *, merged: bool, target: Target
+    table: jax.Array,
+    rows: jax.Array,
+    value: jax.Array,
+    *,
+    merged: bool,
+    onto_zeros: bool,
+    target: Target,
 ) -> jax.Array:
-    narrow = is_narrow_float(table.dtype)
+    height, narrow = table.shape[0], is_narrow_float(table.dtype)
     rows = target.on_every_device(rows)
     value = target.on_every_device(value).astype(accumulator(table.dtype))
-    if not merged and (narrow or not target.cpu):
-        rows, order, run = find_runs(rows, height=table.shape[0], target=target)
-        value = merge_rows(order, run, value, target=target)
+    scatter_sums_well = onto_zeros and target.cpu and not narrow
+    if not merged and not scatter_sums_well:
+        slots = most_distinct_rows(rows.size, height)
+        rows, order, run = find_runs(rows, height=height, slots=slots, target=target)
+        value = merge_selected_rows(value, Summation(order, run), slots=slots, target=target)
     if not narrow:
         return scatter_add(table, rows, value)
     # Round once, after the sum.

@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._slices import Span, View, Window, counts, row_major
+from jaxops._base.dtypes import from_bits, to_bits
+from jaxops._base.positions import Starts, first_positions, index_dtype, positions, wide_indices
+from jaxops._base.slices import Span, View, Window, counts, row_major
+from jaxops._base.target import Target
 from jaxops.lowering import chunks
-from jaxops.lowering.numerics import from_bits, saturate, to_bits
-from jaxops.lowering.rows import is_widened
-from jaxops.lowering.target import Target
+from jaxops.lowering.narrow_floats import is_widened
 
-Starts = Sequence[jax.Array]
 Form = Callable[[jax.Array, jax.Array, list[Any], Window], jax.Array]
 
 # Rough nanoseconds for one element on a CPU, fitted to the patterns in benchmarks/assignment.py.
@@ -45,7 +44,7 @@ def choose_form(x: jax.Array, window: Window, target: Target) -> Form:
     """The form for a window whose steps are positive."""
     traced = any(span.start is None for span in window)
     strided = [axis for axis, span in enumerate(window) if span.step > 1]
-    if is_widened(x.dtype, target) and not target.symbolic:
+    if is_widened(x, target) and not target.symbolic:
         return select_everywhere
     if not traced and not strided:
         return update_slice
@@ -63,7 +62,7 @@ def choose_form(x: jax.Array, window: Window, target: Target) -> Form:
     select_cost = box * (_SELECT if inner_step <= 2 else _SELECT_UNVECTORISED)
     if select_cost <= selected * (_SCATTER_IN_RUN if in_runs else _SCATTER_ALONE):
         return select_in_box
-    return scatter if in_runs or traced or not target.tuned_cpu else scatter_flat
+    return scatter if in_runs or traced or not target.plain_cpu else scatter_flat
 
 
 def update_slice(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
@@ -151,56 +150,6 @@ def scatter(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -
     )
     blocks = jnp.broadcast_to(value, counts(window)).transpose(*stepped, *whole)
     return lax.scatter(x, jnp.stack(columns, -1), blocks, numbers, unique_indices=True, mode="drop")
-
-
-def get_slice(x: jax.Array, starts: Starts, *, window: Window, target: Target) -> jax.Array:
-    """The elements of the window, with zeros for positions outside ``x``."""
-    if 0 in counts(window) or 0 in x.shape:
-        return jnp.zeros(counts(window), x.dtype)
-    with wide_indices(x):
-        firsts = first_positions(x, starts, window)
-        static = [Span(0, n) if span.start is None else span for span, n in zip(window, x.shape)]
-        low = [s.start - (s.extent - 1) * (s.step < 0) for s in static]
-        high = [first + span.extent for first, span in zip(low, static)]
-        bits = lax.slice(to_bits(x), low, high, [abs(span.step) for span in static])
-        bits = lax.rev(bits, [axis for axis, span in enumerate(static) if span.step < 0])
-        for axis, (span, first) in enumerate(zip(window, firsts)):
-            if span.start is None:
-                where = first + span.step * lax.iota(index_dtype(x), span.count)
-                index = (*[slice(None)] * axis, where)
-                bits = bits.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return from_bits(bits, x.dtype)
-
-
-def first_positions(x: jax.Array, starts: Starts, window: Window) -> list[Any]:
-    """The start of each span. A traced one is pulled near ``x``, so that nothing overflows."""
-    firsts, traced = [], iter(starts)
-    for span, length in zip(window, x.shape):
-        if span.start is not None:
-            firsts.append(span.start)
-            continue
-        start = next(traced)
-        start = start if index_dtype(x) == jnp.int64 else saturate(start)
-        firsts.append(jnp.clip(start.astype(index_dtype(x)), -span.extent, length + span.extent))
-    return firsts
-
-
-def positions(view: View, dtype: Any) -> jax.Array:
-    """The flat position of each element of a view, computed rather than stored."""
-    total = jnp.full(view.dims, view.offset, dtype)
-    for axis, stride in enumerate(view.strides):
-        if view.dims[axis] != 1:
-            total += lax.broadcasted_iota(dtype, view.dims, axis) * stride
-    return total
-
-
-def index_dtype(x: jax.Array) -> Any:
-    """int64 for an array whose positions, with a window's extent added, might not fit int32."""
-    return jnp.int64 if isinstance(x.size, int) and x.size >= 2**29 else jnp.int32
-
-
-def wide_indices(x: jax.Array) -> AbstractContextManager[Any]:
-    return jax.enable_x64(True) if index_dtype(x) == jnp.int64 else nullcontext()
 
 
 def _as_indices(x: jax.Array, corner: Sequence[Any]) -> list[jax.Array]:

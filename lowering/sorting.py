@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._base.rows import scatter_add, take
+from jaxops._base.target import Target
 from jaxops.lowering import chunks
-from jaxops.lowering.rows import scatter_add, take
-from jaxops.lowering.target import Target
 
 # A radix sort takes 0.15 s longer to compile. From this count, a few hundred steps repay that.
 _RADIX_COUNT = 2**13
@@ -16,7 +16,7 @@ _MAX_DIGIT_BITS = 12
 def sort(rows: jax.Array, height: int, target: Target) -> tuple[jax.Array, jax.Array]:
     """``rows``, which are from 0 to ``height`` inclusive, in order, and where each one was."""
     count = rows.shape[0]
-    if target.tuned_cpu and count >= _RADIX_COUNT:
+    if target.plain_cpu and count >= _RADIX_COUNT:
         return _radix_sort(rows, max(1, height.bit_length()))
     if not target.cpu:
         rows, order = lax.sort((rows, lax.iota(jnp.int32, count)), num_keys=1)

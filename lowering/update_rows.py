@@ -3,17 +3,20 @@
 import jax
 import jax.numpy as jnp
 
-from jaxops._row_program import RowProgram
-from jaxops.lowering import chunks, pairs
-from jaxops.lowering.rows import fence, is_live, is_widened, masked, put
-from jaxops.lowering.target import Target
-
-Arrays = tuple[jax.Array, ...]
+from jaxops._base.row_program import Arrays, RowProgram
+from jaxops._base.rows import is_live, masked, take
+from jaxops._base.summation import Summation
+from jaxops._base.target import Target
+from jaxops.lowering import chunks
+from jaxops.lowering.fence import fence
+from jaxops.lowering.merge_selected_rows import merge_selected_rows
+from jaxops.lowering.narrow_floats import is_widened, put
 
 
 def update_rows(
     rows: jax.Array,
     grad: jax.Array,
+    summation: Summation | None,
     state: Arrays,
     read: Arrays,
     shared: Arrays,
@@ -22,23 +25,25 @@ def update_rows(
     program: RowProgram,
     target: Target,
 ) -> Arrays:
-    """The update of each slot, then the new state. ``rows`` must be merged."""
-
     def run(rows: jax.Array, grad: jax.Array, state: Arrays) -> Arrays:
         def gather(tables: Arrays) -> list[jax.Array]:
-            return [pairs.take_rows(x, rows, target) for x in tables]
+            return [take(x, rows) for x in tables]
 
         update, fresh = program(grad, gather(state), gather(read), shared)
         update, *fresh = fence([masked(is_live(rows, height), update), *fresh], target)
         return update, *(put(x, rows, new, target) for x, new in zip(state, fresh))
 
+    if summation is not None:
+        grad = merge_selected_rows(grad, summation, slots=rows.size, target=target)
     rows, grad = target.on_every_device(rows), target.on_every_device(grad)
-    size = chunks.rows_in_chunk(grad.shape) if target.tuned_cpu else None
-    in_place = grad.dtype == program.update_dtype and not is_widened(grad.dtype, target)
-    if size is None or not in_place or any(is_widened(x.dtype, target) for x in state):
+    size = chunks.rows_in_chunk(grad.shape) if target.plain_cpu else None
+    in_place = grad.dtype == program.update_dtype and not is_widened(grad, target)
+    if size is None or not in_place or any(is_widened(x, target) for x in state):
         return run(rows, grad, state)
 
-    # Updates overwrite the gradient, whose empty slots are zero already.
+    # Updates overwrite the gradient, and the slots that no chunk reaches must be zero.
+    grad = masked(is_live(rows, height), grad)
+
     def chunk(start: jax.Array, pending: jax.Array, carry: Arrays) -> Arrays:
         before = chunks.read(carry[0], start, size)
         some = jnp.where(pending, chunks.read(rows, start, size), height)

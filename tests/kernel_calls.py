@@ -45,7 +45,7 @@ CALLS = {
     "embedding_bag quantized": lambda t, i, v: _bag(_quantized(t), i, v, "max"),
     "sequence_pool": lambda t, i, v: _pool(v, i),
     "dequantize_log": lambda t, i, v: jaxops.dequantize_log(*_quantized(v)),
-    "merge_rows": lambda t, i, v: SelectedRows(i, len(t), v).merge(),
+    "merge_selected_rows": lambda t, i, v: SelectedRows(i, len(t), v).merge(),
     "add_rows": _optimizer(optim.sgd(0.1)),
     "update_rows adagrad": _optimizer(optim.adagrad(0.1, eps=1e-3)),  # float16 holds this eps
     "update_rows adamw": _optimizer(optim.adamw(0.1, eps=1e-3)),

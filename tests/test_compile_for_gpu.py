@@ -7,7 +7,7 @@ import pytest
 
 import jaxops
 from compile_for_gpu import compile_for_h100
-from jaxops.kernels_gpu import triton
+from jaxops.kernels_gpu.runtime import pallas
 from kernel_calls import CALLS
 from test_kernels import like
 from test_training import OPTIMIZERS, step_of
@@ -15,7 +15,7 @@ from test_training import OPTIMIZERS, step_of
 pytestmark = [
     pytest.mark.exhaustive,
     pytest.mark.skipif(
-        not (triton.AVAILABLE and any(find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))),
+        not (pallas.AVAILABLE and any(find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))),
         reason='needs Pallas Triton, the CUDA plugin and ptxas: pip install -e ".[offline-cuda]"',
     ),
 ]
@@ -76,7 +76,12 @@ def test_the_training_step_on_a_table_past_two_to_the_31_elements(name, devices)
     state = jax.eval_shape(opt.init, table)
     args = table, state, like(65_536, dtype="int32"), y
     build = compile_for_h100(step, *args, donate_argnums=(0, 1), devices=devices)
-    for kernel in ["embedding", "merge_rows", "add_rows", *["update_rows"] * (name != "sgd")]:
+    for kernel in [
+        "embedding",
+        "merge_selected_rows",
+        "add_rows",
+        *["update_rows"] * (name != "sgd"),
+    ]:
         assert all(is_vectorised(k, "ld") and is_vectorised(k, "st") for k in named(build, kernel))
     tables = 1 + sum(x.shape == table.shape for x in jax.tree.leaves(state))
     assert build.alias_bytes >= tables * table.size * 4 // devices

@@ -11,7 +11,7 @@ import pytest
 
 import jaxops
 from harness import KERNELS, normal, trees_close
-from jaxops.kernels_gpu import tiles, triton
+from jaxops.kernels_gpu.runtime import pallas, tiles
 from kernel_calls import CALLS
 
 
@@ -21,7 +21,7 @@ class Accesses:
     def __init__(self, monkeypatch):
         self.faults, self.refs = set(), []
         self.readers, self.writers = defaultdict(set), defaultdict(set)
-        load, store = triton.Program.load, triton.Program.store
+        load, store = pallas.Program.load, pallas.Program.store
 
         def spy_load(program, ref, index, mask, other=0):
             self.watch(program, ref, index, mask, self.readers)
@@ -31,8 +31,8 @@ class Accesses:
             self.watch(program, ref, index, mask, self.writers)
             store(program, ref, index, value, mask)
 
-        monkeypatch.setattr(triton.Program, "load", spy_load)
-        monkeypatch.setattr(triton.Program, "store", spy_store)
+        monkeypatch.setattr(pallas.Program, "load", spy_load)
+        monkeypatch.setattr(pallas.Program, "store", spy_store)
         jax.clear_caches()
 
     def watch(self, program, ref, index, mask, users):
@@ -108,8 +108,8 @@ def test_no_access_is_out_of_bounds_or_races(name, accesses):
 
 
 def test_the_check_catches_an_unmasked_tail(accesses, monkeypatch):
-    store = triton.Program.store
-    monkeypatch.setattr(triton.Program, "store", lambda *args: store(*args[:-1], True))
+    store = pallas.Program.store
+    monkeypatch.setattr(pallas.Program, "store", lambda *args: store(*args[:-1], True))
     run("embedding", "interpret", *arguments(35, 131))
     assert accesses.check() == {"out of bounds"}
 
@@ -131,7 +131,7 @@ def like(*shape, dtype="float32"):
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
 
-@pytest.mark.skipif(not triton.AVAILABLE, reason="this JAX has no Pallas Triton backend")
+@pytest.mark.skipif(not pallas.AVAILABLE, reason="this JAX has no Pallas Triton backend")
 @pytest.mark.parametrize(
     ("table", "reason"),
     [

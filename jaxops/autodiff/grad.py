@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops import _sharding
+from jaxops._base import sharding
+from jaxops._base.summation import Terms
 from jaxops.autodiff import lookups, rewrite
 from jaxops.autodiff.survey import survey
 from jaxops.autodiff.traced import LeafReport, Traced, trace
-from jaxops.primitives.identity import fence_p
-from jaxops.selected_rows import SelectedRows, assemble, concatenate, zero_empty_slots
+from jaxops.primitives.fence import fence_p
+from jaxops.selected_rows import from_terms
 
 
 def grad(
@@ -141,11 +142,12 @@ def _differentiate(traced: Traced, **options: bool) -> tuple[jax.Array, list[Any
     if tables:
         loss, aux, grads, cotangents = _fenced((loss, aux, grads, cotangents))
 
-    parts: dict[int, list[SelectedRows]] = {i: [] for i in tables}
-    for i, rows, value in rewrite.gradients(plan, records, cotangents, tables):
-        parts[i].append(_as_seen_by(tables[i], *lookups.flatten(rows, value)))
+    parts: dict[int, list[lookups.Slots]] = {i: [] for i in tables}
+    for i, rows, terms in rewrite.gradients(plan, records, cotangents, tables):
+        parts[i].append(_summed_over_replicas(tables[i], *lookups.flatten(rows, terms)))
     for i, table in tables.items():
-        grads[i] = zero_empty_slots(concatenate(parts[i])) if parts[i] else _untouched(table)
+        rows, terms = lookups.join(parts[i] or [_no_slots(table)])
+        grads[i] = from_terms(rows, table.shape[0], terms)
     return loss, aux, grads
 
 
@@ -158,15 +160,19 @@ def _fenced(tree: Any) -> Any:
     return jax.tree.unflatten(structure, leaves)
 
 
-def _as_seen_by(table: jax.Array, rows: jax.Array, value: jax.Array) -> SelectedRows:
-    """In ``shard_map``, ``jax.grad`` sums over the devices that share a table. So do we."""
-    axes = _sharding.varying(table, rows, value)
-    slots = [_sharding.vary_over(x, axes) for x in (rows, value)]
-    if shared := tuple(sorted(axes - _sharding.varying(table))):
-        slots = [lax.all_gather(x, shared, tiled=True, to="invarying") for x in slots]
-    return assemble(slots[0], table.shape[0], slots[1])
+def _summed_over_replicas(table: jax.Array, rows: jax.Array, terms: Terms) -> lookups.Slots:
+    """Gather the slots over the ``shard_map`` axes on which the table is replicated.
+
+    ``jax.grad`` sums over those axes.
+    """
+    axes = sharding.varying(table, rows, terms)
+    slots = jax.tree.map(lambda x: sharding.vary_over(x, axes), (rows, terms))
+    if replicated := tuple(sorted(axes - sharding.varying(table))):
+        gather = functools.partial(lax.all_gather, axis_name=replicated, to="invarying")
+        return lookups.flatten(*jax.tree.map(gather, slots))
+    return slots
 
 
-def _untouched(table: jax.Array) -> SelectedRows:
-    value = jnp.zeros((0, *table.shape[1:]), table.dtype)
-    return _as_seen_by(table, jnp.zeros(0, jnp.int32), value)
+def _no_slots(table: jax.Array) -> lookups.Slots:
+    values = jnp.zeros((0, *table.shape[1:]), table.dtype)
+    return _summed_over_replicas(table, jnp.zeros(0, jnp.int32), Terms(values))

@@ -1,21 +1,23 @@
 """The equations that read whole rows of a table, and the gradient of each as rows and values."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops import _compat, _mapped, _sharding
-from jaxops.lowering import pairs
-from jaxops.lowering.embedding import gradient_rows
-from jaxops.lowering.numerics import saturate
+from jaxops._base import compat, sharding
+from jaxops._base.dtypes import accumulator, saturate
+from jaxops._base.rows import gradient_rows
+from jaxops._base.summation import Terms
+from jaxops.primitives.core import batching
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p, sparse_gradient
 
-Slots = tuple[jax.Array, jax.Array]
+Slots = tuple[jax.Array, Terms]
 
 
 class Lookup(NamedTuple):
@@ -23,7 +25,7 @@ class Lookup(NamedTuple):
 
     Attributes:
         position: Which operand is the table.
-        gradient: ``(eqn, cotangent, *operands)`` to rows of any shape, and a value for each.
+        gradient: ``(eqn, cotangent, *operands)`` to rows of any shape, and their `Terms`.
             A row that gets no gradient is the height, with any value.
         copies: Whether the result is a copy of the rows, so that a cast may follow the lookup
             instead of preceding it.
@@ -62,29 +64,28 @@ def recognise(eqn: Any, batch: int = 0) -> Lookup | None:
 
 
 def read(eqn: Any, operands: list[Any]) -> jax.Array:
-    """The result of a lookup. Where `embedding` is faster than JAX's gather, it takes over."""
-    if eqn.primitive.name == "gather" and _is_better_as_embedding(eqn):
+    """The result of a lookup. A gather that equals `embedding` becomes one, to get its kernels."""
+    if eqn.primitive.name == "gather" and _equals_embedding(eqn):
         table, indices = operands
         is_filled = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
         rows = _gathered_rows(eqn, table.shape[0], indices, clip=not is_filled)
         found = embedding_p(rows, table, None, padding_idx=-1, nan_past_end=True)
         return found.reshape(eqn.outvars[0].aval.shape)
-    return _compat.rebind(eqn, operands)[0]
+    return compat.rebind(eqn, operands)[0]
 
 
-def _is_better_as_embedding(eqn: Any) -> bool:
+def _equals_embedding(eqn: Any) -> bool:
     table, indices = (x.aval for x in eqn.invars)
     fill, windows = eqn.params["fill_value"], eqn.params["dimension_numbers"].offset_dims
     return (
-        pairs.pay(math.prod(indices.shape[:-1]), table.shape[1:])
-        and all(x.sharding.mesh.empty for x in (table, indices))
-        and windows[:1] == (indices.ndim - 1,)
+        all(x.sharding.mesh.empty for x in (table, indices))
+        and windows[:1] in ((), (indices.ndim - 1,))
         and (fill is None or math.isnan(abs(fill)))
     )
 
 
 def _embedding(eqn: Any, ct: jax.Array, ids: jax.Array, table: Any) -> Slots:
-    return gradient_rows(ids, table.shape[0], eqn.params["padding_idx"]), ct
+    return gradient_rows(ids, table.shape[0], eqn.params["padding_idx"]), Terms(ct)
 
 
 def _embedding_bag(eqn: Any, ct: jax.Array, *operands: Any) -> Slots:
@@ -94,12 +95,12 @@ def _embedding_bag(eqn: Any, ct: jax.Array, *operands: Any) -> Slots:
     def gradient(ct: jax.Array, *operands: Any) -> Slots:
         return sparse_gradient(ct, *call.operands.unflatten(operands), **params)
 
-    return _mapped.vmapped(gradient, tuple((True, *level) for level in call.levels))(ct, *operands)
+    return batching.vmapped(gradient, tuple((True, *level) for level in call.levels))(ct, *operands)
 
 
 def _gathered_rows(eqn: Any, height: int, indices: jax.Array, *, clip: bool) -> jax.Array:
     """The row of each slice. Without ``clip``, the height for one out of range on any axis."""
-    indices = saturate(_sharding.unsplit(indices, indices.ndim))
+    indices = saturate(sharding.unsplit(indices, indices.ndim))
     axes = eqn.params["dimension_numbers"].start_index_map
     starts = {axis: indices[..., i] for i, axis in enumerate(axes)}
     rows = starts.pop(0)
@@ -117,25 +118,57 @@ def _gather(eqn: Any, ct: jax.Array, table: Any, indices: jax.Array) -> Slots:
     rows = _gathered_rows(eqn, table.shape[0], indices, clip=clip)
     numbers = eqn.params["dimension_numbers"]
     batch = [axis for axis in range(ct.ndim) if axis not in numbers.offset_dims]
-    value = _sharding.unsplit(ct.transpose(*batch, *numbers.offset_dims), rows.ndim)
-    return rows, value.reshape(rows.shape + table.shape[1:])
+    value = sharding.unsplit(ct.transpose(*batch, *numbers.offset_dims), rows.ndim)
+    return rows, Terms(value.reshape(rows.shape + table.shape[1:]))
 
 
 def _dynamic_slice(eqn: Any, ct: jax.Array, table: Any, start: jax.Array, *_: Any) -> Slots:
     count = ct.shape[0]
     first = jnp.clip(saturate(jnp.asarray(start)), 0, table.shape[0] - count)
-    return first + lax.iota(jnp.int32, count), ct
+    return first + lax.iota(jnp.int32, count), Terms(ct)
 
 
 def _slice(eqn: Any, ct: jax.Array, table: Any) -> Slots:
     step = (eqn.params["strides"] or (1,))[0]
-    return eqn.params["start_indices"][0] + step * lax.iota(jnp.int32, ct.shape[0]), ct
+    return eqn.params["start_indices"][0] + step * lax.iota(jnp.int32, ct.shape[0]), Terms(ct)
 
 
-def flatten(rows: jax.Array, value: jax.Array) -> Slots:
-    """Rows of any shape and their values, as one list of slots."""
-    if rows.ndim == 1:
-        return rows, value
-    count = math.prod(rows.shape)
-    value = _sharding.unsplit(value, rows.ndim).reshape(count, *value.shape[rows.ndim :])
-    return _sharding.unsplit(rows, rows.ndim).reshape(count), value
+def flatten(rows: jax.Array, terms: Terms) -> Slots:
+    """Rows of any shape and their terms, as one list of slots."""
+    rank = rows.ndim
+    if rank == 1:
+        return rows, terms
+
+    def flat(x: jax.Array) -> jax.Array:
+        return sharding.unsplit(x, rank).reshape(math.prod(x.shape[:rank]), *x.shape[rank:])
+
+    if terms.picks is not None:  # Each example picks from its own stretch of the flat values.
+        *batch, stretch = terms.values.shape[:rank]
+        example = jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(*batch, 1)
+        terms = terms._replace(picks=sharding.unsplit(terms.picks, rank) + example * stretch)
+    return flat(rows), jax.tree.map(flat, terms)
+
+
+def join(parts: Sequence[Slots]) -> Slots:
+    """The slots of several lookups of one table, as one list."""
+    if len(parts) == 1:
+        return parts[0]
+    all_terms = [terms for _, terms in parts]
+    starts = itertools.accumulate((terms.values.shape[0] for terms in all_terms), initial=0)
+    picks, weights = [], []
+    for (rows, terms), start in zip(parts, starts):
+        wide = accumulator(terms.values.dtype)
+        picks.append(
+            start + (lax.iota(jnp.int32, rows.size) if terms.picks is None else terms.picks)
+        )
+        weights.append(jnp.ones(rows.size, wide) if terms.weights is None else terms.weights)
+
+    def concatenate(arrays: Sequence[jax.Array]) -> jax.Array:
+        axes = (None, *sharding.spec(arrays[0])[1:])
+        return jnp.concatenate([sharding.reshard(x, axes) for x in arrays])
+
+    return concatenate([rows for rows, _ in parts]), Terms(
+        concatenate([terms.values for terms in all_terms]),
+        concatenate(picks) if any(terms.picks is not None for terms in all_terms) else None,
+        concatenate(weights) if any(terms.weights is not None for terms in all_terms) else None,
+    )

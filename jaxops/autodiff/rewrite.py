@@ -16,7 +16,8 @@ from jax import lax
 from jax.extend.core import Literal
 from jax.interpreters import ad
 
-from jaxops import _compat
+from jaxops._base import compat
+from jaxops._base.summation import Terms
 from jaxops.autodiff import lookups
 from jaxops.autodiff.survey import Plan, Site
 
@@ -61,7 +62,7 @@ def run(plan: Plan, inputs: Sequence[Any], deltas: Nest) -> tuple[list[Any], Nes
     for number, eqn in enumerate(jaxpr.eqns):
         action, operands = plan.actions.get(number), read(eqn.invars)
         if action is None:
-            results = _compat.rebind(eqn, [force(x) for x in operands])
+            results = compat.rebind(eqn, [force(x) for x in operands])
         elif isinstance(action, str):
             results = [_pass_on(action, eqn, operands)]
         elif isinstance(action, Site):
@@ -71,7 +72,7 @@ def run(plan: Plan, inputs: Sequence[Any], deltas: Nest) -> tuple[list[Any], Nes
                 gate = jnp.asarray(operands[action.lookup.position].gate)
                 records[number] = gate, [force(x) for x in _but_table(action, operands)]
         else:
-            with _compat.at_source_of(eqn):
+            with compat.at_source_of(eqn):
                 rule = _CALLS[eqn.primitive.name]
                 results, records[number] = rule(eqn, action, operands, deltas[number])
         values.update(zip(eqn.outvars, results))
@@ -80,16 +81,16 @@ def run(plan: Plan, inputs: Sequence[Any], deltas: Nest) -> tuple[list[Any], Nes
 
 def gradients(
     plan: Plan, records: Nest, cotangents: Nest, leaves: dict[int, jax.Array], scans: int = 0
-) -> Iterator[tuple[int, jax.Array, jax.Array]]:
-    """For each perturbed lookup: the leaf, and the rows and values of its gradient."""
+) -> Iterator[tuple[int, jax.Array, Terms]]:
+    """For each perturbed lookup: the leaf, and the rows and terms of its gradient."""
     for number, record in records.items():
         eqn, action = plan.jaxpr.eqns[number], plan.actions[number]
         if isinstance(action, Site):
             gradient: Any = partial(_gradient, action, leaves[action.leaf])
             for _ in range(scans):
                 gradient = jax.vmap(gradient)
-            rows, value = gradient(cotangents[number], *record)
-            yield action.leaf, rows, value
+            rows, terms = gradient(cotangents[number], *record)
+            yield action.leaf, rows, terms
             continue
         depth = scans + (eqn.primitive.name == "scan")
         for parts in zip(action, record, cotangents[number]):
@@ -98,11 +99,12 @@ def gradients(
 
 def _gradient(
     site: Site, table: jax.Array, ct: jax.Array, ran: jax.Array, others: list[Any]
-) -> tuple[jax.Array, jax.Array]:
+) -> lookups.Slots:
     position = site.lookup.position
-    rows, value = site.lookup.gradient(site.eqn, ct, *others[:position], table, *others[position:])
+    rows, terms = site.lookup.gradient(site.eqn, ct, *others[:position], table, *others[position:])
     ran = lax.broadcast_in_dim(ran, rows.shape, site.batch_axes) if site.batch else ran
-    return jnp.where(ran, rows, table.shape[0]), value.astype(table.dtype)
+    terms = terms._replace(values=terms.values.astype(table.dtype))
+    return jnp.where(ran, rows, table.shape[0]), terms
 
 
 def _zeros(plan: Plan, for_site: Callable[[Any, Site], Any]) -> Nest:
@@ -136,7 +138,7 @@ def _pass_on(action: str, eqn: Any, operands: list[Any]) -> Table:
         return replace(table, gate=table.gate & operands[0][(..., *[0] * table.array.ndim)])
     if eqn.primitive.name == "copy":
         return table
-    return replace(table, array=_compat.rebind(eqn, [table.array])[0])
+    return replace(table, array=compat.rebind(eqn, [table.array])[0])
 
 
 def _look_up(site: Site, operands: list[Any]) -> jax.Array:
@@ -184,7 +186,7 @@ def _cond(eqn: Any, plans: tuple[Plan, ...], operands: list[Any], deltas: tuple[
 
 
 def _scan(eqn: Any, plans: tuple[Plan], operands: list[Any], deltas: tuple[Nest]) -> Any:
-    consts, carry, xs = _compat.split_scan_operands(eqn, operands)
+    consts, carry, xs = compat.split_scan_operands(eqn, operands)
 
     def body(carry: list[Any], step: tuple[list[Any], Nest]) -> Any:
         outputs, records = _run_to_arrays(plans[0], [*consts, *carry, *step[0]], step[1])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from jaxops import _compat
+from jaxops._base import compat
 from jaxops.autodiff import lookups, mapped_cond
 
 # Primitives whose result is their operand, under another name or placement.
@@ -61,7 +61,7 @@ class Findings:
 def survey(closed: Any, leaves: Sequence[int]) -> tuple[Plan, Findings]:
     """Follow the inputs numbered ``leaves`` through a jaxpr whose first output is the loss."""
     findings = Findings()
-    jaxpr, _ = _compat.open_jaxpr(closed)
+    jaxpr, _ = compat.open_jaxpr(closed)
     inputs = [Handle(i) if i in leaves else None for i in range(len(jaxpr.invars))]
     live = [i == 0 for i in range(len(jaxpr.outvars))]
     plan, _ = _Surveyor(findings, ()).jaxpr(closed, inputs, live)
@@ -76,7 +76,7 @@ class _Surveyor:
     def jaxpr(
         self, closed: Any, inputs: Sequence[Handle | None], live_outputs: Sequence[bool]
     ) -> tuple[Plan, list[Handle | None]]:
-        jaxpr, consts = _compat.open_jaxpr(closed)
+        jaxpr, consts = compat.open_jaxpr(closed)
         live = _differentiated(jaxpr, live_outputs)
         handles = dict(zip(jaxpr.invars, inputs))
 
@@ -121,7 +121,7 @@ class _Surveyor:
         else:
             bodies = [eqn.params["jaxpr"]]
         if eqn.primitive.name == "scan":
-            consts, carry, xs = _compat.split_scan_operands(eqn, operands)
+            consts, carry, xs = compat.split_scan_operands(eqn, operands)
             reaches_loss = any(live) or _has_effects(eqn)
             if reaches_loss:
                 self.used_densely(eqn, carry + xs)

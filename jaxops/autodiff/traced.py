@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.tree_util import keystr
 
-from jaxops._arguments import as_int
+from jaxops._frontend.arguments import as_int
 from jaxops.autodiff.survey import Findings, survey
 
 _LIBRARIES = (str(Path(jax.__file__).parents[1]) + os.sep, str(Path(__file__).parents[1]) + os.sep)

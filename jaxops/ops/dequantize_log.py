@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxops import _values
-from jaxops._arguments import as_array, host_integers, is_on_device
+from jaxops._frontend.arguments import as_array, host_integers, is_on_device
+from jaxops._frontend.values import cast
 from jaxops.dense_tensor import rewrap, unwrap
 from jaxops.primitives.dequantize_log import dequantize_log_p
 
@@ -27,7 +27,7 @@ def dequantize_log(x: Any, dict: Any) -> Any:
     codes = unwrap(x)
     # Python integers have no dtype to be wrong, so they need only fit.
     if not is_on_device(codes) and not hasattr(codes, "dtype"):
-        codes = _values.cast(op, host_integers(op, "x", codes).tolist(), np.dtype("int8"))
+        codes = cast(op, host_integers(op, "x", codes).tolist(), np.dtype("int8"))
     decoded = dequantize_log_p(
         as_array(op, "x", codes), as_array(op, "dict", dict), nan_past_end=True
     )

@@ -5,15 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops import _values
-from jaxops._arguments import as_array, as_ids, as_padding
-from jaxops._lod import as_offsets
+from jaxops._base.checks import check_table
+from jaxops._frontend.arguments import as_array, as_ids, as_padding
+from jaxops._frontend.lod import as_offsets
+from jaxops._frontend.values import cast
 from jaxops.dense_tensor import DenseTensor, rewrap, unwrap
 from jaxops.log_quantized import LogQuantized
-from jaxops.primitives.checks import check_table
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
-from jaxops.primitives.embedding_grad_sparse import slots
+from jaxops.primitives.embedding_grad_sparse import gradient_slots
 from jaxops.selected_rows import SelectedRows, assemble
 
 _MODES = ("sum", "mean", "sqrtn", "max")
@@ -80,8 +80,8 @@ def embedding_grad_sparse(
     dtype = jax.dtypes.canonicalize_dtype(weight.dtype)
     if not jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(f"{op}: weight must be floating or complex to have a gradient, got {dtype}")
-    out_grad = _values.cast(op, out_grad, dtype)
-    rows, value = slots(ids, out_grad, height, padding_idx)
+    out_grad = cast(op, out_grad, dtype)
+    rows, value = gradient_slots(ids, out_grad, height, padding_idx)
     return assemble(rows, height, value)
 
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._base.log_codes import LEVELS
 from jaxops.dense_tensor import unwrap
 from jaxops.log_quantized import LogQuantized
-from jaxops.lowering.dequantize_log import LEVELS
 
 _CHUNK = 2**20
 # "fitted" bins magnitudes by their float32 bits less this many: 2,048 bins to an octave.

@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxops.primitives.identity import get_tensor_p
+from jaxops.primitives.get_tensor_from_selected_rows import get_tensor_p
 from jaxops.selected_rows import SelectedRows, checked
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxops import _values
+from jaxops._base.ragged import clean_offsets
+from jaxops._base.rows import per_row
+from jaxops._frontend.values import cast
 from jaxops.dense_tensor import DenseTensor, assemble, check_unbatched, rewrap
-from jaxops.lowering.numerics import per_row
-from jaxops.lowering.pooling import clean_offsets
 from jaxops.primitives.sequence_pool import sequence_pool_p
 
 _MODES = dict(SUM="sum", AVERAGE="mean", SQRT="sqrtn", MAX="max", FIRST="first", LAST="last")
@@ -35,7 +35,7 @@ def sequence_pool(x: DenseTensor, pooltype: str, *, pad_value: Any = 0) -> Dense
         raise ValueError(f"{op}: x must have a LoD, got none. Give it one with .reset_lod().")
     if not isinstance(pooltype, str) or pooltype.upper() not in _MODES:
         raise ValueError(f"{op}: pooltype must be one of {tuple(_MODES)}, got {pooltype!r}")
-    padding = _values.cast(op, pad_value, x.dtype)
+    padding = cast(op, pad_value, x.dtype)
     if padding.ndim:
         raise ValueError(f"{op}: pad_value must be a scalar, got shape {padding.shape}")
     pooled = sequence_pool_p(x.to_array(), x.lod[-1], mode=_MODES[pooltype.upper()])

@@ -8,11 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import _selection, _values
-from jaxops._arguments import as_array, as_ints
-from jaxops._compat import DynamicSlice
-from jaxops._selection import Selection
-from jaxops._slices import simplified
+from jaxops._base.compat import DynamicSlice
+from jaxops._base.slices import simplified
+from jaxops._frontend.arguments import as_array, as_ints
+from jaxops._frontend.selection import (
+    Selection,
+    from_attributes,
+    from_index,
+    is_basic,
+)
+from jaxops._frontend.values import align, cast
 from jaxops.dense_tensor import DenseTensor, assign, unwrap
 from jaxops.primitives.set_value import set_value_p
 
@@ -55,8 +60,8 @@ def set_value(
     op = "set_value"
     x = _destination(op, x)
     attributes = (starts, ends, steps, axes, decrease_axes, none_axes)
-    selection = _selection.from_attributes(op, x.shape, *attributes)
-    value = _values.cast(op, unwrap(values), x.dtype)
+    selection = from_attributes(op, x.shape, *attributes)
+    value = cast(op, unwrap(values), x.dtype)
     if shape is not None:
         shape = as_ints(op, "shape", shape)
         if min(shape, default=0) < 0 or math.prod(shape) != value.size:
@@ -87,8 +92,8 @@ def set_value_with_tensor(
     op = "set_value_with_tensor"
     x = _destination(op, x)
     attributes = (starts, ends, steps, axes, decrease_axes, none_axes)
-    selection = _selection.from_attributes(op, x.shape, *attributes)
-    return _assign(op, x, selection, _values.cast(op, unwrap(value), x.dtype))
+    selection = from_attributes(op, x.shape, *attributes)
+    return _assign(op, x, selection, cast(op, unwrap(value), x.dtype))
 
 
 def setitem(x: Any, index: Any, value: Any) -> Any:
@@ -111,9 +116,9 @@ def setitem(x: Any, index: Any, value: Any) -> Any:
     """
     op = "setitem"
     x = _destination(op, x)
-    value = _values.cast(op, unwrap(value), x.dtype)
-    if _selection.is_basic(index):
-        return _assign(op, x, _selection.from_index(op, index, x.shape), value)
+    value = cast(op, unwrap(value), x.dtype)
+    if is_basic(index):
+        return _assign(op, x, from_index(op, index, x.shape), value)
     result = _scatter(
         jnp.asarray(unwrap(x)), index if isinstance(index, tuple) else (index,), value
     )
@@ -145,5 +150,5 @@ def _destination(op: str, x: Any) -> Any:
 def _assign(op: str, x: Any, selection: Selection, value: Any) -> Any:
     if isinstance(x, DenseTensor):
         return assign(op, x, selection, value)
-    value = _values.align(op, value, selection.target, x.ndim)
+    value = align(op, value, selection.target, x.ndim)
     return set_value_p(x, value, selection.starts, window=simplified(selection.window))

@@ -3,8 +3,8 @@
 from typing import Any
 
 from jaxops import dense_tensor, selected_rows
-from jaxops._arguments import as_array
-from jaxops.primitives.identity import share_data_p
+from jaxops._frontend.arguments import as_array
+from jaxops.primitives.share_data import share_data_p
 
 
 def share_data(x: Any) -> Any:

@@ -9,9 +9,9 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad
 
-from jaxops import _sharding
-from jaxops._arguments import as_int
-from jaxops.lowering.numerics import accumulator, from_bits, to_bits
+from jaxops._base import sharding
+from jaxops._base.dtypes import accumulator, from_bits, to_bits
+from jaxops._frontend.arguments import as_int
 from jaxops.selected_rows import assemble, checked, is_sparse
 
 
@@ -119,9 +119,9 @@ def _pad_slots(rows: Any, values: Any, slots: int, height: int) -> tuple[jax.Arr
 def _record(rows: Any, values: Any, g: Any, index: jax.Array) -> tuple[jax.Array, jax.Array]:
     if not is_sparse(g):
         return rows, jnp.where(index == 0, 0, values) + jnp.asarray(g, values.dtype)
-    batch = _sharding.unsplit(g.rows)[None], _sharding.unsplit(g.value)[None]
+    batch = sharding.unsplit(g.rows)[None], sharding.unsplit(g.value)[None]
     new_rows, new_values = _pad_slots(*batch, rows.shape[1], g.height)
-    rows, values = _sharding.place_like(rows, new_rows), _sharding.place_like(values, new_values)
+    rows, values = sharding.place_like(rows, new_rows), sharding.place_like(values, new_values)
     bits = lax.dynamic_update_slice_in_dim(to_bits(values), to_bits(new_values), index, 0)
     return lax.dynamic_update_slice_in_dim(rows, new_rows, index, 0), from_bits(bits, values.dtype)
 

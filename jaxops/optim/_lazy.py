@@ -7,12 +7,14 @@ import jax
 import optax
 from jax.tree_util import keystr
 
-from jaxops import _sharding
-from jaxops._row_program import Source
+from jaxops._base import sharding
+from jaxops._base.row_program import Source
+from jaxops._base.summation import Summation, most_distinct_rows
 from jaxops.optim._row_tracing import Rows, Table, evaluate, force
 from jaxops.optim._trees import params_of
+from jaxops.primitives.find_runs import plan_sums
 from jaxops.primitives.update_rows import update_rows_p
-from jaxops.selected_rows import SelectedRows, assemble, is_sparse
+from jaxops.selected_rows import SelectedRows, assemble, checked, is_sparse, terms_of
 
 # A height that no real axis has, for seeing which axes of a state follow a table's height.
 _PROBE_HEIGHT = 2**31 + 11
@@ -56,7 +58,7 @@ def _update_touched_rows(
     grads_tree: Any
     state_tree: Any
     named, grads_tree = jax.tree.flatten_with_path(grads, is_sparse)
-    leaves = [_merged(g) if is_sparse(g) else g for _, g in named]
+    leaves = [_unbatched(g) if is_sparse(g) else g for _, g in named]
     tables = [Table(_name(path), g.shape) if is_sparse(g) else None for path, g in named]
     state_leaves, state_tree = jax.tree.flatten(state)
     owners = _state_owners(tx, grads_tree, leaves, tables, state)
@@ -94,10 +96,11 @@ def _update_touched_rows(
         program = table.program([results[j] for j in (i, *rest)], jaxpr.out_avals[i].dtype)
         operands = (tuple(table.operands[kind]) for kind in ("state", "read", "shared"))
         g = leaves[i]
+        rows, *gradient = _distinct_rows(g)
         update, *fresh = jax.tree.leaves(
-            update_rows_p(g.rows, g.value, *operands, height=g.height, program=program)
+            update_rows_p(rows, *gradient, *operands, height=g.height, program=program)
         )
-        results[i] = assemble(g.rows, g.height, update, merged=True)
+        results[i] = assemble(rows, g.height, update, merged=True)
         for j, x in zip(rest, fresh):
             results[j] = x
     count = len(leaves)
@@ -108,13 +111,22 @@ def _name(path: Any) -> str:
     return f"params{keystr(path)}"
 
 
-def _merged(g: SelectedRows) -> SelectedRows:
+def _unbatched(g: SelectedRows) -> SelectedRows:
     if g.rows.ndim != 1:
         raise ValueError(
             f"An optimizer takes a SelectedRows without batch axes, got rows of shape "
             f"{g.rows.shape}. Call it inside the vmap, or combine the examples first."
         )
-    return g.merge()
+    return checked("merge_selected_rows", g)
+
+
+def _distinct_rows(g: SelectedRows) -> tuple[jax.Array, jax.Array, Summation | None]:
+    """The first operands of `update_rows`: merged rows, values, and how to sum those if need be."""
+    if g._merged:
+        return g.rows, g.value, None
+    terms = terms_of(g)
+    rows, summation = plan_sums(g.rows, terms, g.height, most_distinct_rows(g.rows.size, g.height))
+    return rows, terms.values, summation
 
 
 def _parameter(x: Any, table: Table, jaxpr: Any, position: int) -> Any:
@@ -139,7 +151,7 @@ def _dense_type(
         g.shape,
         g.dtype,
         sharding=None if like.sharding.mesh.empty else like.sharding,
-        manual_axis_type=_sharding.aval(g.value).manual_axis_type,
+        manual_axis_type=sharding.aval(g.value).manual_axis_type,
     )
 
 

@@ -3,13 +3,10 @@
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import optax
 
-from jaxops.lowering.numerics import is_narrow_float
 from jaxops.optim import _row_rules
 from jaxops.optim._lazy import lazy
-from jaxops.selected_rows import checked, is_sparse, map_values
 
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 Rate: TypeAlias = optax.ScalarOrSchedule
@@ -24,8 +21,7 @@ def sgd(
 ) -> Optimizer:
     """``optax.sgd`` for gradients that may be `SelectedRows`.
 
-    With momentum, only touched rows move. Without it the result is exactly the dense one, and
-    duplicates are left for the final scatter-add to sum, unless the gradient is 16-bit.
+    With momentum, only touched rows move. Without it the result is the dense one.
 
     Example:
         >>> opt, table = jaxops.optim.sgd(0.5), jnp.ones(3)
@@ -33,20 +29,7 @@ def sgd(
         >>> optax.apply_updates(table, updates)
         Array([ 1.,  1., -1.], dtype=float32)
     """
-    tx = optax.sgd(learning_rate, momentum, nesterov, accumulator_dtype)
-    if momentum is not None:
-        return lazy(tx)
-
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        def scale(g: Any) -> Any:
-            if not is_sparse(g):
-                return tx.update(g, state)[0]
-            g = checked("sgd", g)
-            return map_values(scale, g.merge() if is_narrow_float(g.dtype) else g)
-
-        return jax.tree.map(scale, updates, is_leaf=is_sparse), tx.update(jnp.zeros(()), state)[1]
-
-    return Optimizer(tx.init, update)
+    return lazy(optax.sgd(learning_rate, momentum, nesterov, accumulator_dtype))
 
 
 def adagrad(

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxops import _sharding
-from jaxops.lowering.numerics import accumulator, per_row
+from jaxops._base import sharding
+from jaxops._base.dtypes import accumulator
+from jaxops._base.rows import per_row
 
 
 class ScaleByAdamPerRowState(NamedTuple):
@@ -85,9 +86,9 @@ def scale_by_adam_per_row(
 
 def _one_per_row(p: jax.Array, fill: Any, dtype: Any) -> jax.Array:
     """A vector as long as ``p`` is high, and sharded as its rows are."""
-    sharding = (jax.typeof(p) if isinstance(p, jax.core.Tracer) else jnp.asarray(p)).sharding
-    if not isinstance(sharding, jax.NamedSharding) or sharding.mesh.empty:
+    placement = (jax.typeof(p) if isinstance(p, jax.core.Tracer) else jnp.asarray(p)).sharding
+    if not isinstance(placement, jax.NamedSharding) or placement.mesh.empty:
         return jnp.full_like(p, fill, dtype, jnp.shape(p)[:1])
-    rows = sharding.update(spec=jax.P(*sharding.spec[:1]))
+    rows = placement.update(spec=jax.P(*placement.spec[:1]))
     filled = jnp.full(jnp.shape(p)[:1], fill, dtype, device=rows)
-    return _sharding.vary_over(filled, _sharding.varying(p))
+    return sharding.vary_over(filled, sharding.varying(p))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxops import _compat, _sharding
-from jaxops._row_program import RowProgram, Source, Step
+from jaxops._base import compat, sharding
+from jaxops._base.row_program import RowProgram, Source, Step
 
 _ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
@@ -60,7 +60,7 @@ class Table:
                 raise self.refusal(f"mixes its rows with those of {x.table.name}")
             return x.source
         if isinstance(x, Literal):
-            return self.operand("constant", np.asarray(x.val, _sharding.aval(x.aval).dtype)).source
+            return self.operand("constant", np.asarray(x.val, sharding.aval(x.aval).dtype)).source
         if isinstance(x, Broadcast):
             eqn = x.eqn
             if eqn.params["shape"][:1] == self.shape[:1] and _stays_in_rows(eqn):
@@ -93,7 +93,7 @@ class Table:
 
 def evaluate(closed: Any, inputs: Sequence[Any]) -> list[Any]:
     """Run a jaxpr, but add each equation that touches `Rows` to its table's program instead."""
-    jaxpr, consts = _compat.open_jaxpr(closed)
+    jaxpr, consts = compat.open_jaxpr(closed)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs]))
 
     def read(atom: Any) -> Any:
@@ -109,7 +109,7 @@ def evaluate(closed: Any, inputs: Sequence[Any]) -> list[Any]:
 def force(x: Any) -> Any:
     """The array that a value of `evaluate` other than `Rows` stands for."""
     if isinstance(x, Broadcast):
-        return _compat.rebind(x.eqn, [force(x.operand)])[0]
+        return compat.rebind(x.eqn, [force(x.operand)])[0]
     return x.val if isinstance(x, Literal) else x
 
 
@@ -119,7 +119,7 @@ def _apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     if table is None:
         if name == "broadcast_in_dim":
             return [Broadcast(eqn, operands[0])]
-        return _compat.rebind(eqn, [force(x) for x in operands])
+        return compat.rebind(eqn, [force(x) for x in operands])
     if name in _CALLS:
         return evaluate(eqn.params[_CALLS[name]], operands)
     if name in _UNCHANGED:

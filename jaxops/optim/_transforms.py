@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxops import _sharding
-from jaxops.lowering.numerics import accumulator, is_narrow_float
+from jaxops._base import sharding
+from jaxops._base.dtypes import accumulator, is_narrow_float
 from jaxops.optim._trees import params_of
 from jaxops.primitives.embedding import read_rows
 from jaxops.selected_rows import assemble, is_sparse, map_values
@@ -113,7 +113,7 @@ def _round_leaf(update: Any, param: jax.Array, key: jax.Array) -> Any:
     if not is_sparse(update):
         return _step_to_neighbour(update, param, key)
     update = map_values(lambda value: value.astype(jnp.float32), update).merge()
-    rows = _sharding.reshard(read_rows(param, update.rows), _sharding.spec(update.value))
+    rows = sharding.reshard(read_rows(param, update.rows), sharding.spec(update.value))
     step = _step_to_neighbour(update.value, rows, key)
     return assemble(update.rows, update.height, step, merged=True)
 

@@ -9,26 +9,33 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
-from jaxops._primitive import define
-from jaxops._sharding import per_shard, result_type, spec
-from jaxops.lowering import dequantize_log
-from jaxops.primitives.checks import decoded_dtype
+from jaxops._base.checks import decoded_dtype
+from jaxops._base.log_codes import decode
+from jaxops._base.sharding import per_shard, result_type, spec
+from jaxops.primitives.core.define import define
+from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
 
 
-def _infer(codes: ShapedArray, dictionary: ShapedArray, *, nan_past_end: bool) -> ShapedArray:
+def _dequantize_log_abstract_eval(
+    codes: ShapedArray, dictionary: ShapedArray, *, nan_past_end: bool
+) -> ShapedArray:
     dtype = decoded_dtype("dequantize_log", codes, dictionary)
     return result_type(codes, codes.shape, dtype, spec(codes), beside=dictionary)
 
 
-def _reference(codes: jax.Array, dictionary: jax.Array, *, nan_past_end: bool) -> jax.Array:
-    return dequantize_log.decode(codes, dictionary)
+def _dequantize_log_reference(
+    codes: jax.Array, dictionary: jax.Array, *, nan_past_end: bool
+) -> jax.Array:
+    return decode(codes, dictionary)
 
 
-def _batch(mapped: tuple[bool, bool], *operands: jax.Array, **params: Any) -> jax.Array | None:
+def _dequantize_log_batch_rule(
+    mapped: tuple[bool, bool], *operands: jax.Array, **params: Any
+) -> jax.Array | None:
     return None if mapped[1] else dequantize_log_p(*operands, **params)
 
 
-def _shard(
+def _dequantize_log_shard_rule(
     local: Callable[..., Any], mesh: AbstractMesh, codes: Any, dictionary: Any, **params: Any
 ) -> jax.Array:
     split = P(*spec(codes))
@@ -37,12 +44,11 @@ def _shard(
 
 dequantize_log_p = define(
     "dequantize_log",
-    infer=_infer,
-    xla=dequantize_log.dequantize_log,
-    kernel="dequantize_log.dequantize_log",
+    abstract_eval=_dequantize_log_abstract_eval,
+    implementations=(PALLAS, NATIVE, XLA),
     linear=(1,),
     tangent_params=(("nan_past_end", False),),
-    reference=_reference,
-    batch=_batch,
-    shard=_shard,
+    reference=_dequantize_log_reference,
+    batch=_dequantize_log_batch_rule,
+    shard=_dequantize_log_shard_rule,
 )

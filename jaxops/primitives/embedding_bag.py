@@ -1,6 +1,7 @@
 """Looking rows up and pooling them in one primitive."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,19 +11,19 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
-from jaxops._primitive import define
-from jaxops._sharding import automatic, mesh_of, per_shard, result_type, spec, without
-from jaxops.lowering import embedding_bag, pooling
-from jaxops.lowering.embedding_bag import bag_of_each, ragged, weigh
-from jaxops.lowering.numerics import accumulator
-from jaxops.lowering.rows import masked
-from jaxops.primitives import checks, shards
+from jaxops._base import checks, pooling
+from jaxops._base.dtypes import accumulator
+from jaxops._base.ragged import Bags
+from jaxops._base.rows import is_live, masked
+from jaxops._base.sharding import automatic, mesh_of, per_shard, result_type, spec, without
+from jaxops._base.summation import Terms
+from jaxops.primitives.core import shards
+from jaxops.primitives.core.define import define
+from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
 from jaxops.primitives.embedding import embedding_p
 
-Optional = jax.Array | None
 
-
-def _infer(
+def _embedding_bag_abstract_eval(
     ids: ShapedArray,
     table: ShapedArray,
     offsets: ShapedArray | None,
@@ -60,58 +61,75 @@ def _kind(dtype: Any) -> int:
     return jnp.issubdtype(dtype, jnp.inexact) + jnp.issubdtype(dtype, jnp.complexfloating)
 
 
-def _decompose(
+def _look_up(bags: Bags, table: jax.Array, dictionary: jax.Array | None) -> jax.Array:
+    """A row for each id, which is zero if no bag counts it."""
+    ids = jnp.where(bags.bag_of_id >= 0, bags.ids, -1)
+    return embedding_p(ids, table, dictionary, padding_idx=-1, nan_past_end=False)
+
+
+def _pool(bags: Bags, weights: jax.Array | None, mode: str, rows: jax.Array) -> jax.Array:
+    flat_weights = None if weights is None else weights.ravel()
+    weighed = pooling.weigh(rows, flat_weights, bags.bag_of_id >= 0)
+    return pooling.pool(weighed, bags.bag_of_id, bags.size, mode).astype(rows.dtype)
+
+
+def _embedding_bag_reference(
     ids: jax.Array,
     table: jax.Array,
-    offsets: Optional,
-    weights: Optional,
-    dictionary: Optional,
+    offsets: jax.Array | None,
+    weights: jax.Array | None,
+    dictionary: jax.Array | None,
     *,
     mode: str,
     padding_idx: int,
-) -> tuple[jax.Array, jax.Array, Callable[[jax.Array], jax.Array]]:
-    """The operator as a lookup and a pooling: the ids that count, their rows, and the pooling."""
-    ids, offsets, weights = ragged(ids, offsets, weights, padding_idx)
-    bag = bag_of_each(ids, offsets)
-    ids = jnp.where(bag >= 0, ids, -1)
-
-    def pool(rows: jax.Array) -> jax.Array:
-        weighed = weigh(rows, weights, bag >= 0)
-        return pooling.pool(weighed, bag, offsets.size - 1, mode).astype(rows.dtype)
-
-    return ids, embedding_p(ids, table, dictionary, padding_idx=-1, nan_past_end=False), pool
-
-
-def _reference(*operands: Any, **params: Any) -> jax.Array:
-    _, rows, pool = _decompose(*operands, **params)
-    return pool(rows)
+) -> jax.Array:
+    bags = Bags.of(ids, offsets, padding_idx)
+    return _pool(bags, weights, mode, _look_up(bags, table, dictionary))
 
 
 def sparse_gradient(
-    ct: jax.Array, ids: jax.Array, table: jax.Array, *rest: Optional, **params: Any
-) -> tuple[jax.Array, jax.Array]:
-    """The table's cotangent as rows and values, one slot for each id."""
-    height = table.shape[0]
+    ct: jax.Array,
+    ids: jax.Array,
+    table: jax.Array,
+    offsets: jax.Array | None,
+    weights: jax.Array | None,
+    dictionary: None,
+    *,
+    mode: str,
+    padding_idx: int,
+) -> tuple[jax.Array, Terms]:
+    """The table's cotangent, with one slot for each id: its rows, and their terms.
 
-    def gradient(ct: jax.Array, *operands: Any) -> tuple[jax.Array, jax.Array]:
-        ids, found, pool = _decompose(*operands, **params)
-        (value,) = jax.vjp(pool, found)[1](ct.astype(found.dtype))
-        live = (ids >= 0) & (ids < height)
-        return jnp.where(live, ids, height), value
+    Only a maximum needs a row for each id. In the other modes the ids of a bag share one.
+    """
+    height, wide = table.shape[0], accumulator(table.dtype)
 
+    def gradient(
+        ct: jax.Array, ids: jax.Array, table: jax.Array, offsets: Any, weights: Any
+    ) -> tuple[jax.Array, Terms]:
+        bags = Bags.of(ids, offsets, padding_idx)
+        live = (bags.bag_of_id >= 0) & is_live(bags.ids, height)
+        rows = jnp.where(live, bags.ids, height)
+        if mode == "max":
+            _, pullback = jax.vjp(partial(_pool, bags, weights, mode), _look_up(bags, table, None))
+            return rows, Terms(*pullback(ct.astype(table.dtype)))
+        shared = pooling.finish(ct.astype(wide), bags.lengths, mode).astype(table.dtype)
+        factors = None if weights is None else masked(live, weights.ravel()).astype(wide)
+        return rows, Terms(shared, bags.bag_of_id, factors)
+
+    # On an explicit mesh, every device gets all the slots, and its own columns of the values.
     like = jax.typeof(table)
-    types = (
-        result_type(like, (ids.size,), jnp.dtype("int32"), beside=ct),
-        result_type(
-            like, (ids.size, *like.shape[1:]), like.dtype, (None, *spec(like)[1:]), beside=ct
-        ),
-    )
-    return automatic(gradient, mesh_of(ct, ids, table), types)(ct, ids, table, *rest)
+    whole = result_type(like, (ids.size,), jnp.dtype("int32"), beside=ct)
+    values = result_type(like, ct.shape, like.dtype, (None, *spec(like)[1:]), beside=ct)
+    terms: Any = [values] if mode == "max" else [values, whole, None if weights is None else whole]
+    sharded = automatic(gradient, mesh_of(ct, ids, table), (whole, Terms(*terms)))
+    return sharded(ct, ids, table, offsets, weights)
 
 
-def _shard(
+def _embedding_bag_shard_rule(
     local: Callable[..., Any], mesh: AbstractMesh, *operands: Any, mode: str, padding_idx: int
 ) -> jax.Array:
+    """Each shard pools the rows that it holds, and the partial results are combined."""
     ids, table, offsets, _, _ = operands
     row_axis, *columns = spec(table)
     bags = without(spec(ids)[:1], spec(table)) if offsets is None else (None,)
@@ -122,20 +140,17 @@ def _shard(
                 ids, table, offsets, weights, dictionary, mode=mode, padding_idx=padding_idx
             )
 
-        def sizes(ids: jax.Array, padding_idx: int) -> jax.Array:
-            flat, cuts, _ = ragged(ids, offsets, None, padding_idx)
-            return pooling.sizes(bag_of_each(flat, cuts), cuts.size - 1)
-
         own = shards.local_ids(ids, table.shape[0], row_axis, padding_idx)
         partial_mode = "max" if mode == "max" else "sum"
         part = local(own, table, offsets, weights, dictionary, mode=partial_mode, padding_idx=-1)
         wide = part.astype(accumulator(part.dtype))
         if mode == "max":
-            wide = masked(sizes(own, -1) > 0, wide, pooling.lowest(wide.dtype))
+            wide = masked(Bags.of(own, offsets, -1).lengths > 0, wide, pooling.lowest(wide.dtype))
             total = lax.all_gather(wide, row_axis).max(0)  # unlike pmax, this keeps NaN
         else:
             total = shards.combine(wide, row_axis)
-        return pooling.finish(total, sizes(ids, padding_idx), mode).astype(part.dtype)
+        lengths = Bags.of(ids, offsets, padding_idx).lengths
+        return pooling.finish(total, lengths, mode).astype(part.dtype)
 
     specs = (P(*bags), P(*spec(table)), P(), P(*bags), P())
     return per_shard(body, mesh, specs, P(*bags, *columns))(*operands)
@@ -143,9 +158,8 @@ def _shard(
 
 embedding_bag_p = define(
     "embedding_bag",
-    infer=_infer,
-    xla=embedding_bag.embedding_bag,
-    kernel="pooling.embedding_bag",
-    reference=_reference,
-    shard=_shard,
+    abstract_eval=_embedding_bag_abstract_eval,
+    implementations=(PALLAS, NATIVE, XLA),
+    reference=_embedding_bag_reference,
+    shard=_embedding_bag_shard_rule,
 )

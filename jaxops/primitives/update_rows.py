@@ -1,4 +1,9 @@
-"""One optimizer step on the touched rows: the mechanism behind every sparse optimizer."""
+"""One optimizer step on the touched rows: the mechanism behind every sparse optimizer.
+
+``rows`` are merged. ``grad`` has a value for each of them, or, with a ``summation``, the values
+that are to be summed first: a kernel can then sum and update in one pass. The results are the
+update of each row, which is zero in an empty slot, and then the new state.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,19 +13,20 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
-from jaxops._primitive import define
-from jaxops._row_program import RowProgram
-from jaxops._sharding import per_shard, result_type, spec
-from jaxops.lowering import update_rows
-from jaxops.lowering.rows import is_live, masked, put, take
-from jaxops.lowering.target import Target
-from jaxops.lowering.update_rows import Arrays
-from jaxops.primitives import shards
+from jaxops._base.row_program import Arrays, RowProgram
+from jaxops._base.rows import is_live, masked, scatter_set, take
+from jaxops._base.sharding import per_shard, result_type, spec
+from jaxops._base.summation import Summation
+from jaxops.primitives.core import shards
+from jaxops.primitives.core.define import define
+from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
+from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
 
 
-def _infer(
+def _update_rows_abstract_eval(
     rows: ShapedArray,
     grad: ShapedArray,
+    summation: Summation | None,
     state: tuple[ShapedArray, ...],
     read: tuple[ShapedArray, ...],
     shared: tuple[ShapedArray, ...],
@@ -29,13 +35,15 @@ def _infer(
     program: RowProgram,
 ) -> tuple[ShapedArray, ...]:
     axes = (None, *spec(grad)[1:])
-    update = result_type(grad, grad.shape, program.update_dtype, axes, beside=(state, read))
+    shape = (rows.size, *grad.shape[1:])
+    update = result_type(grad, shape, program.update_dtype, axes, beside=(state, read))
     return update, *(x.update(weak_type=False) for x in state)
 
 
-def _reference(
+def _update_rows_reference(
     rows: jax.Array,
     grad: jax.Array,
+    summation: Summation | None,
     state: Arrays,
     read: Arrays,
     shared: Arrays,
@@ -43,18 +51,21 @@ def _reference(
     height: int,
     program: RowProgram,
 ) -> Arrays:
+    if summation is not None:
+        grad = merge_selected_rows_p(grad, summation, slots=rows.size)
     live = is_live(rows, height)
     # Ones, because the derivative of a root at zero would spread NaN from the empty slots.
     old, given = ([masked(live, take(x, rows), 1) for x in group] for group in (state, read))
     update, fresh = program(masked(live, grad, 1), old, given, shared)
-    return masked(live, update), *(put(x, rows, new, Target()) for x, new in zip(state, fresh))
+    return masked(live, update), *(scatter_set(x, rows, new) for x, new in zip(state, fresh))
 
 
-def _shard(
+def _update_rows_shard_rule(
     local: Callable[..., Any],
     mesh: AbstractMesh,
     rows: jax.Array,
     grad: jax.Array,
+    summation: Summation | None,
     state: Arrays,
     read: Arrays,
     shared: Arrays,
@@ -62,35 +73,43 @@ def _shard(
     height: int,
     program: RowProgram,
 ) -> Arrays | None:
+    """Every shard sees all the slots, and updates the rows that it holds."""
+    # Without a state, as in plain SGD, no row belongs to any one shard.
     tables = (*state, *read)
-    if not tables:
-        return None
-    row_axis, *columns = spec(max(tables, key=lambda x: x.ndim))
+    widest = spec(max(tables, key=lambda x: x.ndim)) if tables else (None, *spec(grad)[1:])
+    row_axis, *columns = widest
     if any(columns) and not program.elementwise:
         return None
 
-    def body(rows: jax.Array, grad: jax.Array, state: Arrays, read: Arrays, shared: Arrays) -> Any:
-        own = (*state, *read)[0].shape[0]
+    def body(
+        rows: jax.Array,
+        grad: jax.Array,
+        summation: Any,
+        state: Arrays,
+        read: Arrays,
+        shared: Arrays,
+    ) -> Arrays:
+        own = (*state, *read)[0].shape[0] if tables else height
         rows = shards.local_rows(rows, own, row_axis)
-        grad = masked(is_live(rows, own), grad)
-        update, *fresh = local(rows, grad, state, read, shared, height=own, program=program)
+        update, *fresh = local(
+            rows, grad, summation, state, read, shared, height=own, program=program
+        )
         return shards.combine(update, row_axis), *fresh
 
     def like_table(group: Arrays) -> tuple[P, ...]:
         return tuple(P(row_axis, *columns[: x.ndim - 1]) for x in group)
 
     slots = P(None, *columns)
-    in_specs = (P(), slots, like_table(state), like_table(read), (P(),) * len(shared))
+    in_specs = (P(), slots, P(), like_table(state), like_table(read), P())
     return per_shard(body, mesh, in_specs, (slots, *like_table(state)))(
-        rows, grad, state, read, shared
+        rows, grad, summation, state, read, shared
     )
 
 
 update_rows_p = define(
     "update_rows",
-    infer=_infer,
-    xla=update_rows.update_rows,
-    kernel="update_rows.update_rows",
-    reference=_reference,
-    shard=_shard,
+    abstract_eval=_update_rows_abstract_eval,
+    implementations=(PALLAS, NATIVE, XLA),
+    reference=_update_rows_reference,
+    shard=_update_rows_shard_rule,
 )

@@ -1,0 +1,1 @@
+"""What every layer shares: static reasoning, and array helpers that suit every platform."""

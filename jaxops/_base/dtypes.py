@@ -1,0 +1,50 @@
+"""Small facts about dtypes that every layer needs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxops._base.compat import CPU_WIDENS_BFLOAT16_SCATTER
+
+
+def accumulator(dtype: DTypeLike) -> np.dtype:
+    """The dtype in which values of ``dtype`` are summed: float32 for the narrower floats."""
+    dtype = np.dtype(dtype)
+    return np.dtype("float32") if is_narrow_float(dtype) else dtype
+
+
+def is_narrow_float(dtype: DTypeLike) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
+
+
+def cpu_widens_writes(dtype: DTypeLike) -> bool:
+    """Whether XLA:CPU converts a whole array of ``dtype`` to float32 to write to a part of it."""
+    if dtype == jnp.bfloat16:
+        return CPU_WIDENS_BFLOAT16_SCATTER
+    return is_narrow_float(dtype) and dtype != jnp.float16
+
+
+def missing(dtype: DTypeLike) -> np.ndarray:
+    """What an index past the end reads: NaN, or zero if ``dtype`` has no NaN."""
+    return np.array(np.nan if jnp.issubdtype(dtype, jnp.inexact) else 0, dtype)
+
+
+def to_bits(x: jax.Array) -> jax.Array:
+    """Narrow floats as unsigned integers, which XLA:CPU moves without widening the whole array."""
+    if not is_narrow_float(x.dtype):
+        return x
+    return lax.bitcast_convert_type(x, f"uint{jnp.finfo(x.dtype).bits}")
+
+
+def from_bits(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
+
+
+def saturate(ids: jax.Array) -> jax.Array:
+    """Integers as int32. One that does not fit becomes the nearest that does; it never wraps."""
+    info, limit = jnp.iinfo(ids.dtype), jnp.iinfo(jnp.int32)
+    if info.max > limit.max:
+        ids = jnp.clip(ids, max(info.min, limit.min), np.array(limit.max, ids.dtype))
+    return ids.astype(jnp.int32)

@@ -1,0 +1,69 @@
+"""Offsets that cut a flat list of items into segments: bags of ids, or sequences of rows."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._base.dtypes import saturate
+from jaxops._base.rows import names_row, scatter_add
+
+
+def clean_offsets(offsets: jax.Array, count: Any) -> jax.Array:
+    """Offsets within ``count`` items and never decreasing, which traced ones need not be."""
+    return lax.cummax(jnp.clip(saturate(offsets), 0, count))
+
+
+def segments(offsets: jax.Array, count: Any) -> jax.Array:
+    """For each item, its segment; -1 before the first, and one too many after the last."""
+    ones = jnp.ones_like(offsets)
+    begun = scatter_add(jnp.zeros_like(offsets, shape=(count,)), offsets, ones)
+    return lax.cumsum(begun) - 1
+
+
+def sizes(segment: jax.Array, count: Any) -> jax.Array:
+    """How many items each of ``count`` segments has."""
+    return scatter_add(jnp.zeros_like(segment, shape=(count,)), segment, jnp.ones_like(segment))
+
+
+def end_rows(offsets: jax.Array, mode: str) -> jax.Array:
+    """The ``"first"`` or ``"last"`` item of each segment, or -1 if it is empty."""
+    starts, ends = offsets[:-1], offsets[1:]
+    return jnp.where(ends > starts, starts if mode == "first" else ends - 1, -1)
+
+
+class Bags(NamedTuple):
+    """Bags of ids in one form, whether they came as a matrix or with offsets.
+
+    Attributes:
+        ids: Flat int32 ids, with -1 for padding and for negative ones.
+        offsets: Clean offsets into ``ids``.
+        bag_of_id: The bag that counts each id, or -1 if none does.
+    """
+
+    ids: jax.Array
+    offsets: jax.Array
+    bag_of_id: jax.Array
+
+    @classmethod
+    def of(cls, ids: jax.Array, offsets: jax.Array | None, padding_idx: int) -> "Bags":
+        if offsets is None:
+            offsets = lax.iota(jnp.int32, ids.shape[0] + 1) * ids.shape[1]
+            bag = lax.broadcasted_iota(jnp.int32, ids.shape, 0).ravel()
+        else:
+            offsets = clean_offsets(offsets, ids.size)
+            bag = segments(offsets, ids.size)
+        ids = saturate(ids).ravel()
+        ids = jnp.where(names_row(ids, padding_idx), ids, -1)
+        return cls(ids, offsets, jnp.where((ids >= 0) & (bag < offsets.size - 1), bag, -1))
+
+    @property
+    def size(self) -> Any:
+        """The number of bags."""
+        return self.offsets.size - 1
+
+    @property
+    def lengths(self) -> jax.Array:
+        """How many ids each bag counts."""
+        return sizes(self.bag_of_id, self.size)

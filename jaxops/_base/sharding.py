@@ -1,0 +1,112 @@
+"""Reading and building the sharding that a JAX type carries."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.core import ShapedArray
+from jax.sharding import AbstractMesh, PartitionSpec
+
+Spec = tuple[Any, ...]
+
+
+def aval(x: Any) -> ShapedArray:
+    return x if isinstance(x, ShapedArray) else jax.typeof(x)
+
+
+def spec(x: Any) -> Spec:
+    """For each axis of ``x``, the explicit mesh axes that split it, or None."""
+    found = tuple(aval(x).sharding.spec)
+    return found + (None,) * (aval(x).ndim - len(found))
+
+
+def mesh_of(*operands: Any) -> AbstractMesh:
+    """The mesh that any of the operands lives on, else the one in context, which may be empty."""
+    meshes = (aval(x).sharding.mesh for x in jax.tree.leaves(operands))
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def result_type(
+    like: ShapedArray, shape: Sequence[Any], dtype: Any, axes: Spec = (), *, beside: Any = ()
+) -> ShapedArray:
+    """A type that varies as ``like`` does, split by ``axes`` of the mesh that it or ``beside`` has.
+
+    A fresh ``ShapedArray`` would drop both facts.
+    """
+    sharding = jax.NamedSharding(mesh_of(like, beside), PartitionSpec(*axes))
+    return like.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def names(axes: Iterable[Any]) -> tuple[str, ...]:
+    """The mesh axes named in some entries of a spec."""
+    return tuple(jax.tree.leaves(tuple(axes)))
+
+
+def without(axes: Spec, taken: Spec) -> Spec:
+    """``axes`` less the entries that use a mesh axis of ``taken``: each can split one axis only."""
+    return tuple(None if set(names([entry])) & set(names(taken)) else entry for entry in axes)
+
+
+def reshard(x: jax.Array, axes: Spec) -> jax.Array:
+    """``x`` split by ``axes`` of its explicit mesh. Off such a mesh, ``x`` itself."""
+    axes = (*axes, *(None,) * (x.ndim - len(axes)))
+    if spec(x) == axes:
+        return x
+    return jax.sharding.reshard(x, jax.NamedSharding(mesh_of(x), PartitionSpec(*axes)))
+
+
+def place_like(x: jax.Array, other: jax.Array) -> jax.Array:
+    """``x`` on the explicit mesh of ``other``, and split as it is."""
+    sharding = aval(other).sharding
+    return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
+
+
+def unsplit(x: jax.Array, leading: int = 1) -> jax.Array:
+    """``x`` with its leading axes whole on every device of its explicit mesh."""
+    return reshard(x, (None,) * leading + spec(x)[leading:])
+
+
+def varying(*operands: Any) -> frozenset[Any]:
+    """The ``shard_map`` axes over which any operand varies."""
+    leaves = jax.tree.leaves(operands)
+    return frozenset().union(*(aval(x).manual_axis_type.varying for x in leaves))
+
+
+def vary_over(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
+    missing = axes - varying(x)
+    return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
+def automatic(fun: Callable[..., Any], mesh: AbstractMesh, results: Any) -> Callable[..., Any]:
+    """``fun`` with XLA choosing the shardings inside, and results sharded like ``results``."""
+    if not mesh.explicit_axes:
+        return fun
+
+    def call(*args: Any) -> Any:
+        out = jax.tree.map(lambda x: PartitionSpec(*spec(x)), results)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=out)(*args)
+
+    return call
+
+
+def per_shard(
+    fun: Callable[..., Any], mesh: AbstractMesh, in_specs: Any, out_specs: Any
+) -> Callable[..., Any]:
+    """``fun`` run on each shard of an explicit mesh, after resharding operands to ``in_specs``."""
+
+    def place(operand: Any, to: Any) -> Any:
+        return jax.sharding.reshard(operand, to) if jax.tree.leaves(operand) else operand
+
+    def call(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.shard_map(
+                fun,
+                in_specs=in_specs,
+                out_specs=out_specs,
+                axis_names=set(mesh.explicit_axes),
+                check_vma=False,
+            )(*map(place, args, in_specs))
+
+    return call

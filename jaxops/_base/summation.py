@@ -1,0 +1,63 @@
+"""How the slots of a row-sparse value are summed into distinct rows."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.export import is_symbolic_dim
+
+from jaxops._base.dtypes import accumulator
+from jaxops._base.rows import per_row, scatter_set, take
+
+
+def most_distinct_rows(slots: Any, height: Any) -> Any:
+    """How many slots are sure to hold the merged form of ``slots`` slots."""
+    return slots if is_symbolic_dim(slots) or is_symbolic_dim(height) else min(slots, height)
+
+
+class Terms(NamedTuple):
+    """A value for each slot, without an array of them all: ``weights[i] * values[picks[i]]``.
+
+    This is the natural form of a bag's gradient, in which all the ids of a bag share one row of
+    the cotangent. The term of an empty slot may be anything.
+
+    Attributes:
+        values: The rows to pick from.
+        picks: For each slot, its row of ``values``. None if each slot has its own.
+        weights: A factor for each slot, in the dtype that ``values`` are summed in, or None.
+    """
+
+    values: jax.Array
+    picks: jax.Array | None = None
+    weights: jax.Array | None = None
+
+    def expand(self, read: Callable[[jax.Array, jax.Array], jax.Array] = take) -> jax.Array:
+        """A row for each slot, which weights leave in their own dtype. ``read`` gathers rows."""
+        rows = self.values if self.picks is None else read(self.values, self.picks)
+        if self.weights is None:
+            return rows
+        return rows.astype(accumulator(rows.dtype)) * per_row(self.weights, rows.ndim)
+
+
+class Summation(NamedTuple):
+    """Which terms go into each sum. A run is a stretch of equal rows among the sorted slots.
+
+    Attributes:
+        order: For each position in a stable sort by row, the slot that it came from.
+        run: For each position, the number of its run. Empty slots come last, and have the number
+            of slots instead.
+        picks: As in `Terms`.
+        weights: As in `Terms`.
+    """
+
+    order: jax.Array
+    run: jax.Array
+    picks: jax.Array | None = None
+    weights: jax.Array | None = None
+
+    def terms(self, values: jax.Array) -> Terms:
+        return Terms(values, self.picks, self.weights)
+
+    def run_of_each_slot(self) -> jax.Array:
+        return scatter_set(jnp.zeros_like(self.run), self.order, self.run)

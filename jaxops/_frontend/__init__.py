@@ -1,0 +1,1 @@
+"""What users pass in and see: checking and converting arguments, and displaying containers."""

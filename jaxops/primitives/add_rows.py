@@ -1,0 +1,78 @@
+"""Adding row-sparse values to a table. Its transpose is `embedding`.
+
+Two parameters are promises that spare an implementation some work. ``merged`` says that the rows
+in range are distinct. ``onto_zeros`` says that the table is zero, so that duplicates may be added
+to it one at a time. Otherwise they must be summed first, or a large entry would round each away.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.interpreters import ad
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
+
+from jaxops._base.dtypes import saturate
+from jaxops._base.sharding import per_shard, spec
+from jaxops.primitives import embedding
+from jaxops.primitives.core import shards
+from jaxops.primitives.core.define import define
+from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
+
+
+def add_to_zeros(zeros: Any, rows: jax.Array, value: jax.Array) -> jax.Array:
+    """The dense form of rows that may repeat, typed and placed like ``zeros``."""
+    return add_rows_p(zeros, rows, value, merged=False, onto_zeros=True)
+
+
+def _add_rows_abstract_eval(
+    table: ShapedArray, rows: ShapedArray, value: ShapedArray, **_: bool
+) -> ShapedArray:
+    if value.shape != rows.shape + table.shape[1:]:
+        raise ValueError(
+            f"add_rows: value must have shape {rows.shape + table.shape[1:]}, got {value.shape}"
+        )
+    return table.update(weak_type=False)
+
+
+def _add_rows_transpose(
+    ct: jax.Array, table: Any, rows: jax.Array, value: Any, **_: bool
+) -> tuple[jax.Array, None, jax.Array | None]:
+    if not ad.is_undefined_primal(value):
+        return ct, None, None
+    found = embedding.read_rows(ct, rows)
+    if not jnp.issubdtype(value.aval.dtype, jnp.complexfloating):
+        found = found.real
+    return ct, None, found.astype(value.aval.dtype)
+
+
+def _add_rows_shard_rule(
+    local: Callable[..., Any],
+    mesh: AbstractMesh,
+    table: jax.Array,
+    rows: jax.Array,
+    value: jax.Array,
+    **params: bool,
+) -> jax.Array:
+    """Every shard sees all the slots, and adds those of the rows that it holds."""
+    row_axis, *columns = spec(table)
+
+    def body(table: jax.Array, rows: jax.Array, value: jax.Array) -> jax.Array:
+        rows = shards.local_rows(saturate(rows), table.shape[0], row_axis)
+        return local(table, rows, value, **params)
+
+    whole = P(*spec(table))
+    return per_shard(body, mesh, (whole, P(), P(None, *columns)), whole)(table, rows, value)
+
+
+add_rows_p = define(
+    "add_rows",
+    abstract_eval=_add_rows_abstract_eval,
+    implementations=(PALLAS, NATIVE, XLA),
+    linear=(0, 2),
+    transpose=_add_rows_transpose,
+    shard=_add_rows_shard_rule,
+)

@@ -1,0 +1,1 @@
+"""What all primitives share: `define`, the batching rule, and the choice of implementation."""

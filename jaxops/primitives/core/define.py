@@ -1,0 +1,46 @@
+"""The one way to define an operator: `define` registers a primitive's rules with JAX."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir, xla
+
+from jaxops._base import compat
+from jaxops.primitives.core import derivatives
+from jaxops.primitives.core.lower import lower
+from jaxops.primitives.core.operator import Call, Operator
+
+
+def define(name: str, **rules: Any) -> Operator:
+    """Create the primitive ``jaxops_<name>`` from the rules that `Operator` lists."""
+    op = Operator(Primitive(f"jaxops_{name}"), **rules)
+    primitive = op.primitive
+    primitive.multiple_results = True
+    primitive.def_impl(partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(lambda *avals, call, **params: op.result_types(avals, call, params))
+    ad.primitive_jvps[primitive] = partial(derivatives.jvp, op)
+    ad.primitive_transposes[primitive] = partial(derivatives.transpose, op)
+    compat.register_batching_rule(primitive, partial(_batch, op))
+    mlir.register_lowering(primitive, partial(lower, op, None))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, partial(lower, op, platform), platform=platform)
+    return op
+
+
+def _batch(
+    op: Operator, operands: Sequence[Any], axes: Sequence[int | None], *, call: Call, **params: Any
+) -> tuple[list[Any], list[int]]:
+    """Use the operator's own rule if it covers this batching, else record one more level."""
+    level = tuple(axis is not None for axis in axes)
+    operands = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes)]
+    results = []
+    if op.batch is not None and not call.levels:
+        results = call.flat(partial(op.batch, call.operands.unflatten(level)), params)(*operands)
+    if not results:
+        call = dataclasses.replace(call, levels=(level, *call.levels))
+        results = op.primitive.bind(*operands, call=call, **params)
+    return results, [0] * len(results)

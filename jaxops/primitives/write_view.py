@@ -1,0 +1,46 @@
+"""Writing through a strided view of a flat holder. Its transpose in the value is `read_view`."""
+
+from typing import Any
+
+import jax
+from jax.core import ShapedArray
+from jax.interpreters import ad
+
+from jaxops._base.checks import check_assigned_value, check_inside
+from jaxops._base.sharding import result_type, spec
+from jaxops._base.slices import View
+from jaxops.primitives import read_view
+from jaxops.primitives.core.broadcasting import unbroadcast, zero_for
+from jaxops.primitives.core.define import define
+from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
+
+
+def _write_view_abstract_eval(
+    holder: ShapedArray, value: ShapedArray, *, view: View
+) -> ShapedArray:
+    check_inside("write_view", holder.shape, view)
+    check_assigned_value("write_view", holder, value, view.dims)
+    if view.overlaps():
+        raise ValueError(
+            f"write_view: cannot write through a view whose elements overlap, got dims "
+            f"{view.dims} with strides {view.strides}. Call .contiguous() first."
+        )
+    return result_type(holder, holder.shape, holder.dtype, spec(holder), beside=value)
+
+
+def _write_view_transpose(ct: jax.Array, holder: Any, value: Any, *, view: View) -> tuple[Any, Any]:
+    holder_ct = value_ct = None
+    if ad.is_undefined_primal(holder):
+        holder_ct = write_view_p(ct, zero_for(ct, len(view.dims)), view=view)
+    if ad.is_undefined_primal(value):
+        value_ct = unbroadcast(read_view.read_view_p(ct, view=view), value.aval.shape)
+    return holder_ct, value_ct
+
+
+write_view_p = define(
+    "write_view",
+    abstract_eval=_write_view_abstract_eval,
+    implementations=(PALLAS, NATIVE, XLA),
+    linear=(0, 1),
+    transpose=_write_view_transpose,
+)

@@ -1,0 +1,1 @@
+"""What all kernels share: tiles, and the way to launch."""
