@@ -4,10 +4,12 @@ import os
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 
+import jaxops
 from docs import make_api
 
 ROOT = Path(__file__).parents[1]
@@ -17,7 +19,31 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_names_and_signatures_are_pinned():
     """A line of public_api.txt may gain optional arguments. None may go."""
     current = [make_api.heading(*item) for item in make_api.public_objects()]
-    assert current == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+    assert current == make_api.PINNED.read_text().splitlines()
+
+
+def test_pinning_adds_new_names_and_hides_no_break(tmp_path, monkeypatch):
+    broken = ["jaxops.setitem(x, index, value, mode)", "jaxops.removed(x)"]
+    monkeypatch.setattr(make_api, "PINNED", tmp_path / "pinned.txt")
+    make_api.PINNED.write_text("\n".join(broken))
+    make_api.pin_new_names()
+    assert {*broken, "jaxops.optim.densify()"} <= set(make_api.PINNED.read_text().splitlines())
+
+
+def test_the_api_page_has_each_public_name_once():
+    shown = re.findall(r"(?m)^#+ `([\w.]+)", make_api.page())
+    public = [name for name, _ in make_api.public_objects()]
+    assert sorted(shown) == sorted(public), "give each new name a topic in docs/make_api.py"
+
+
+def test_a_new_public_module_gets_a_section(monkeypatch):
+    module = types.ModuleType("jaxops.extra", "Something new.")
+    module.__all__, module.share_data = ["share_data"], jaxops.share_data
+    monkeypatch.setattr(jaxops, "extra", module, raising=False)
+    monkeypatch.setattr(jaxops, "__all__", [*jaxops.__all__, "extra"])
+    assert (
+        "## jaxops.extra\n\nSomething new.\n\n### `jaxops.extra.share_data(x)`" in make_api.page()
+    )
 
 
 def test_the_api_page_is_current():
