@@ -10,12 +10,13 @@ from typing import Any
 
 import jax
 from jax.core import ShapedArray
+from jax.extend.core import Primitive
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from jaxops._base.row_program import Arrays, RowProgram
 from jaxops._base.rows import is_live, masked, scatter_set, take
-from jaxops._base.sharding import per_shard, result_type, spec
+from jaxops._base.sharding import per_shard, result_type, spec, vary_over, varying
 from jaxops._base.summation import Summation
 from jaxops.primitives.core import shards
 from jaxops.primitives.core.define import define
@@ -56,7 +57,12 @@ def _update_rows_reference(
     live = is_live(rows, height)
     # Ones, because the derivative of a root at zero would spread NaN from the empty slots.
     old, given = ([masked(live, take(x, rows), 1) for x in group] for group in (state, read))
-    update, fresh = program(masked(live, grad, 1), old, given, shared)
+
+    def apply(primitive: Primitive, *operands: Any, **params: Any) -> jax.Array:
+        """Inside ``shard_map``, the program's constants must vary as the rows do."""
+        return primitive.bind(*(vary_over(x, varying(rows)) for x in operands), **params)
+
+    update, fresh = program(masked(live, grad, 1), old, given, shared, apply)
     return masked(live, update), *(scatter_set(x, rows, new) for x, new in zip(state, fresh))
 
 
