@@ -3,14 +3,27 @@ import pytest
 
 import jaxops
 from harness import KERNELS
+from jaxops.primitives.core.backend import ALLOWED
 
-BACKENDS = ["xla", pytest.param(KERNELS, marks=pytest.mark.exhaustive)]
+# The native kernels at every size. The tables of cases also hold what no kernel takes.
+NATIVE = "native or xla"
+ALLOWED[NATIVE] = {"native", "xla"}
+
+BACKENDS = ["xla", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (KERNELS, NATIVE))]
 
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
-    with jaxops.backend(request.param):
+    device = jax.devices("cpu")[0] if request.param == NATIVE else None
+    with jaxops.backend(request.param), jax.default_device(device):
         yield request.param
+
+
+@pytest.fixture
+def native():
+    """Every call that has a native kernel must take it."""
+    with jaxops.backend("native"), jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 @pytest.fixture

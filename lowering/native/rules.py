@@ -1,7 +1,121 @@
-"""When a native kernel applies."""
+"""When a native kernel applies. A call that is refused here never imports Numba."""
 
-from jaxops._base.target import Answer, Request
+import functools
+import importlib.util
+import math
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._base.dtypes import cpu_widens_writes
+from jaxops._base.slices import counts
+from jaxops._base.target import Answer, Request, Target
+from jaxops.lowering.native.runtime import ffi
+
+# A smaller call would save microseconds, and take about a second to compile.
+_LEAST_ELEMENTS = 2**16
+# Sorting a row takes XLA about as long as moving this many elements.
+_ELEMENTS_FOR_A_SORTED_ROW = 64
+
+
+def _row_size(x: Any) -> int:
+    return math.prod(x.shape[1:])
+
+
+def _written(x: Any, elements: int) -> int:
+    """What XLA would move to write ``elements`` of ``x``."""
+    return max(x.size, elements) if cpu_widens_writes(x.dtype) else elements
+
+
+def _update_elements(rows: Any, grad: Any, summation: Any, state: Any, *_: Any, **__: Any) -> int:
+    slots = rows.size if summation is None else summation.run.size
+    return max(_written(x, slots * _row_size(grad)) for x in (grad, *state))
+
+
+# For each primitive, from its operands and parameters to the elements that XLA would move.
+_ELEMENTS: dict[str, Callable[..., int]] = {
+    "add_rows": lambda table, rows, value, **_: _written(table, value.size),
+    "dequantize_log": lambda codes, *_, **__: codes.size,
+    "embedding": lambda ids, table, *_, **__: ids.size * _row_size(table),
+    "embedding_bag": lambda ids, table, *_, **__: ids.size * _row_size(table),
+    "find_runs": lambda rows, **_: rows.size * _ELEMENTS_FOR_A_SORTED_ROW,
+    "merge_selected_rows": lambda values, summation, **_: summation.run.size * _row_size(values),
+    "sequence_pool": lambda x, *_, **__: x.size,
+    "set_value": lambda x, *_, window: _written(x, math.prod(counts(window))),
+    "update_rows": _update_elements,
+    "write_view": lambda holder, value, *, view: _written(holder, math.prod(view.dims)),
+}
 
 
 def find(request: Request) -> Answer:
-    return "there is none for this primitive"
+    """The kernel that is named after the primitive, or the reason why it cannot be used."""
+    name, operands, params, results, target = request
+    if reason := _target_refusal(target) or _array_refusal(operands, results):
+        return reason
+    elements = _ELEMENTS[name](*operands, **params) * (target.examples or 1)
+    if target.backend == "auto" and elements < _LEAST_ELEMENTS:
+        return "the call is too small to repay compiling a kernel"
+    if reason := _installation_refusal():
+        return reason
+    module = importlib.import_module(f"jaxops.lowering.native.{name}")
+    refusal = getattr(module, "refusal", None)
+    return (refusal and refusal(*operands, target=target, **params)) or getattr(module, name)
+
+
+def _target_refusal(target: Target) -> str | None:
+    if not target.cpu:
+        return "the program is not being compiled for a CPU"
+    if target.symbolic:
+        return "a shape is symbolic"
+    if target.exporting:
+        return "an exported program cannot call into this process"
+    if target.mesh is not None:
+        return "XLA cannot partition a kernel over the mesh"
+    return "the batch is empty" if target.examples == 0 else None
+
+
+def _array_refusal(operands: Any, results: Any) -> str | None:
+    for x in jax.tree.leaves((operands, results)):
+        if x.size == 0:
+            return "an array is empty"
+        if _bits(x.dtype) not in (8, 16, 32, 64):
+            return f"the kernels do not handle {x.dtype}"
+    return None
+
+
+def _bits(dtype: Any) -> int | None:
+    """The size of an element inside XLA, which packs those smaller than a byte."""
+    if jnp.issubdtype(dtype, jax.dtypes.extended):
+        return None
+    return 8 if dtype == jnp.bool_ else jax.dtypes.itemsize_bits(dtype)
+
+
+@functools.cache
+def _installation_refusal() -> str | None:
+    """Why no kernel can run in this process. Unless Numba is simply absent, this warns, once."""
+    if importlib.util.find_spec("numba") is None:
+        return "Numba is not installed (jaxops's cpu extra installs it)"
+    if (reason := _load_bridge()) is not None:
+        warnings.warn(
+            f"jaxops cannot use its native CPU kernels, because {reason}. It uses its XLA "
+            'lowerings, which are slower. jaxops.backend("xla") chooses those without a warning.',
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return reason
+
+
+def _load_bridge() -> str | None:
+    if os.name != "posix":
+        return "they need Linux or macOS"
+    try:
+        if (version := ffi.installed_version()) not in ffi.KNOWN_VERSIONS:
+            return f"this jaxlib has version {version} of XLA's FFI, which they do not know"
+        importlib.import_module("jaxops.lowering.native.runtime.launch")
+    except Exception as error:  # A broken Numba raises more than ImportError.
+        return f"they failed to load ({type(error).__name__}: {error})"
+    return None

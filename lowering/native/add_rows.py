@@ -1,0 +1,46 @@
+"""Adding row-sparse values to a table in place. Each row is summed first, and rounded once."""
+
+from typing import Any
+
+import jax
+
+from jaxops._base.dtypes import accumulator
+from jaxops._base.row_program import Arrays
+from jaxops._base.summation import Summation, most_distinct_rows
+from jaxops._base.target import Target
+from jaxops.lowering.native.find_runs import find_runs
+from jaxops.lowering.native.runs import apply_to_runs
+from jaxops.lowering.native.runtime import row_code
+from jaxops.lowering.native.runtime.floats import float_refusal
+
+
+def refusal(table: jax.Array, rows: jax.Array, value: jax.Array, **_: Any) -> str | None:
+    return float_refusal(table.dtype)
+
+
+def _add(total: jax.Array, state: Arrays, *_: Any) -> jax.Array:
+    wide = accumulator(state[0].dtype)
+    return state[0].astype(wide) + total.astype(wide)
+
+
+def add_rows(
+    table: jax.Array,
+    rows: jax.Array,
+    value: jax.Array,
+    *,
+    merged: bool,
+    onto_zeros: bool,
+    target: Target,
+) -> jax.Array:
+    height, summation = table.shape[0], None
+    if value.dtype != table.dtype:
+        value = value.astype(accumulator(table.dtype))
+    if not merged:
+        slots = most_distinct_rows(rows.size, height)
+        rows, order, run = find_runs(rows, height=height, slots=slots, target=target)
+        summation = Summation(order, run)
+    code: Any = row_code.trace(_add, *row_code.types_of(value, (table,)))
+    _, (table,) = apply_to_runs(
+        code, rows, value, summation, height=height, target=target, state=(table,)
+    )
+    return table

@@ -1,0 +1,39 @@
+"""Looking rows up and pooling them."""
+
+from typing import Any
+
+import jax
+
+from jaxops._base.target import Target
+from jaxops.lowering.native.dequantize_log import decoding_table
+from jaxops.lowering.native.pooling import pool
+from jaxops.lowering.native.runtime.floats import float_refusal
+
+
+def refusal(
+    ids: Any, table: Any, offsets: Any, weights: Any, dictionary: Any, **_: Any
+) -> str | None:
+    return float_refusal((table if dictionary is None else dictionary).dtype)
+
+
+def embedding_bag(
+    ids: jax.Array,
+    table: jax.Array,
+    offsets: jax.Array | None,
+    weights: jax.Array | None,
+    dictionary: jax.Array | None,
+    *,
+    mode: str,
+    padding_idx: int,
+    target: Target,
+) -> jax.Array:
+    return pool(
+        table,
+        offsets,
+        mode=mode,
+        target=target,
+        ids=ids,
+        weights=weights,
+        decoding=decoding_table(dictionary, nan_past_end=True),
+        padding_idx=padding_idx,
+    )

@@ -1,0 +1,31 @@
+"""Summing the values of duplicate rows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._base.summation import Summation
+from jaxops._base.target import Target
+from jaxops.lowering.native.runs import apply_to_runs
+from jaxops.lowering.native.runtime import row_code
+from jaxops.lowering.native.runtime.floats import float_refusal
+
+
+def refusal(values: jax.Array, summation: Summation, **_: Any) -> str | None:
+    return float_refusal(values.dtype)
+
+
+def _keep(total: jax.Array, *_: Any) -> jax.Array:
+    return total
+
+
+def merge_selected_rows(
+    values: jax.Array, summation: Summation, *, slots: int, target: Target
+) -> jax.Array:
+    """This is an update without a state, in which the rows only say which slots are empty."""
+    last_run = jnp.where(summation.run < slots, summation.run, -1).max()
+    rows = jnp.where(jnp.arange(slots) <= last_run, jnp.int32(0), jnp.int32(-1))
+    code: Any = row_code.trace(_keep, *row_code.types_of(values))
+    total = jax.ShapeDtypeStruct((slots, *values.shape[1:]), values.dtype)
+    return apply_to_runs(code, rows, values, summation, height=1, target=target, update=total)[0]

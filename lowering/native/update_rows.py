@@ -1,0 +1,50 @@
+"""An optimizer's row program as one kernel that sums duplicates and updates the state."""
+
+from typing import Any
+
+import jax
+
+from jaxops._base.row_program import Arrays, RowProgram
+from jaxops._base.summation import Summation
+from jaxops._base.target import Target
+from jaxops.lowering.native.runs import apply_to_runs
+from jaxops.lowering.native.runtime import row_code
+from jaxops.lowering.native.runtime.floats import float_refusal
+
+
+def _code(program: RowProgram, grad: jax.Array, state: Arrays, read: Arrays, shared: Arrays) -> Any:
+    return row_code.trace(program, *row_code.types_of(grad, state, read, shared))
+
+
+def refusal(
+    rows: Any, grad: Any, summation: Any, *arrays: Arrays, program: RowProgram, **_: Any
+) -> str | None:
+    code = float_refusal(grad.dtype, program.update_dtype) or _code(program, grad, *arrays)
+    return code if isinstance(code, str) else None
+
+
+def update_rows(
+    rows: jax.Array,
+    grad: jax.Array,
+    summation: Summation | None,
+    state: Arrays,
+    read: Arrays,
+    shared: Arrays,
+    *,
+    height: int,
+    program: RowProgram,
+    target: Target,
+) -> Arrays:
+    update, fresh = apply_to_runs(
+        _code(program, grad, state, read, shared),
+        rows,
+        grad,
+        summation,
+        height=height,
+        target=target,
+        update=jax.ShapeDtypeStruct((rows.size, *grad.shape[1:]), program.update_dtype),
+        state=state,
+        read=read,
+        shared=shared,
+    )
+    return update, *fresh
