@@ -1,15 +1,19 @@
-"""The static description of a `DenseTensor`."""
+"""The static description of a `DenseTensor`, and the arithmetic that makes views of it."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import SupportsIndex
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from jaxops._base.checks import check_inside
 from jaxops._base.slices import View, row_major
 from jaxops._frontend.arguments import as_int, as_ints
+from jaxops._frontend.input_types import StaticInts
+from jaxops._frontend.selection import Selection
 
 _LAYOUTS = ("NCHW", "NHWC", "NCDHW", "NDHWC", "STRIDED", "ANY")
 
@@ -27,6 +31,11 @@ class DenseTensorMeta:
         layout: Paddle's label for the meaning of the axes, which moves no data: ``NCHW``,
             ``NHWC``, ``NCDHW``, ``NDHWC``, ``STRIDED`` or ``ANY``.
 
+    Raises:
+        TypeError: If a length, stride or offset is no integer, or ``dtype`` no number type or bool.
+        ValueError: If a length or the offset is negative, there is not one stride for each axis,
+            or the layout is unknown.
+
     Example:
         >>> jaxops.DenseTensorMeta((2, 3), "float32").strides
         (3, 1)
@@ -40,11 +49,11 @@ class DenseTensorMeta:
 
     def __init__(
         self,
-        dims: Sequence[int],
-        dtype: Any,
+        dims: StaticInts,
+        dtype: DTypeLike,
         *,
-        strides: Sequence[int] | None = None,
-        offset: int = 0,
+        strides: StaticInts | None = None,
+        offset: SupportsIndex = 0,
         layout: str = "NCHW",
     ) -> None:
         op = "DenseTensorMeta"
@@ -63,7 +72,7 @@ class DenseTensorMeta:
         fields = dict(
             dims=dims, dtype=np.dtype(dtype), strides=strides, offset=offset, layout=layout
         )
-        self.__dict__.update(fields)
+        self.__dict__.update(fields)  # a frozen dataclass refuses plain assignment
 
     @property
     def numel(self) -> int:
@@ -82,4 +91,31 @@ class DenseTensorMeta:
 
 
 def view_of(meta: DenseTensorMeta) -> View:
+    """The part of a meta that the primitives need."""
     return View(meta.dims, meta.strides, meta.offset)
+
+
+def with_view(
+    meta: DenseTensorMeta, dims: StaticInts, strides: StaticInts | None, offset: SupportsIndex
+) -> DenseTensorMeta:
+    """The dtype and layout of ``meta``, over other elements of the holder."""
+    return DenseTensorMeta(dims, meta.dtype, strides=strides, offset=offset, layout=meta.layout)
+
+
+def selected_meta(meta: DenseTensorMeta, selection: Selection) -> DenseTensorMeta:
+    """The meta of ``t[index]``, from that of ``t`` and the selection of a static index."""
+    view = View.of(selection.window, meta.strides, meta.offset)
+    dims = selection.shape
+    strides = [0 if axis is None else view.strides[axis] for axis in selection.source_axes]
+    # An empty view has no first element, and the computed offset may lie outside the holder.
+    return with_view(meta, dims, strides, 0 if 0 in dims else view.offset)
+
+
+def checked_meta(op: str, meta: object, holder: jax.Array) -> DenseTensorMeta:
+    """A user's meta, which must fit the holder. A 64-bit dtype is narrowed as the holder's was."""
+    if not isinstance(meta, DenseTensorMeta):
+        raise TypeError(f"{op}: meta must be a DenseTensorMeta, got {type(meta).__name__}")
+    if jax.dtypes.canonicalize_dtype(meta.dtype) != holder.dtype:
+        raise TypeError(f"{op}: meta must have the holder's dtype {holder.dtype}, got {meta.dtype}")
+    check_inside(op, holder.shape, view_of(meta))
+    return meta if meta.dtype == holder.dtype else replace(meta, dtype=holder.dtype)

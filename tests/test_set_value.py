@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -146,6 +148,36 @@ def test_python_numbers_are_exact(x64):
     assert setitem(jnp.zeros(1, jnp.float32), 0, 2**60 + 2**36 + 1).tolist() == [2**60 + 2**37]
 
 
+def nearest(number, dtype):
+    """The float nearest to a Python number, ties to even, in exact arithmetic."""
+    info, exact = jnp.finfo(dtype), Fraction(number)
+    exponent = exact.numerator.bit_length() - exact.denominator.bit_length()
+    unit = Fraction(2) ** (max(exponent, info.minexp) - info.nmant)
+    return float(round(exact / unit) * unit)
+
+
+@pytest.mark.parametrize("dtype", [name for name in DTYPES if "float" in name] + ["complex64"])
+def test_python_numbers_are_rounded_once(dtype, x64):
+    """Each number is a tie between two floats, or so near one that rounding twice makes it one."""
+    info, rng, numbers = jnp.finfo(dtype), np.random.default_rng(0), []
+    for _ in range(100):
+        exponent = int(rng.integers(info.minexp, info.maxexp - 1))
+        # Half of these have no leading bit, which at the lowest exponent makes them subnormal.
+        odd = 2 * int(rng.integers(2 ** (info.nmant + 1))) + 1
+        tie = int(rng.choice([-1, 1])) * odd * Fraction(2) ** (exponent - info.nmant - 1)
+        numbers += [float(tie), *np.nextafter(float(tie), [-np.inf, np.inf]).tolist()]
+        numbers += [int(tie) + step for step in (-1, 0, 1)]
+    expected = np.array([nearest(number, dtype) for number in numbers])
+    result = setitem(jnp.zeros(len(numbers), dtype), ..., numbers)
+    np.testing.assert_array_equal(np.asarray(result).astype(complex), expected)
+
+
+def test_special_python_floats_keep_their_meaning():
+    numbers = [np.inf, -np.inf, np.nan, -0.0, -1e-300, 65519.0]
+    same_bits(setitem(jnp.zeros(6, jnp.float16), ..., numbers), np.float16(numbers))
+    same_bits(setitem(jnp.zeros(2, jnp.complex64), ..., [1, 2 - 3j]), np.complex64([1, 2 - 3j]))
+
+
 def test_gradient_of_a_broadcast_value(backend):
     _, pullback = jax.vjp(lambda x, v: setitem(x, s_[::-2], v), jnp.zeros(4), jnp.ones(1))
     dx, dv = pullback(jnp.array([1.0, 2, 3, 4]))
@@ -203,6 +235,11 @@ def test_a_traced_integer_wraps_once(dtype, backend):
         (lambda x: setitem(x, 0, 300), ValueError, "300 does not fit int8"),
         (lambda x: setitem(x, 0, float("nan")), ValueError, "nan does not fit"),
         (lambda x: setitem(x.astype("float16"), 0, 1e9), ValueError, "does not fit float16"),
+        (lambda x: setitem(x.astype("float16"), ..., [1, 65520]), ValueError, "65520 does not fit"),
+        (lambda x: setitem(x * 1.0, ..., [np.nan, -(2**1024)]), ValueError, r"-1797\d+ does not"),
+        (lambda x: setitem(x, ..., [-128.5, 128]), ValueError, ": 128 does not fit int8"),
+        (lambda x: setitem(x, 0, -129), ValueError, "-129 does not fit int8"),
+        (lambda x: setitem(x, ..., np.ones((2, 4))), ValueError, r"shape \(4,\), got \(2, 4\)"),
         (lambda x: setitem(x, 0, 1j), TypeError, "complex"),
         (lambda x: setitem(x, 0, "1"), TypeError, "holds a str"),
         (lambda x: jax.jit(lambda i: setitem(x, s_[i:], 1))(1), TypeError, "use jax.ds"),

@@ -1,29 +1,30 @@
-"""Checks that several type rules share."""
-
-from typing import Any
+"""Checks of shapes and dtypes that several operators share. ``op`` is named in the error."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax.core import ShapedArray
 from jax.export import is_symbolic_dim
 
 from jaxops._base.log_codes import LEVELS
+from jaxops._base.shapes import Dim, Shape, ShapeAndDtype
 from jaxops._base.slices import View
 
 # Rows are int32, and the height itself marks an empty slot.
 MAX_HEIGHT = 2**31 - 1
 
 
-def check_integer(op: str, name: str, x: Any) -> None:
+def check_integer(op: str, name: str, x: ShapeAndDtype) -> None:
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{op}: {name} must be integers, got {x.dtype}")
 
 
-def check_height(op: str, height: Any) -> None:
+def check_height(op: str, height: Dim) -> None:
     if not is_symbolic_dim(height) and not 0 <= height <= MAX_HEIGHT:
         raise ValueError(f"{op}: the height must be from 0 to 2**31 - 1, got {height}")
 
 
-def check_table(op: str, table: Any, padding_idx: int) -> None:
+def check_table(op: str, table: ShapeAndDtype, padding_idx: int) -> None:
+    """A table needs a row axis, of which ``padding_idx`` is a row or -1."""
     if not table.shape:
         raise ValueError(f"{op}: weight must have a row axis, got a scalar")
     height = table.shape[0]
@@ -37,7 +38,7 @@ def check_table(op: str, table: Any, padding_idx: int) -> None:
         raise IndexError(f"{op}: padding_idx must be below the height {height}, got {padding_idx}")
 
 
-def decoded_dtype(op: str, codes: ShapedArray, dictionary: ShapedArray | None) -> Any:
+def decoded_dtype(op: str, codes: ShapedArray, dictionary: ShapedArray | None) -> np.dtype:
     """The dtype that ``codes`` decode to, which is their own if there is no dictionary."""
     if dictionary is None:
         return codes.dtype
@@ -52,16 +53,17 @@ def decoded_dtype(op: str, codes: ShapedArray, dictionary: ShapedArray | None) -
     return dictionary.dtype
 
 
-def check_offsets(op: str, offsets: Any) -> None:
+def check_offsets(op: str, offsets: ShapeAndDtype) -> None:
     check_integer(op, "offsets", offsets)
-    if offsets.ndim != 1 or offsets.shape[0] == 0:
+    if len(offsets.shape) != 1 or offsets.shape[0] == 0:
         raise ValueError(
             f"{op}: offsets must be a vector with one entry more than there are sequences, "
             f"got shape {offsets.shape}"
         )
 
 
-def check_poolable(op: str, dtype: Any, mode: str) -> None:
+def check_poolable(op: str, dtype: np.dtype, mode: str) -> None:
+    """A mode that only picks a row, such as ``"first"``, takes any dtype."""
     kinds = {
         "sum": (jnp.number,),
         "mean": (jnp.inexact,),
@@ -73,9 +75,7 @@ def check_poolable(op: str, dtype: Any, mode: str) -> None:
         raise TypeError(f"{op}: pooling by {mode} needs a dtype that is {expected}, got {dtype}")
 
 
-def check_assigned_value(
-    op: str, x: ShapedArray, value: ShapedArray, shape: tuple[Any, ...]
-) -> None:
+def check_assigned_value(op: str, x: ShapedArray, value: ShapedArray, shape: Shape) -> None:
     """``value`` must have the dtype of ``x``, and on each axis the given length or length one."""
     if value.dtype != x.dtype:
         raise TypeError(f"{op}: value must have dtype {x.dtype}, got {value.dtype}")
@@ -83,7 +83,8 @@ def check_assigned_value(
         raise ValueError(f"{op}: value must broadcast to shape {shape}, got {value.shape}")
 
 
-def check_inside(op: str, holder_shape: tuple[Any, ...], view: View) -> None:
+def check_inside(op: str, holder_shape: Shape, view: View) -> None:
+    """Every element of the view must lie in the holder, which must be flat."""
     if len(holder_shape) != 1:
         raise ValueError(f"{op}: the holder must be flat, got shape {holder_shape}")
     if 0 in view.dims or is_symbolic_dim(holder_shape[0]):

@@ -16,6 +16,7 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
 
 
 def is_narrow_float(dtype: DTypeLike) -> bool:
+    """Whether ``dtype`` is a float of fewer than 32 bits."""
     return jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
 
 
@@ -39,6 +40,7 @@ def to_bits(x: jax.Array) -> jax.Array:
 
 
 def from_bits(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """The inverse of `to_bits`."""
     return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
 
 

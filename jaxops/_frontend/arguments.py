@@ -1,8 +1,12 @@
-"""Turning what users pass into arrays and integers, without losing anything on the way."""
+"""Turning what users pass into arrays and integers, without losing anything on the way.
+
+Here and throughout the front end, ``op`` and ``name`` are the function and the argument that an
+error message names.
+"""
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +14,12 @@ import numpy as np
 from jax.export import is_symbolic_dim
 
 from jaxops._base.checks import MAX_HEIGHT, check_integer
+from jaxops._base.shapes import Dim
+
+_PYTHON_NUMBERS = {bool, int, float, complex}
 
 
-def as_array(op: str, name: str, x: Any) -> jax.Array:
+def as_array(op: str, name: str, x: object) -> jax.Array:
     """``x`` as ``jax.numpy`` would take it, and lists too."""
     if isinstance(x, jax.Ref):
         raise TypeError(f"{op}: {name} must be an array, got a Ref. Read it first: {name}[...]")
@@ -24,24 +31,28 @@ def as_array(op: str, name: str, x: Any) -> jax.Array:
         raise TypeError(f"{op}: {name} must be an array, got {type(x).__name__}") from error
 
 
-def is_on_device(x: Any) -> bool:
-    """Whether ``x`` is or holds a JAX array, whose values we never look at."""
-    if isinstance(x, list | tuple):
-        return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
-    return isinstance(x, jax.Array | jax.Ref)
+def is_on_device(x: object) -> bool:
+    """Whether ``x`` is or holds a JAX array, whose values may be traced or not yet computed."""
+    if not isinstance(x, list | tuple):
+        return isinstance(x, jax.Array | jax.Ref)
+    leaves = jax.tree.leaves(x)
+    # `isinstance(leaf, jax.Array)` is slow, so a long list of numbers is settled by its types.
+    if set(map(type, leaves)) <= _PYTHON_NUMBERS:
+        return False
+    return any(isinstance(leaf, jax.Array) for leaf in leaves)
 
 
-def host_integers(op: str, name: str, x: Any) -> np.ndarray:
-    """A list, scalar or NumPy-like array as NumPy integers, Python's own if they need the room."""
+def host_integers(op: str, name: str, x: object) -> np.ndarray:
+    """A list, scalar or NumPy-like array as NumPy integers, of dtype object past 64 bits."""
     array = np.asarray(x)
-    if array.size == 0 and not hasattr(x, "dtype"):
+    if array.size == 0 and not hasattr(x, "dtype"):  # NumPy takes an empty list for floats
         return array.astype(np.int32)
     if array.dtype != object or not all(type(item) is int for item in array.flat):
         check_integer(op, name, array)
     return array
 
 
-def as_ids(op: str, name: str, ids: Any, height: Any = None) -> jax.Array:
+def as_ids(op: str, name: str, ids: object, height: Dim | None = None) -> jax.Array:
     """Integer ids. Those held by the host must lie below ``height``, if one is given."""
     if is_on_device(ids):
         ids = as_array(op, name, ids)
@@ -51,13 +62,14 @@ def as_ids(op: str, name: str, ids: Any, height: Any = None) -> jax.Array:
     low, high = int(array.min(initial=0)), int(array.max(initial=0))
     if isinstance(height, int) and array.size and int(array.max()) >= height:
         raise IndexError(f"{op}: {name} must be below the height {height}, got {int(array.max())}")
+    # Narrowed to int32 as it is, a large id would wrap round to some other row.
     if low < -MAX_HEIGHT or high > MAX_HEIGHT:
         array = np.asarray(np.clip(array, max(low, -1), min(high, MAX_HEIGHT)))
-    # A primitive takes a NumPy array as it is, and sooner than `jnp.asarray` converts it.
+    # This stays a NumPy array: a primitive takes one in less time than `jnp.asarray` converts it.
     return array.astype(np.int32)  # type: ignore[return-value]
 
 
-def as_int(op: str, name: str, x: Any) -> Any:
+def as_int(op: str, name: str, x: Any) -> Dim:
     """A static integer or a symbolic dimension."""
     if type(x) is int or is_symbolic_dim(x):
         return x
@@ -71,11 +83,25 @@ def as_int(op: str, name: str, x: Any) -> Any:
         raise TypeError(f"{op}: {name} must be an integer, got {x!r}") from None
 
 
-def as_ints(op: str, name: str, xs: Any) -> tuple[int, ...]:
+def as_ints(op: str, name: str, xs: object) -> tuple[Dim, ...]:
+    """A sequence of static integers or symbolic dimensions."""
     if not isinstance(xs, Iterable) or getattr(xs, "ndim", 1) == 0:
         raise TypeError(f"{op}: {name} must be a sequence of integers, got {xs!r}")
     return tuple(as_int(op, f"each of {name}", x) for x in xs)
 
 
-def as_padding(op: str, padding_idx: Any) -> Any:
+def as_axes(op: str, name: str, axes: object, rank: int) -> list[int]:
+    """Distinct axes of an array of this rank, with the negative ones counted from the front."""
+    given = as_ints(op, name, axes)
+    for axis in given:
+        if not -rank <= axis < rank:
+            raise ValueError(f"{op}: {name} has axis {axis}, out of range for rank {rank}")
+    from_front = [axis % rank for axis in given]
+    if len(set(from_front)) < len(from_front):
+        raise ValueError(f"{op}: {name} must not repeat an axis, got {list(given)}")
+    return from_front
+
+
+def as_padding(op: str, padding_idx: SupportsIndex | None) -> int:
+    """``padding_idx`` as the primitives take it, with -1 for none."""
     return -1 if padding_idx is None else as_int(op, "padding_idx", padding_idx)

@@ -1,75 +1,86 @@
-"""Text and HTML for the containers. The cost of each is bounded, whatever the size of the value."""
+"""Text and HTML for the containers. The cost of each is bounded, whatever the size of the value.
+
+`jax.tree.map` can put any object in a container's leaves, so a `Leaf` is not always an array.
+"""
 
 from collections.abc import Sequence
 from html import escape
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-_SHOWN = 6  # entries printed from a vector
-_SAMPLED = 2**16  # slots read to draw a strip
-_BINS = 120
-_INK = "#2a78d6"
+from jaxops._base.log_codes import LEVELS
+from jaxops._base.slices import View
+
+Leaf: TypeAlias = Any
+
+_ENTRIES_SHOWN = 6
+_SLOTS_SAMPLED = 2**16  # to chart which rows of a SelectedRows are touched
+_MAX_BARS = 120
+_BAR_COLOR = "#2a78d6"
 
 
-def selected_rows_text(rows: Any, height: int, value: Any) -> str:
-    return f"SelectedRows(rows={_entries(rows)}, height={height}, value={_type(value)})"
+def selected_rows_text(rows: Leaf, height: int, value: Leaf) -> str:
+    return f"SelectedRows(rows={_entries_text(rows)}, height={height}, value={_type_text(value)})"
 
 
-def selected_rows_html(rows: Any, height: int, value: Any) -> str:
-    facts = {"height": f"{height:,}", "rows": _entries(rows), "value": _type(value)}
+def selected_rows_html(rows: Leaf, height: int, value: Leaf) -> str:
+    facts = {"height": f"{height:,}", "rows": _entries_text(rows), "value": _type_text(value)}
     if not _is_readable(rows) or rows.ndim != 1 or rows.dtype.kind not in "iu" or not height:
         return _card("SelectedRows", facts)
-    sample = _head(rows, _SAMPLED).astype(np.int64)
+    sample = _first_entries(rows, _SLOTS_SAMPLED).astype(np.int64)
     touched = np.unique(sample[(sample >= 0) & (sample < height)])
-    scope = f" in the first {_SAMPLED:,} slots" if rows.size > _SAMPLED else ""
+    scope = f" in the first {_SLOTS_SAMPLED:,} slots" if rows.size > _SLOTS_SAMPLED else ""
     facts["touched"] = f"{touched.size:,} rows ({touched.size / height:.2%}){scope}"
-    bins = min(_BINS, height)
+    bins = min(_MAX_BARS, height)
     counts = np.bincount(touched * bins // height, minlength=bins)
-    return _card("SelectedRows", facts, _bars(counts, "row 0", f"row {height - 1:,}"))
+    return _card("SelectedRows", facts, _bar_chart(counts, "row 0", f"row {height - 1:,}"))
 
 
-def dense_tensor_text(holder: Any, meta: Any, lod: Sequence[Any]) -> str:
-    levels = f", lod={_levels(lod)}" if lod else ""
+def dense_tensor_text(holder: Leaf, dtype: np.dtype, view: View, lod: Sequence[Leaf]) -> str:
+    levels = f", lod={_lod_text(lod)}" if lod else ""
     return (
-        f"DenseTensor({meta.dtype}{list(meta.dims)}, strides={meta.strides}, "
-        f"offset={meta.offset}, holder={_type(holder)}{levels})"
+        f"DenseTensor({dtype}{list(view.dims)}, strides={view.strides}, "
+        f"offset={view.offset}, holder={_type_text(holder)}{levels})"
     )
 
 
-def dense_tensor_html(holder: Any, meta: Any, lod: Sequence[Any]) -> str:
+def dense_tensor_html(
+    holder: Leaf, dtype: np.dtype, view: View, layout: str, lod: Sequence[Leaf]
+) -> str:
     facts = {
-        "type": f"{meta.dtype}{list(meta.dims)}, {meta.layout}",
-        "strides": f"{meta.strides}, {'' if meta.is_contiguous else 'not '}contiguous",
-        "offset": f"{meta.offset:,}",
-        "holder": _type(holder),
-        "LoD": _levels(lod) if lod else "none",
+        "type": f"{dtype}{list(view.dims)}, {layout}",
+        "strides": f"{view.strides}, {'' if view.is_contiguous else 'not '}contiguous",
+        "offset": f"{view.offset:,}",
+        "holder": _type_text(holder),
+        "LoD": _lod_text(lod) if lod else "none",
     }
     return _card("DenseTensor", facts)
 
 
-def log_quantized_text(codes: Any, dictionary: Any) -> str:
-    return f"LogQuantized(codes={_type(codes)}, dict={_type(dictionary)})"
+def log_quantized_text(codes: Leaf, dictionary: Leaf) -> str:
+    return f"LogQuantized(codes={_type_text(codes)}, dict={_type_text(dictionary)})"
 
 
-def log_quantized_html(codes: Any, dictionary: Any) -> str:
-    facts = {"codes": _type(codes), "dict": _type(dictionary)}
+def log_quantized_html(codes: Leaf, dictionary: Leaf) -> str:
+    facts = {"codes": _type_text(codes), "dict": _type_text(dictionary)}
     if _has_type(codes) and _has_type(dictionary):
         item = dictionary.dtype.itemsize
         stored, plain = codes.size + dictionary.size * item, codes.size * item
-        facts["size"] = f"{_bytes(stored)}, against {_bytes(plain)} as {dictionary.dtype}"
+        facts["size"] = f"{_size_text(stored)}, against {_size_text(plain)} as {dictionary.dtype}"
     if not _is_readable(dictionary) or dictionary.ndim != 1 or not dictionary.size:
         return _card("LogQuantized", facts)
-    levels = np.nan_to_num(np.abs(_head(dictionary, 128).astype(np.float64)), posinf=0)
-    return _card("LogQuantized", facts, _bars(levels, f"{levels[0]:.3g}", f"{levels[-1]:.3g}"))
+    levels = np.nan_to_num(np.abs(_first_entries(dictionary, LEVELS).astype(np.float64)), posinf=0)
+    return _card("LogQuantized", facts, _bar_chart(levels, f"{levels[0]:.3g}", f"{levels[-1]:.3g}"))
 
 
-def _has_type(x: Any) -> bool:
+def _has_type(x: Leaf) -> bool:
     return hasattr(x, "shape") and hasattr(x, "dtype")
 
 
-def _is_readable(x: Any) -> bool:
+def _is_readable(x: Leaf) -> bool:
+    """Whether this process can see the values: not traced, donated or held by another host."""
     if isinstance(x, jax.core.Tracer):
         return False
     if isinstance(x, jax.Array):
@@ -77,37 +88,38 @@ def _is_readable(x: Any) -> bool:
     return isinstance(x, np.ndarray)
 
 
-def _head(x: Any, count: int) -> np.ndarray:
+def _first_entries(x: Leaf, count: int) -> np.ndarray:
+    # Inside `jit`, slicing even a concrete array would otherwise give a tracer.
     with jax.ensure_compile_time_eval():
-        whole = x.size <= _SAMPLED or len(getattr(x, "addressable_shards", ())) > 1
+        whole = x.size <= _SLOTS_SAMPLED or len(getattr(x, "addressable_shards", ())) > 1
         return np.asarray(x if whole else x[:count])[:count]
 
 
-def _type(x: Any) -> str:
+def _type_text(x: Leaf) -> str:
     return f"{x.dtype}{list(x.shape)}" if _has_type(x) else repr(x)
 
 
-def _entries(x: Any) -> str:
+def _entries_text(x: Leaf) -> str:
     if not _is_readable(x) or x.ndim != 1:
-        return _type(x)
-    more = [f"... {x.size:,} in all"] if x.size > _SHOWN else []
-    return f"[{', '.join([*map(str, _head(x, _SHOWN)), *more])}]"
+        return _type_text(x)
+    more = [f"... {x.size:,} in all"] if x.size > _ENTRIES_SHOWN else []
+    return f"[{', '.join([*map(str, _first_entries(x, _ENTRIES_SHOWN)), *more])}]"
 
 
-def _levels(lod: Sequence[Any]) -> str:
-    return f"[{', '.join(map(_entries, lod))}]"
+def _lod_text(lod: Sequence[Leaf]) -> str:
+    return f"[{', '.join(map(_entries_text, lod))}]"
 
 
-def _bytes(count: int) -> str:
+def _size_text(count: int) -> str:
     power = min((len(str(count)) - 1) // 3, 4)
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
-def _bars(heights: np.ndarray, left: str, right: str) -> str:
+def _bar_chart(heights: np.ndarray, left: str, right: str) -> str:
     width, tallest = 360 / len(heights), heights.max() or 1
     bars = "".join(
         f'<rect x="{i * width:.1f}" y="{28 - size:.1f}" width="{width * 0.9:.1f}" '
-        f'height="{size:.1f}" fill="{_INK}"/>'
+        f'height="{size:.1f}" fill="{_BAR_COLOR}"/>'
         for i, size in enumerate(2 + 26 * heights / tallest)
         if heights[i]
     )

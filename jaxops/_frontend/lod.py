@@ -1,7 +1,11 @@
-"""Levels of offsets, which cut an axis into sequences."""
+"""Checking offsets, and the LoD ("level of detail") in which Paddle nests them.
+
+The offsets ``[0, 2, 5]`` cut five rows into two sequences: rows 0 to 1, and rows 2 to 4. A LoD is
+a list of such levels, so ``[[0, 2], [0, 2, 5]]`` also groups those two sequences into one.
+"""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +13,24 @@ import numpy as np
 
 from jaxops._base.checks import check_offsets
 from jaxops._base.dtypes import saturate
+from jaxops._base.shapes import Dim, Shape
 from jaxops._frontend.arguments import as_ids, host_integers, is_on_device
 
+Lod: TypeAlias = tuple[jax.Array, ...]
 
-def as_offsets(op: str, name: str, offsets: Any, total: Any, *, exact: bool) -> jax.Array:
+
+def as_offsets(op: str, name: str, offsets: object, total: Dim, *, exact: bool) -> jax.Array:
     """Offsets into ``total`` items, checked unless traced. ``exact`` ones must end at the last."""
     array = as_ids(op, name, offsets)
     check_offsets(op, array)
     if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
         return array
+    # Host offsets are read as given, so that an error shows them and not their int32 form.
     values = host_integers(op, name, array if is_on_device(offsets) else offsets)
     if values[0] != 0:
         raise ValueError(f"{op}: {name} must start at 0, got {values[0]}")
-    if (falls := np.flatnonzero(values[1:] < values[:-1])).size:
-        before, after = values[falls[0] : falls[0] + 2]
+    if (decreases := np.flatnonzero(values[1:] < values[:-1])).size:
+        before, after = values[decreases[0] : decreases[0] + 2]
         raise ValueError(f"{op}: {name} must not decrease, got {before} then {after}")
     if isinstance(total, int) and (values[-1] != total if exact else values[-1] > total):
         bound = "at" if exact else "at or before"
@@ -30,7 +38,7 @@ def as_offsets(op: str, name: str, offsets: Any, total: Any, *, exact: bool) -> 
     return array
 
 
-def as_lod(op: str, lod: Any, dims: tuple[Any, ...]) -> tuple[jax.Array, ...]:
+def as_lod(op: str, lod: object, dims: Shape) -> Lod:
     """int32 levels, outermost first. The last cuts axis 0; each other cuts the next's sequences."""
     if not isinstance(lod, Iterable) or any(np.isscalar(level) for level in lod):
         raise TypeError(f"{op}: lod must be a list of levels, such as [[0, 2, 5]], got {lod!r}")

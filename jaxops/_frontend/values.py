@@ -1,97 +1,116 @@
-"""Casting and aligning the value of an assignment, by NumPy's rules."""
+"""Casting a user's value to a dtype, by the rules of NumPy's assignment."""
 
 import math
-from collections.abc import Sequence
-from fractions import Fraction
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops._frontend.arguments import as_array, is_on_device
 
 
-def cast(op: str, value: Any, dtype: np.dtype) -> Any:
-    """``value`` as an array of ``dtype``. Python numbers are converted exactly, or refused."""
+def cast(op: str, value: object, dtype: np.dtype) -> jax.Array | np.ndarray:
+    """``value`` as an array of ``dtype``.
+
+    An array is cast as NumPy casts it. A Python number arrives exactly or is rounded once, and is
+    refused if it is out of the dtype's range.
+    """
     if isinstance(value, np.generic) and value.dtype != dtype:
         value = value.item()
-    if not is_on_device(value) and not hasattr(value, "__array__"):
-        return _from_numbers(op, value, dtype)
-    # NumPy casts its own arrays: JAX would first narrow 64-bit ones.
-    value = as_array(op, "the value", value) if is_on_device(value) else np.asarray(value)
-    if value.dtype == dtype:
-        return value
-    if value.dtype == object:
-        return _from_numbers(op, value.tolist(), dtype)
-    if not jnp.issubdtype(value.dtype, jnp.number) and value.dtype != bool:
-        raise TypeError(f"{op}: the value must hold numbers, got {value.dtype}")
-    if value.dtype.kind == "c" and dtype.kind not in "cb":
-        raise TypeError(f"{op}: cannot assign a {value.dtype} value to an array of {dtype}")
-    return value != 0 if dtype.kind == "b" else value.astype(dtype)
-
-
-def align(op: str, value: Any, target: Sequence[tuple[Any, int | None]], rank: int) -> Any:
-    """``value`` with one axis for each of the array's.
-
-    ``target`` lists the axes of the shape that it must broadcast to: the length of each, and the
-    axis of the array that it stands for, or None for a new one.
-    """
-    shape = tuple(length for length, _ in target)
-    surplus = max(0, value.ndim - len(shape))
-    padded = (1,) * (len(shape) - value.ndim) + value.shape[surplus:]
-    fits = all(n in (1, m) for n, m in zip(padded, shape))
-    if not fits or any(n != 1 for n in value.shape[:surplus]):
-        raise ValueError(
-            f"{op}: the value must broadcast to the selection's shape {shape}, got {value.shape}"
-        )
-    lengths = {axis: n for n, (_, axis) in zip(padded, target)}
-    aligned = tuple(lengths.get(axis, 1) for axis in range(rank))
-    return value if value.shape == aligned else value.reshape(aligned)
-
-
-def _from_numbers(op: str, value: Any, dtype: np.dtype) -> np.ndarray:
-    items = np.asarray(value, object)
-    numbers = [x.item() if isinstance(x, np.generic | np.ndarray) else x for x in items.flat]
-    for number in numbers:
-        if not isinstance(number, int | float | complex):
-            raise TypeError(
-                f"{op}: the value must be a number, an array or a rectangular list, "
-                f"but holds a {type(number).__name__}"
-            )
-        if isinstance(number, complex) and dtype.kind not in "cb":
-            raise TypeError(f"{op}: cannot assign the complex {number} to an array of {dtype}")
-    if dtype.kind == "b":
-        array = np.array([bool(x) for x in numbers], bool)
-    elif jnp.issubdtype(dtype, jnp.integer):
-        array = np.array([_to_integer(op, x, dtype) for x in numbers], dtype)
+    array: jax.Array | np.ndarray
+    if is_on_device(value):
+        array = as_array(op, "the value", value)
+    elif hasattr(value, "__array__"):
+        array = np.asarray(value)  # JAX would narrow a 64-bit array before the cast
     else:
-        parts = 2 if dtype.kind == "c" else 1
-        reals = [_to_float(op, part, dtype) for x in numbers for part in (x.real, x.imag)[:parts]]
-        array = np.array(reals, jnp.finfo(dtype).dtype).view(dtype)
+        return _from_numbers(op, value, dtype)
+    if array.dtype == dtype:
+        return array
+    if array.dtype == object:
+        return _from_numbers(op, array.tolist(), dtype)
+    if not jnp.issubdtype(array.dtype, jnp.number) and array.dtype != bool:
+        raise TypeError(f"{op}: the value must hold numbers, got {array.dtype}")
+    if array.dtype.kind == "c" and dtype.kind not in "cb":
+        raise TypeError(f"{op}: cannot assign a {array.dtype} value to an array of {dtype}")
+    return array != 0 if dtype.kind == "b" else array.astype(dtype)
+
+
+def _from_numbers(op: str, value: object, dtype: np.dtype) -> np.ndarray:
+    """A Python number, or nested lists of them, as an array of ``dtype``."""
+    # Left to choose a dtype, NumPy would round the large integers of a list that also has a float.
+    items = np.asarray(value, object)
+    numbers = items.ravel().tolist()
+    if not set(map(type, numbers)) <= {bool, int, float}:
+        numbers = [_as_python_number(op, item, dtype) for item in numbers]
+    if dtype.kind == "b":
+        array = np.array(numbers, bool)
+    elif jnp.issubdtype(dtype, jnp.integer):
+        array = _to_integers(op, numbers, dtype)
+    elif dtype.kind == "c":
+        parts = [part for number in numbers for part in (number.real, number.imag)]
+        array = _to_floats(op, parts, dtype).view(dtype)
+    else:
+        array = _to_floats(op, numbers, dtype)
     return array.reshape(items.shape)
 
 
-def _to_integer(op: str, number: Any, dtype: np.dtype) -> int:
+def _as_python_number(op: str, item: object, dtype: np.dtype) -> complex:
+    number = item.item() if isinstance(item, np.generic | np.ndarray) else item
+    if not isinstance(number, int | float | complex):
+        raise TypeError(
+            f"{op}: the value must be a number, an array or a rectangular list, "
+            f"but holds a {type(number).__name__}"
+        )
+    if isinstance(number, complex) and dtype.kind not in "cb":
+        raise TypeError(f"{op}: cannot assign the complex {number} to an array of {dtype}")
+    return number
+
+
+def _to_integers(op: str, numbers: list[float], dtype: np.dtype) -> np.ndarray:
+    """Floats are truncated toward zero, as in NumPy."""
     info = jnp.iinfo(dtype)
-    if not (-math.inf < number < math.inf and info.min <= int(number) <= info.max):
-        raise ValueError(f"{op}: {number} does not fit {dtype}, from {info.min} to {info.max}")
-    return int(number)
+    below, above = info.min - 1, info.max + 1
+    for number in numbers:
+        if not below < number < above:
+            raise ValueError(f"{op}: {number} does not fit {dtype}, from {info.min} to {info.max}")
+    return np.array(list(map(int, numbers)), dtype)
 
 
-def _to_float(op: str, number: Any, dtype: np.dtype) -> float:
-    """``number`` rounded once, to the precision of ``dtype``. Casts may round it twice."""
+def _to_floats(op: str, numbers: list[float], dtype: np.dtype) -> np.ndarray:
+    """The nearest floats of ``dtype``, or of its parts if it is complex.
+
+    A plain cast can round twice and so miss the nearest: a large integer passes through float64,
+    and a float64 passes through float32 on its way to bfloat16 or float8.
+    """
     info = jnp.finfo(dtype)
-    if number == 0 or not -math.inf < number < math.inf:
-        return float(number)
-    if isinstance(number, int):
-        rounded: Any = number
-        if (excess := number.bit_length() - 1 - info.nmant) > 0:
-            rounded = round(Fraction(number, 2**excess)) * 2**excess
-    elif abs(number) / 2 > float(info.max):
-        rounded = number
-    else:
-        unit = max(math.frexp(number)[1] - 1, info.minexp) - info.nmant
-        rounded = math.copysign(math.ldexp(round(math.ldexp(number, -unit)), unit), number)
-    if abs(rounded) > float(info.max):
-        raise ValueError(f"{op}: {number} does not fit {dtype}, whose largest value is {info.max}")
-    return float(rounded)
+
+    def does_not_fit(number: float) -> ValueError:
+        return ValueError(f"{op}: {number} does not fit {dtype}, whose largest value is {info.max}")
+
+    try:
+        doubles = np.array(numbers, np.float64)
+    except OverflowError:
+        raise does_not_fit(max((x for x in numbers if isinstance(x, int)), key=abs)) from None
+    for i in np.flatnonzero(np.abs(doubles) >= 2**53):
+        if isinstance(number := numbers[i], int):
+            doubles[i] = _shorten_integer(number, bits=info.nmant + 3)
+
+    # Round to a whole number of units in the last place, after which the cast is exact.
+    with np.errstate(all="ignore"):
+        last_place = np.maximum(np.frexp(doubles)[1] - 1, info.minexp) - info.nmant
+        rounded = np.ldexp(np.rint(np.ldexp(doubles, -last_place)), last_place)
+    too_large = np.isfinite(doubles) & (np.abs(rounded) > float(info.max))
+    if too_large.any():
+        raise does_not_fit(numbers[too_large.argmax()])
+    return rounded.astype(info.dtype)
+
+
+def _shorten_integer(number: int, *, bits: int) -> float:
+    """The leading ``bits`` of an integer, with the last of them set if any later bit was.
+
+    This is "rounding to odd". Rounding the result to two bits fewer gives what rounding the
+    integer itself would, because the set bit tells a near tie from a true one.
+    """
+    dropped = max(number.bit_length() - bits, 0)
+    kept, rest = divmod(number, 2**dropped)
+    return math.ldexp(kept | (rest != 0), dropped)

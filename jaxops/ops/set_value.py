@@ -1,46 +1,69 @@
-"""Slice assignment, in Paddle's two spellings and NumPy's."""
+"""Slice assignment, in Paddle's two spellings and NumPy's.
+
+Each spelling reads its own arguments into a `Selection`, and `jaxops._assignment` does the rest.
+"""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import overload
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from jaxops._base.compat import DynamicSlice
-from jaxops._base.slices import simplified
+from jaxops._assignment import assign, scatter
 from jaxops._frontend.arguments import as_array, as_ints
+from jaxops._frontend.input_types import ArrayInput, Index, StaticInts
 from jaxops._frontend.selection import (
     Selection,
-    from_attributes,
-    from_index,
-    is_basic,
+    is_basic_index,
+    parse_index,
+    parse_slice_attributes,
 )
-from jaxops._frontend.values import align, cast
-from jaxops.dense_tensor import DenseTensor, assign, unwrap
-from jaxops.primitives.set_value import set_value_p
-
-Ints = Sequence[int]
+from jaxops._frontend.values import cast
+from jaxops.dense_tensor import DenseTensor, elements_of, unchecked_tensor
 
 
+@overload
 def set_value(
-    x: Any,
-    values: Any,
+    x: DenseTensor,
+    values: ArrayInput | DenseTensor,
     *,
-    starts: Ints = (),
-    ends: Ints = (),
-    steps: Ints | None = None,
-    axes: Ints | None = None,
-    decrease_axes: Ints = (),
-    none_axes: Ints = (),
-    shape: Ints | None = None,
-) -> Any:
-    """``x`` with ``values`` assigned to a strided selection. With no slices, that is all of it.
+    starts: StaticInts = (),
+    ends: StaticInts = (),
+    steps: StaticInts | None = None,
+    axes: StaticInts | None = None,
+    decrease_axes: StaticInts = (),
+    none_axes: StaticInts = (),
+    shape: StaticInts | None = None,
+) -> DenseTensor: ...
+@overload
+def set_value(
+    x: ArrayInput,
+    values: ArrayInput | DenseTensor,
+    *,
+    starts: StaticInts = (),
+    ends: StaticInts = (),
+    steps: StaticInts | None = None,
+    axes: StaticInts | None = None,
+    decrease_axes: StaticInts = (),
+    none_axes: StaticInts = (),
+    shape: StaticInts | None = None,
+) -> jax.Array: ...
+def set_value(
+    x: ArrayInput | DenseTensor,
+    values: ArrayInput | DenseTensor,
+    *,
+    starts: StaticInts = (),
+    ends: StaticInts = (),
+    steps: StaticInts | None = None,
+    axes: StaticInts | None = None,
+    decrease_axes: StaticInts = (),
+    none_axes: StaticInts = (),
+    shape: StaticInts | None = None,
+) -> jax.Array | DenseTensor:
+    """Assign ``values`` to a strided selection of ``x``. With no slices, that is all of it.
 
-    The value broadcasts and is cast as in NumPy's assignment. Python numbers are converted
-    exactly, and one that does not fit the dtype raises. The result is linear in ``x`` and the
-    value together. A donated ``x`` is updated in place.
+    The value broadcasts and is cast as in NumPy's assignment. Python numbers arrive exactly, or
+    are rounded once to a floating dtype. The result is linear in ``x`` and the value together. A
+    donated ``x`` is updated in place.
 
     Args:
         x: An array, or a `DenseTensor`, which is written through its view and keeps its LoD.
@@ -53,35 +76,88 @@ def set_value(
         none_axes: For each entry ``k``, the value has an axis of length one before axis ``k``.
         shape: The shape of a flat ``values``.
 
+    Returns:
+        A new array or `DenseTensor`, with the shape and dtype of ``x``.
+
+    Raises:
+        IndexError: If the slice of an axis in ``decrease_axes`` is empty.
+        TypeError: If an attribute is not static integers, or the value is not numbers or is
+            complex where ``x`` is real.
+        ValueError: If the attributes differ in length, an axis repeats or is out of range, a step
+            is 0, or an axis in ``decrease_axes`` has several elements selected; if the value does
+            not fill ``shape``, does not broadcast, or has a Python number out of the dtype's
+            range; or if the elements written to a `DenseTensor` overlap.
+
     Example:
         >>> jaxops.set_value(jnp.zeros(8, int), [7, 9], starts=[6], ends=[1], steps=[-3])
         Array([0, 0, 0, 9, 0, 0, 7, 0], dtype=int32)
     """
     op = "set_value"
-    x = _destination(op, x)
+    x = _as_destination(op, x)
     attributes = (starts, ends, steps, axes, decrease_axes, none_axes)
-    selection = from_attributes(op, x.shape, *attributes)
-    value = cast(op, unwrap(values), x.dtype)
+    selection = parse_slice_attributes(op, x.shape, *attributes)
     if shape is not None:
-        shape = as_ints(op, "shape", shape)
-        if min(shape, default=0) < 0 or math.prod(shape) != value.size:
-            raise ValueError(f"{op}: values must fill shape {shape}, got {value.size} of them")
-        value = value.reshape(shape)
-    return _assign(op, x, selection, value)
+        flat, shape = cast(op, elements_of(values), x.dtype), as_ints(op, "shape", shape)
+        if min(shape, default=0) < 0 or math.prod(shape) != flat.size:
+            raise ValueError(f"{op}: values must fill shape {shape}, got {flat.size} of them")
+        values = flat.reshape(shape)
+    return _assign_to(op, x, selection, values)
 
 
+@overload
 def set_value_with_tensor(
-    x: Any,
-    value: Any,
+    x: DenseTensor,
+    value: ArrayInput | DenseTensor,
     *,
-    starts: Ints = (),
-    ends: Ints = (),
-    steps: Ints | None = None,
-    axes: Ints | None = None,
-    decrease_axes: Ints = (),
-    none_axes: Ints = (),
-) -> Any:
+    starts: StaticInts = (),
+    ends: StaticInts = (),
+    steps: StaticInts | None = None,
+    axes: StaticInts | None = None,
+    decrease_axes: StaticInts = (),
+    none_axes: StaticInts = (),
+) -> DenseTensor: ...
+@overload
+def set_value_with_tensor(
+    x: ArrayInput,
+    value: ArrayInput | DenseTensor,
+    *,
+    starts: StaticInts = (),
+    ends: StaticInts = (),
+    steps: StaticInts | None = None,
+    axes: StaticInts | None = None,
+    decrease_axes: StaticInts = (),
+    none_axes: StaticInts = (),
+) -> jax.Array: ...
+def set_value_with_tensor(
+    x: ArrayInput | DenseTensor,
+    value: ArrayInput | DenseTensor,
+    *,
+    starts: StaticInts = (),
+    ends: StaticInts = (),
+    steps: StaticInts | None = None,
+    axes: StaticInts | None = None,
+    decrease_axes: StaticInts = (),
+    none_axes: StaticInts = (),
+) -> jax.Array | DenseTensor:
     """`set_value` under the name that Paddle gives it for an array value.
+
+    Args:
+        x: An array or a `DenseTensor`.
+        value: An array or a `DenseTensor` that broadcasts to the selection.
+        starts: Entry ``i`` selects ``slice(starts[i], ends[i], steps[i])`` on axis ``axes[i]``.
+        ends: As for `set_value`.
+        steps: Ones by default.
+        axes: The leading axes by default.
+        decrease_axes: As for `set_value`.
+        none_axes: As for `set_value`.
+
+    Returns:
+        A new array or `DenseTensor`, with the shape and dtype of ``x``.
+
+    Raises:
+        IndexError: As for `set_value`.
+        TypeError: As for `set_value`.
+        ValueError: As for `set_value`.
 
     Example:
         >>> x = jnp.zeros((2, 3), int)
@@ -90,13 +166,18 @@ def set_value_with_tensor(
                [0, 5, 5]], dtype=int32)
     """
     op = "set_value_with_tensor"
-    x = _destination(op, x)
+    x = _as_destination(op, x)
     attributes = (starts, ends, steps, axes, decrease_axes, none_axes)
-    selection = from_attributes(op, x.shape, *attributes)
-    return _assign(op, x, selection, cast(op, unwrap(value), x.dtype))
+    return _assign_to(op, x, parse_slice_attributes(op, x.shape, *attributes), value)
 
 
-def setitem(x: Any, index: Any, value: Any) -> Any:
+@overload
+def setitem(x: DenseTensor, index: Index, value: ArrayInput | DenseTensor) -> DenseTensor: ...
+@overload
+def setitem(x: ArrayInput, index: Index, value: ArrayInput | DenseTensor) -> jax.Array: ...
+def setitem(
+    x: ArrayInput | DenseTensor, index: Index, value: ArrayInput | DenseTensor
+) -> jax.Array | DenseTensor:
     """`set_value` in NumPy's spelling: what ``x`` would be after ``x[index] = value``.
 
     Args:
@@ -105,7 +186,17 @@ def setitem(x: Any, index: Any, value: Any) -> Any:
             a traced start. A traced integer wraps once if it is negative; the start of a
             ``jax.ds`` does not. Traced positions outside ``x`` are dropped, and the window is
             never shifted. Array and mask indices go to ``x.at[index].set``.
-        value: A scalar, a nested list or an array.
+        value: A scalar, a nested list or an array, broadcast and cast as in `set_value`.
+
+    Returns:
+        A new array or `DenseTensor`, with the shape and dtype of ``x``.
+
+    Raises:
+        IndexError: If a static index is out of range, or the index has too many entries.
+        TypeError: If a slice has a traced bound, an index is not an integer, or the value is not
+            numbers or is complex where ``x`` is real.
+        ValueError: If a step is 0, the value does not broadcast or has a Python number out of the
+            dtype's range, or the elements written to a `DenseTensor` overlap.
 
     Example:
         >>> jaxops.setitem(jnp.zeros(5, int), np.s_[::-2], [1, 2, 3])
@@ -115,40 +206,21 @@ def setitem(x: Any, index: Any, value: Any) -> Any:
         Array([0, 0, 0, 1, 2], dtype=int32)
     """
     op = "setitem"
-    x = _destination(op, x)
-    value = cast(op, unwrap(value), x.dtype)
-    if is_basic(index):
-        return _assign(op, x, from_index(op, index, x.shape), value)
-    result = _scatter(
-        jnp.asarray(unwrap(x)), index if isinstance(index, tuple) else (index,), value
-    )
+    x = _as_destination(op, x)
+    if is_basic_index(index):
+        return _assign_to(op, x, parse_index(op, index, x.shape), value)
+    result = scatter(op, elements_of(x), index, elements_of(value))
     return x.set(..., result) if isinstance(x, DenseTensor) else result
 
 
-def _scatter(x: jax.Array, index: tuple[Any, ...], value: Any) -> jax.Array:
-    """``x.at[index].set``, after NumPy has checked what the host holds, which JAX would narrow."""
-    index = tuple(
-        np.asarray(i, None if len(i) else int) if isinstance(i, Sequence) else i for i in index
-    )
-    if isinstance(x.size, int) and not any(isinstance(i, DynamicSlice) for i in index):
-        is_id = [isinstance(i, jax.Array) and i.dtype != bool for i in index]
-        known = tuple(np.zeros((1,) * i.ndim, int) if hide else i for i, hide in zip(index, is_id))
-        try:
-            rank = np.empty(x.shape, np.dtype([]))[known].ndim
-        except IndexError as error:
-            raise IndexError(f"setitem: {error}") from None
-        while value.ndim > rank and value.shape[0] == 1:
-            value = value[0]
-    sharding = jax.typeof(x).sharding
-    return x.at[index].set(value, out_sharding=sharding if sharding.mesh.explicit_axes else None)
-
-
-def _destination(op: str, x: Any) -> Any:
+def _as_destination(op: str, x: ArrayInput | DenseTensor) -> jax.Array | DenseTensor:
     return x if isinstance(x, DenseTensor) else as_array(op, "x", x)
 
 
-def _assign(op: str, x: Any, selection: Selection, value: Any) -> Any:
-    if isinstance(x, DenseTensor):
-        return assign(op, x, selection, value)
-    value = align(op, value, selection.target, x.ndim)
-    return set_value_p(x, value, selection.starts, window=simplified(selection.window))
+def _assign_to(
+    op: str, x: jax.Array | DenseTensor, selection: Selection, value: ArrayInput | DenseTensor
+) -> jax.Array | DenseTensor:
+    if not isinstance(x, DenseTensor):
+        return assign(op, x, selection, elements_of(value))
+    holder = assign(op, x.holder, selection, elements_of(value), meta=x.meta)
+    return unchecked_tensor(holder, x.meta, x.lod)

@@ -1,25 +1,45 @@
 """Sharing a buffer without sharing the gradient."""
 
-from typing import Any
+from typing import overload
 
-from jaxops import dense_tensor, selected_rows
+import jax
+
 from jaxops._frontend.arguments import as_array
+from jaxops._frontend.input_types import ArrayInput
+from jaxops.dense_tensor import DenseTensor, unchecked_tensor
 from jaxops.primitives.share_data import share_data_p
+from jaxops.selected_rows import SelectedRows, assemble, checked
 
 
-def share_data(x: Any) -> Any:
-    """``x`` with no gradient, and no copy: eagerly, the very same buffer.
+@overload
+def share_data(x: DenseTensor) -> DenseTensor: ...
+@overload
+def share_data(x: SelectedRows) -> SelectedRows: ...
+@overload
+def share_data(x: ArrayInput) -> jax.Array: ...
+def share_data(
+    x: ArrayInput | DenseTensor | SelectedRows,
+) -> jax.Array | DenseTensor | SelectedRows:
+    """Stop the gradient of ``x`` without a copy: eagerly, the result has the very same buffer.
 
-    A `SelectedRows` keeps its rows and height. A `DenseTensor` keeps its view and, as in Paddle,
-    loses its LoD; unlike in Paddle, a non-contiguous one is shared too.
+    Args:
+        x: An array, a `SelectedRows` or a `DenseTensor`. Unlike in Paddle, a tensor that is not
+            contiguous is shared too.
+
+    Returns:
+        The same kind of value. A `SelectedRows` keeps its rows and height. A `DenseTensor` keeps
+        its view and, as in Paddle, loses its LoD.
+
+    Raises:
+        TypeError: If ``x`` is none of those.
 
     Example:
         >>> jax.grad(lambda x: x * jaxops.share_data(x))(3.0)
         Array(3., dtype=float32, weak_type=True)
     """
-    if isinstance(x, dense_tensor.DenseTensor):
-        return dense_tensor.assemble(share_data(x.holder), x.meta, ())
-    if isinstance(x, selected_rows.SelectedRows):
-        x = selected_rows.checked("share_data", x)
-        return selected_rows.assemble(x.rows, x.height, share_data(x.value))
+    if isinstance(x, DenseTensor):
+        return unchecked_tensor(share_data(x.holder), x.meta, lod=())
+    if isinstance(x, SelectedRows):
+        x = checked("share_data", x)
+        return assemble(x.rows, x.height, share_data(x.value))
     return share_data_p.bind(as_array("share_data", "x", x))[0]

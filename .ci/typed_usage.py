@@ -1,0 +1,91 @@
+"""What a user's type checker must know about jaxops. It is checked, never run:
+
+    mypy --warn-unused-ignores --follow-imports=silent .ci/typed_usage.py
+
+If a result decays to ``Any``, its ``assert_type`` fails. If an argument does, the error that its
+``type: ignore`` expects goes missing, and the unused comment fails.
+"""
+
+from typing import assert_type
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxops
+from jaxops import DenseTensor, DenseTensorMeta, LogQuantized, SelectedRows
+
+
+def lookups(array: jax.Array, host: np.ndarray, tensor: DenseTensor, codes: LogQuantized) -> None:
+    assert_type(jaxops.embedding(array, array), jax.Array)
+    assert_type(jaxops.embedding(host, host, padding_idx=np.int64(0)), jax.Array)
+    assert_type(jaxops.embedding([[0, 1], [2, 3]], [[0.5], [1]], padding_idx=None), jax.Array)
+    assert_type(jaxops.embedding(3, tensor), jax.Array)
+    assert_type(jaxops.embedding(tensor, codes), DenseTensor)
+    assert_type(jaxops.embedding_bag(tensor, array, mode="max"), jax.Array)
+    assert_type(jaxops.embedding_bag(range(3), codes, [0, 3], per_sample_weights=host), jax.Array)
+    table_type = jax.ShapeDtypeStruct((4, 2), jnp.float32)
+    assert_type(jaxops.embedding_grad_sparse(host, table_type, array), SelectedRows)
+
+    jaxops.embedding(1.5, array)  # type: ignore[call-overload]
+    jaxops.embedding(array, {"table": array})  # type: ignore[call-overload]
+    jaxops.embedding(array, array, padding_idx=1.0)  # type: ignore[call-overload]
+    jaxops.embedding_bag([0.5], array)  # type: ignore[list-item]
+    jaxops.embedding_bag(array, array, tensor)  # type: ignore[arg-type]
+    jaxops.embedding_grad_sparse(array, array, None)  # type: ignore[arg-type]
+
+
+def row_sparse(array: jax.Array, tensor: DenseTensor, rows: SelectedRows) -> None:
+    assert_type(jaxops.merge_selected_rows(rows), SelectedRows)
+    assert_type(jaxops.get_tensor_from_selected_rows(rows), jax.Array)
+    assert_type(jaxops.share_data(array), jax.Array)
+    assert_type(jaxops.share_data(1.0), jax.Array)
+    assert_type(jaxops.share_data(rows), SelectedRows)
+    assert_type(jaxops.share_data(tensor), DenseTensor)
+
+    jaxops.merge_selected_rows(array)  # type: ignore[arg-type]
+    jaxops.share_data(None)  # type: ignore[call-overload]
+    jaxops.embedding(array, rows)  # type: ignore[call-overload]
+
+
+def assignments(array: jax.Array, host: np.ndarray, tensor: DenseTensor) -> None:
+    assert_type(jaxops.setitem(array, (slice(None, None, -2), None, 3, ...), 1), jax.Array)
+    assert_type(jaxops.setitem(array, np.s_[1:, ::2], [[1], [2]]), jax.Array)
+    assert_type(jaxops.setitem(host, jax.ds(array, 3), tensor), jax.Array)
+    assert_type(jaxops.setitem(tensor, ([0, 2], array > 0), host), DenseTensor)
+    assert_type(jaxops.set_value(array, [1.0], starts=[np.int32(0)], ends=host), jax.Array)
+    assert_type(jaxops.set_value(tensor, [1, 2], shape=(2, 1)), DenseTensor)
+    assert_type(jaxops.set_value_with_tensor(array, tensor, axes=range(2)), jax.Array)
+    assert_type(jaxops.set_value_with_tensor(tensor, array), DenseTensor)
+
+    jaxops.setitem(array, {0}, 1)  # type: ignore[call-overload]
+    jaxops.setitem(array, 0, None)  # type: ignore[call-overload]
+    jaxops.set_value(array, 1, starts=0)  # type: ignore[call-overload]
+    jaxops.set_value_with_tensor(None, array)  # type: ignore[call-overload]
+
+
+def quantization(array: jax.Array, tensor: DenseTensor) -> None:
+    table = assert_type(jaxops.quantize_log(tensor, method="log2"), LogQuantized)
+    assert_type(jaxops.dequantize_log(*table), jax.Array)
+    assert_type(jaxops.dequantize_log(tensor, [0.5, 2.0]), DenseTensor)
+
+    jaxops.quantize_log(None)  # type: ignore[arg-type]
+    jaxops.dequantize_log(0.5, array)  # type: ignore[call-overload]
+
+
+def dense_tensors(array: jax.Array, host: np.ndarray) -> None:
+    meta = DenseTensorMeta([2, np.int64(3)], jnp.float32, strides=(1, 2))
+    tensor = DenseTensor(host, meta, lod=[[0, 1], array])
+    assert_type(DenseTensor.from_array([[1.0, 2.0]]), DenseTensor)
+    assert_type(tensor[::-1, None, 0].transpose().set(array, 1.0), DenseTensor)
+    assert_type(tensor.as_strided((2,), (1,)).data("float32"), jax.Array)
+    assert_type(tensor.lod, tuple[jax.Array, ...])
+    assert_type(tensor.shape, tuple[int, ...])
+    assert_type(tensor.storage_properties.nbytes, int)
+    assert_type(jaxops.sequence_pool(tensor, "SUM", pad_value=-1), DenseTensor)
+
+    tensor[[0, 1]]  # type: ignore[index]
+    tensor.resize(6)  # type: ignore[arg-type]
+    DenseTensor.from_array(None)  # type: ignore[arg-type]
+    DenseTensorMeta((2,), None)  # type: ignore[arg-type]
+    jaxops.sequence_pool(array, "SUM")  # type: ignore[arg-type]

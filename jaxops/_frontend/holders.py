@@ -1,0 +1,48 @@
+"""Questions about a holder: the flat array in which a `DenseTensor` keeps its elements."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class StorageProperties(NamedTuple):
+    """Where a holder lives. Under a trace only its type is known, so ``devices`` is None."""
+
+    sharding: jax.sharding.Sharding
+    devices: frozenset[jax.Device] | None  # type: ignore[name-defined]
+    memory_kind: str | None
+    nbytes: int
+
+
+def storage_of(holder: jax.Array) -> StorageProperties:
+    holder = jnp.asarray(holder)  # `jax.device_get` leaves a NumPy array here
+    if isinstance(holder, jax.core.Tracer):
+        return StorageProperties(jax.typeof(holder).sharding, None, None, holder.nbytes)
+    sharding = holder.sharding
+    return StorageProperties(
+        sharding, frozenset(holder.devices()), sharding.memory_kind, holder.nbytes
+    )
+
+
+def is_same_storage(first: jax.Array, second: jax.Array) -> bool:
+    """Whether two holders are one object, or two objects over the same device buffers."""
+    if first is second:
+        return True
+    addresses = _buffer_addresses(first)
+    return bool(addresses) and addresses == _buffer_addresses(second)
+
+
+def check_unbatched(op: str, holder: jax.Array) -> None:
+    """Refuse a tensor that ``vmap`` returned, whose holder has batch axes that its meta lacks."""
+    if holder.ndim != 1:
+        raise ValueError(
+            f"{op}: the tensor has batch axes {holder.shape[:-1]} from vmap. Call it inside vmap."
+        )
+
+
+def _buffer_addresses(holder: jax.Array) -> list[int]:
+    """Empty if the holder has no device memory of its own: it is traced, on the host or empty."""
+    if isinstance(holder, jax.core.Tracer) or not isinstance(holder, jax.Array) or not holder.size:
+        return []
+    return [shard.data.unsafe_buffer_pointer() for shard in holder.addressable_shards]
