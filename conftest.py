@@ -5,6 +5,7 @@ import os
 # Four CPU devices for the sharding tests. A GPU, where there is one, stays the default device.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # The tests run thousands of tiny programs once each, so LLVM's optimizer would only cost time.
+# To test at users' settings, run with an empty XLA_FLAGS, as CI does for the bit-exact cases.
 if not os.path.exists("/dev/nvidiactl"):
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Test processes share a GPU.

@@ -3,6 +3,7 @@
 A new operator needs only rows in the table of `cases.py`.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -122,7 +123,8 @@ def check_jit(case):
     result, inferred = jax.jit(case.fun)(*args), jax.eval_shape(case.fun, *args)
     close(result, case.expect(*args))
     assert (inferred.shape, inferred.dtype) == (result.shape, result.dtype)
-    assert f"jaxops_{case.primitive}" in str(jax.make_jaxpr(case.fun)(*args))
+    assert result.dtype == args[case.floats()[0]].dtype
+    assert re.search(rf"\bjaxops_{case.primitive}\b", str(jax.make_jaxpr(case.fun)(*args)))
 
 
 def check_vmap(case):
@@ -191,11 +193,17 @@ def check_gradient_of_vmap(case):
 
 
 def check_linear_transpose(case):
+    """Of the operator itself where it is linear, and otherwise of its linearization."""
+    positions = case.linear or case.floats()
+    args, directions, ct = _probe(case, positions)
     if case.linear:
-        args, directions, ct = _probe(case, case.linear)
-        transposed = jax.linear_transpose(case.of(case.linear, args), *directions)
-        image = case.expect(*replaced(args, case.linear, directions))
-        close(_dot(jax.jit(transposed)(ct), directions), _dot([ct], [image]), 1e-3)
+        linear = case.of(positions, args)
+        image = case.expect(*replaced(args, positions, directions))
+    else:
+        _, linear = jax.linearize(jax.jit(case.of(positions, args)), *(args[i] for i in positions))
+        image = slope(case, args, positions, directions)
+    transposed = jax.linear_transpose(linear, *directions)
+    close(_dot(jax.jit(transposed)(ct), directions), _dot([ct], [image]), 1e-3)
 
 
 def check_scan(case):

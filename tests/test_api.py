@@ -14,6 +14,7 @@ from docs import make_api
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES_WITH_CODE = [page for page in PAGES if "```" in page.read_text("utf-8")]
 
 
 def test_names_and_signatures_are_pinned():
@@ -63,7 +64,7 @@ assert not {"jaxops.kernels_gpu", "jaxops.lowering", "numba"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT, env=env)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
 def test_every_code_block_runs(page):
     """.ci/run runs the README's shell blocks, and the API page's blocks are the doctests."""
     names = {}

@@ -55,6 +55,8 @@ def test_random_views_read_and_write_as_numpy_does_without_a_gather():
         expected.append((before, base.ravel()))
     with jaxops.backend("xla"):
         assert "gather" not in jax.jit(lambda ts: [t.data() for t in ts]).lower(views).as_text()
+        overlapping = tensor(9).as_strided((3, 4), (2, 1))
+        assert "gather" in jax.jit(DenseTensor.data).lower(overlapping).as_text()
         run = jax.jit(lambda ts: [(t.data(), t.set(..., -1 - t.data()).holder) for t in ts])
         jax.tree.map(same_bits, run(views), expected)
 
@@ -148,13 +150,13 @@ def test_operators_keep_the_lod():
 
 def test_dlpack():
     t = tensor(2, 3).transpose()
-    close(jnp.from_dlpack(t), np.asarray(t))
+    close(jnp.from_dlpack(t), [[0, 3], [1, 4], [2, 5]])
 
 
 def test_dlpack_with_pytorch():
     torch = pytest.importorskip("torch")
     t = tensor(2, 3).transpose()
-    assert torch.from_dlpack(t).tolist() == np.asarray(t).tolist()
+    assert torch.from_dlpack(t).tolist() == [[0, 3], [1, 4], [2, 5]]
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,9 @@ def test_displays_are_short_and_informative():
 
 def test_tracers_and_shapes_are_shown_by_their_types():
     def show(*xs):
-        assert all("[" in repr(x) and "float32[" in x._repr_html_() for x in xs)
+        for x, leaf in zip(xs, ["int32[200000]", "int32[100001]", "float32[128]"], strict=True):
+            assert leaf in repr(x)
+            assert leaf in x._repr_html_()
         return xs
 
     show(*jax.eval_shape(show, *values()))

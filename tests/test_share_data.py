@@ -15,6 +15,7 @@ def test_under_jit_nothing_is_copied():
     compiled = jax.jit(share_data, donate_argnums=0).lower(jnp.ones(64)).compile()
     assert compiled.memory_analysis().alias_size_in_bytes == 256
     assert "copy(" not in compiled.as_text()
+    assert "copy(" in jax.jit(share_data).lower(jnp.ones(64)).compile().as_text()  # not donated
 
 
 def test_selected_rows_keep_rows_and_height_and_lose_the_gradient():
