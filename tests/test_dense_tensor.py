@@ -148,6 +148,30 @@ def test_operators_keep_the_lod():
         assert [level.tolist() for level in result.lod] == lod
 
 
+def test_a_view_keeps_the_lod_only_if_axis_0_is_as_it_was():
+    t = tensor(3, 3, lod=[[0, 1, 3]])
+    kept = [t[:], t[0:3, ::-1], t[..., None], t[:, 1], t.transpose([0, 1]), t[:, ::2].contiguous()]
+    lost = [t[1:], t[::-1], t[None], t[0], t.transpose(), t.as_strided((3, 3), (3, 1))]
+    assert [len(view.lod) for view in kept] == [1] * 6
+    assert [len(view.lod) for view in lost] == [0] * 6
+
+
+def test_the_layout_survives_views_and_operators():
+    t = DenseTensor(np.int8([1, 0, 1]), DenseTensorMeta((3,), "int8", layout="NHWC"), [[0, 3]])
+    results = [t[::2].contiguous(), t.resize((9,)), t.set(0, 1), jaxops.embedding(t, [2.0, 3.0])]
+    results += [jaxops.dequantize_log(t, [2.0, 3.0]), jaxops.sequence_pool(t, "SUM")]
+    assert {result.meta.layout for result in results} == {"NHWC"}
+
+
+def test_sharing_is_of_buffers_and_not_of_array_objects():
+    t = tensor(4)
+    alias = jax.make_array_from_single_device_arrays((4,), t.holder.sharding, [t.holder])
+    assert alias is not t.holder
+    assert t.is_shared_with(DenseTensor(alias, t.meta))
+    assert not t.is_shared_with(tensor(4))
+    assert not tensor(0).is_shared_with(tensor(0))
+
+
 def test_dlpack():
     t = tensor(2, 3).transpose()
     close(jnp.from_dlpack(t), [[0, 3], [1, 4], [2, 5]])
@@ -173,6 +197,7 @@ def test_dlpack_with_pytorch():
         (lambda t: t.as_strided((2,), (-1,)), ValueError, "leaves its holder"),
         (lambda t: t.transpose().resize((4,)), ValueError, "must be contiguous"),
         (lambda t: jax.vmap(t.from_array)(t.data()).resize((9,)), ValueError, "inside vmap"),
+        (lambda t: jax.vmap(t.from_array)(t.data()).set(0, 1), ValueError, "set: .* inside vmap"),
         (lambda t: t.transpose([0, 0]), ValueError, "repeat"),
         (lambda t: t.data("int32"), TypeError, "holds float32, not int32"),
         (lambda t: t[[0]], TypeError, "array or mask"),

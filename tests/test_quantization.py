@@ -75,11 +75,26 @@ def test_fitted_is_near_the_optimum_for_a_normal(scale):
     assert error < 1.03 * (np.sqrt(3) * np.pi / 2) ** 0.5 / 256
 
 
+def test_each_fitted_magnitude_is_the_mean_of_those_it_stands_for():
+    x = normal(np.random.default_rng(0), 50_000) ** 3
+    codes, dictionary = map(np.asarray, quantize_log(x))
+    means = [np.abs(x[codes & 127 == entry]).mean(dtype=float) for entry in range(128)]
+    np.testing.assert_allclose(dictionary, means, 1e-6)
+
+
+@methods
+def test_an_array_of_more_than_one_chunk(method):
+    x = np.append(np.full(2**20, -0.5, np.float32), np.float32([4, 0]))
+    same_bits(round_trip(x, method), x)
+
+
 @methods
 def test_zeros_stay_zero(method):
     x = normal(np.random.default_rng(0), 50_000) ** 3
     x[::7] = 0
-    assert not round_trip(x, method)[::7].any()
+    decoded = round_trip(x, method)
+    assert not decoded[::7].any()
+    assert decoded[np.abs(x) > 0.1].all()
 
 
 @methods

@@ -80,7 +80,7 @@ def _to_floats(op: str, numbers: list[float], dtype: np.dtype) -> np.ndarray:
     """The nearest floats of ``dtype``, or of its parts if it is complex.
 
     A plain cast can round twice and so miss the nearest: a large integer passes through float64,
-    and a float64 passes through float32 on its way to bfloat16 or float8.
+    and ml_dtypes 0.5 takes a float64 through float32 on its way to bfloat16 or float8.
     """
     info = jnp.finfo(dtype)
 
