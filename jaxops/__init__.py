@@ -1,6 +1,6 @@
 """PaddlePaddle's tensor operators as JAX primitives, with row-sparse embedding gradients."""
 
-from jaxops import optim
+from jaxops import optim, tree
 from jaxops._tensor_meta import DenseTensorMeta
 from jaxops.autodiff.grad import explain_grad, grad, value_and_grad
 from jaxops.collectives import pmean, psum
@@ -39,5 +39,6 @@ __all__ = [
     "set_value_with_tensor",
     "setitem",
     "share_data",
+    "tree",
     "value_and_grad",
 ]

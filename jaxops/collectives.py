@@ -1,21 +1,31 @@
 """Sums and means across devices, for trees whose leaves may be `SelectedRows`."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 from jax import lax
 
 from jaxops._base import sharding
+from jaxops._base.pytrees import SameTree
 from jaxops.selected_rows import SelectedRows, assemble, checked, is_sparse
 
 
-def psum(tree: Any, axis_name: Hashable) -> Any:
+def psum(tree: SameTree, axis_name: Hashable) -> SameTree:
     """``lax.psum``, in which a `SelectedRows` gathers every device's slots.
 
     The traffic follows the batch, and not the height. Like ``jax.grad``, `grad` inside
     ``shard_map`` has already summed over the axes on which a table is replicated, unless
     ``check_vma`` is off or the table was ``pcast`` to varying.
+
+    Args:
+        tree: A tree of arrays and `SelectedRows`.
+        axis_name: The ``shard_map`` or ``vmap`` axis to sum over, or a tuple of them.
+
+    Returns:
+        The sums, in a tree of the same structure. A `SelectedRows` has the slots of all devices.
+
+    Raises:
+        NameError: If no enclosing transformation has such an axis.
 
     Example:
         >>> total = lambda rows: jaxops.psum(jaxops.SelectedRows(rows, 4, jnp.ones(2)), "i")
@@ -23,19 +33,30 @@ def psum(tree: Any, axis_name: Hashable) -> Any:
         Array([1., 0., 2., 1.], dtype=float32)
     """
 
-    def total(x: Any) -> Any:
+    def total(x: jax.Array | SelectedRows) -> jax.Array | SelectedRows:
         return _sum_slots(checked("psum", x), axis_name) if is_sparse(x) else lax.psum(x, axis_name)
 
     return jax.tree.map(total, tree, is_leaf=is_sparse)
 
 
-def pmean(tree: Any, axis_name: Hashable) -> Any:
-    """`psum`, divided by the number of devices."""
+def pmean(tree: SameTree, axis_name: Hashable) -> SameTree:
+    """`psum`, divided by the number of devices.
+
+    Args:
+        tree: A tree of arrays and `SelectedRows`.
+        axis_name: The ``shard_map`` or ``vmap`` axis to average over, or a tuple of them.
+
+    Returns:
+        The means, in a tree of the same structure.
+
+    Raises:
+        NameError: If no enclosing transformation has such an axis.
+    """
     count = lax.axis_size(axis_name)
     return jax.tree.map(lambda x: x / count, psum(tree, axis_name), is_leaf=is_sparse)
 
 
-def _sum_slots(x: SelectedRows, axis_name: Any) -> SelectedRows:
+def _sum_slots(x: SelectedRows, axis_name: Hashable) -> SelectedRows:
     for axis in axis_name if isinstance(axis_name, tuple | list) else (axis_name,):
         is_tracked = axis in sharding.varying(lax.axis_index(axis))
         if is_tracked and axis not in sharding.varying(x):

@@ -1,21 +1,22 @@
 """The row-sparse container."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeGuard, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base import sharding
 from jaxops._base.checks import check_height
-from jaxops._base.dtypes import saturate
+from jaxops._base.dtypes import accumulator, is_narrow_float, saturate
 from jaxops._base.rows import is_live, masked
 from jaxops._base.summation import Terms
-from jaxops._frontend import display, optax_guard
+from jaxops._frontend import display, map_guard
 from jaxops._frontend.arguments import as_array, as_ids, as_int
+from jaxops._frontend.input_types import ArrayInput, IntegerInput
 from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.embedding import read_rows
 from jaxops.primitives.find_runs import plan_sums
@@ -36,12 +37,18 @@ class SelectedRows:
     ``rows`` and ``value``. After ``vmap`` both have leading batch axes.
 
     It supports ``a + b``, ``a - b``, ``-a``, ``a * scalar`` and ``a / scalar``, which stay sparse,
-    and ``dense + a``, a scatter-add that keeps the dtype of a floating ``dense``.
+    and ``dense + a``, a scatter-add that keeps the dtype of a floating ``dense``. To compute
+    anything else, use `tree.map`: ``jax.tree.map`` may move, stack and select the two leaves, but
+    raises if it computes on them.
 
     Args:
         rows: Integers of shape ``(slots,)``, kept as int32.
         height: The number of rows, below ``2**31``.
         value: An array of shape ``(slots, ...)``.
+
+    Raises:
+        TypeError: If ``rows`` or ``height`` are not integers.
+        ValueError: If the shapes disagree, or ``height`` is out of range.
 
     Example:
         >>> a = jaxops.SelectedRows([2, 0, 2], 4, [1.0, 2.0, 3.0])
@@ -55,7 +62,7 @@ class SelectedRows:
     # Makes NumPy leave `ndarray + a` to us.
     __array_ufunc__ = None
 
-    def __init__(self, rows: Any, height: int, value: Any) -> None:
+    def __init__(self, rows: IntegerInput, height: int, value: ArrayInput) -> None:
         height = as_int("SelectedRows", "height", height)
         check_height("SelectedRows", height)
         rows = saturate(jnp.asarray(as_ids("SelectedRows", "rows", rows)))
@@ -68,8 +75,8 @@ class SelectedRows:
         self._rows: jax.Array = rows
         self._height = height
         self._value: jax.Array = value
-        # Two hints, which flattening forgets. One saves a sort. The other is a cheaper way to the
-        # live slots' values: under `jit`, if all that follows is a merge, `value` is never made.
+        # Two hints, which flattening forgets. `_merged` saves a sort. `_terms` is a cheaper way to
+        # the live values: under `jit`, if all that follows is a merge, `value` is never made.
         self._merged = False
         self._terms: Terms | None = None
 
@@ -95,13 +102,30 @@ class SelectedRows:
         return (*self.rows.shape[:-1], self.height, *self.value.shape[rank:])
 
     @property
+    def ndim(self) -> int:
+        """The number of axes of the array that this stands for."""
+        return self.value.ndim
+
+    @property
     def dtype(self) -> np.dtype:
         """The dtype of the values."""
         return self.value.dtype
 
     @classmethod
-    def from_dense(cls, x: ArrayLike, rows: Any) -> "SelectedRows":
-        """The given rows of ``x``, merged. A row that is listed twice is taken once."""
+    def from_dense(cls, x: ArrayLike, rows: IntegerInput) -> "SelectedRows":
+        """Take some rows of an array.
+
+        Args:
+            x: An array of at least one axis.
+            rows: A vector of integers. A row that is listed twice is taken once.
+
+        Returns:
+            Those rows, merged.
+
+        Raises:
+            ValueError: If ``x`` is a scalar, or ``rows`` is not a vector.
+            IndexError: If a row in a list or a NumPy array is past the end.
+        """
         x = as_array("from_dense", "x", x)
         if x.ndim == 0:
             raise ValueError("from_dense: x must have a row axis, got a scalar")
@@ -113,7 +137,18 @@ class SelectedRows:
 
     @classmethod
     def from_bcoo(cls, m: "BCOO") -> "SelectedRows":
-        """The rows of a ``jax.experimental.sparse.BCOO``, one slot for each stored element."""
+        """Convert from JAX's sparse format.
+
+        Args:
+            m: A ``jax.experimental.sparse.BCOO``.
+
+        Returns:
+            The same array, with one slot for each stored element.
+
+        Raises:
+            TypeError: If ``m`` is not a ``BCOO``.
+            ValueError: If it has no sparse axis.
+        """
         from jax.experimental.sparse import BCOO
 
         if not isinstance(m, BCOO):
@@ -127,7 +162,11 @@ class SelectedRows:
         return cls(jnp.where(rows < 0, rows + height, rows), height, value)  # BCOO wraps
 
     def to_dense(self) -> jax.Array:
-        """The array that this stands for."""
+        """Sum the slots into zeros, at the cost of the whole height.
+
+        Returns:
+            The array that this stands for.
+        """
         x = checked("to_dense", self)
 
         def scatter(rows: jax.Array, value: jax.Array) -> jax.Array:
@@ -137,14 +176,22 @@ class SelectedRows:
         return over_batch(scatter, x)(x.rows, x.value)
 
     def to_bcoo(self) -> "BCOO":
-        """A ``jax.experimental.sparse.BCOO`` with one sparse axis. That module needs SciPy."""
+        """Convert to JAX's sparse format, whose module needs SciPy.
+
+        Returns:
+            A ``jax.experimental.sparse.BCOO`` with one sparse axis.
+        """
         from jax.experimental.sparse import BCOO
 
         x = map_values(jnp.asarray, checked("to_bcoo", self))
         return BCOO((x.value, x.rows[..., None]), shape=x.shape)
 
     def merge(self) -> "SelectedRows":
-        """The same array in as many slots: rows ascending and distinct, then empty slots."""
+        """Sum duplicate rows, in float32 or wider.
+
+        Returns:
+            The same array in as many slots: rows ascending and distinct, then empty slots.
+        """
         x = checked("merge_selected_rows", self)
         if x._merged:
             return x
@@ -156,7 +203,30 @@ class SelectedRows:
         rows, value = over_batch(merge, x)(x.rows, terms_of(x))
         return assemble(rows, x.height, value, merged=True)
 
-    def __add__(self, other: Any) -> Any:
+    def astype(self, dtype: DTypeLike) -> "SelectedRows":
+        """Cast the values. Duplicates are summed first wherever the order could matter.
+
+        Args:
+            dtype: The new dtype.
+
+        Returns:
+            What ``to_dense().astype(dtype)`` stands for. Between floating dtypes, the sum is
+            rounded only once, to ``dtype``.
+        """
+        x, dtype = checked("astype", self), jax.dtypes.canonicalize_dtype(dtype)
+        if dtype == x.dtype:
+            return x
+        if not all(jnp.issubdtype(each, jnp.inexact) for each in (x.dtype, dtype)):
+            x = x.merge()
+        elif is_narrow_float(dtype) or jnp.finfo(dtype).bits < jnp.finfo(x.dtype).bits:
+            x = wide_sums(x)
+        return map_values(lambda value: value.astype(dtype), x)
+
+    @overload
+    def __add__(self, other: "SelectedRows | Literal[0]") -> "SelectedRows": ...  # type: ignore[overload-overlap]
+    @overload
+    def __add__(self, other: ArrayInput) -> jax.Array: ...
+    def __add__(self, other: "SelectedRows | ArrayInput") -> "SelectedRows | jax.Array":
         x = checked("add", self)
         if isinstance(other, SelectedRows):
             return concatenate([x, checked("add", other)])
@@ -166,10 +236,14 @@ class SelectedRows:
 
     __radd__ = __add__
 
-    def __sub__(self, other: Any) -> Any:
+    @overload
+    def __sub__(self, other: "SelectedRows") -> "SelectedRows": ...
+    @overload
+    def __sub__(self, other: ArrayInput) -> jax.Array: ...
+    def __sub__(self, other: "SelectedRows | ArrayInput") -> "SelectedRows | jax.Array":
         return self + _negated(other, self)
 
-    def __rsub__(self, other: Any) -> Any:
+    def __rsub__(self, other: ArrayInput) -> jax.Array:
         return _negated(self, other) + other
 
     def __neg__(self) -> "SelectedRows":
@@ -183,7 +257,7 @@ class SelectedRows:
     def __truediv__(self, scalar: ArrayLike) -> "SelectedRows":
         return _scale("divide", jnp.divide, self, scalar)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         raise TypeError("A SelectedRows does not become dense by itself: call .to_dense()")
 
     def __repr__(self) -> str:
@@ -200,23 +274,27 @@ class SelectedRows:
             setattr(self, name, state[1][name])
         self._terms = None
 
-    def tree_flatten(self) -> tuple[tuple[Any, Any], int]:
-        optax_guard.refuse_arithmetic()
-        return (self.rows, self.value), self.height
+    # The leaves are arrays but for JAX's transformations, which put any object in their place.
 
-    def tree_flatten_with_keys(self) -> tuple[tuple[Any, Any], int]:
+    def tree_flatten(self) -> tuple[tuple[object, object], int | map_guard.Watch]:
+        return (self.rows, self.value), map_guard.height_or_watch(self)
+
+    def tree_flatten_with_keys(self) -> tuple[tuple[object, object], int | map_guard.Watch]:
         key = jax.tree_util.GetAttrKey
-        return ((key("rows"), self.rows), (key("value"), self.value)), self.height
+        leaves = (key("rows"), self.rows), (key("value"), self.value)
+        return leaves, map_guard.height_or_watch(self)
 
     @classmethod
-    def tree_unflatten(cls, height: int, leaves: Any) -> "SelectedRows":
+    def tree_unflatten(cls, height: int | map_guard.Watch, leaves: Sequence[Any]) -> "SelectedRows":
         rows, value = leaves
-        if optax_guard.is_zeroing():  # empty slots, not a visit to row 0
-            rows = rows + height
+        if isinstance(height, map_guard.Watch):
+            (rows, value), height = height.review(rows, value), height.height
         return assemble(rows, height, value)
 
 
-def assemble(rows: Any, height: int, value: Any, *, merged: bool = False) -> SelectedRows:
+def assemble(
+    rows: jax.Array, height: int, value: jax.Array, *, merged: bool = False
+) -> SelectedRows:
     """A `SelectedRows` of these leaves, unchecked."""
     x = object.__new__(SelectedRows)
     x._rows, x._height, x._value, x._merged = rows, height, value, merged
@@ -224,20 +302,19 @@ def assemble(rows: Any, height: int, value: Any, *, merged: bool = False) -> Sel
     return x
 
 
-def is_sparse(x: Any) -> bool:
+def is_sparse(x: object) -> TypeGuard[SelectedRows]:
     return isinstance(x, SelectedRows)
 
 
-def checked(op: str, x: Any) -> SelectedRows:
+def checked(op: str, x: object) -> SelectedRows:
     """``x`` with arrays for leaves and int32 rows, whatever ``jax.tree.map`` may have left."""
     if not isinstance(x, SelectedRows):
         raise TypeError(f"{op}: expected a SelectedRows, got {type(x).__name__}")
     dtype = jnp.result_type(x.rows)
     if not jnp.issubdtype(dtype, jnp.integer):
         raise TypeError(
-            f"{op}: the rows of a SelectedRows must be integers, got {dtype}. jax.tree.map and "
-            "plain optax transformations compute on its rows as well as its values. "
-            + optax_guard.REMEDY
+            f"{op}: the rows of a SelectedRows must be integers, got {dtype}. Like jax.tree.map, "
+            f"code that flattens it computes on its rows as well as its values. {map_guard.REMEDY}"
         )
     is_ours = x._merged or x._terms is not None
     return x if is_ours else SelectedRows(x.rows, x.height, x.value)
@@ -272,6 +349,16 @@ def map_values(fun: Callable[[jax.Array], jax.Array], x: SelectedRows) -> Select
     return assemble(jnp.where(live, x.rows, x.height), x.height, value, merged=x._merged)
 
 
+def wide_sums(x: SelectedRows) -> SelectedRows:
+    """``x`` merged, with the sums of 16-bit values left in float32."""
+    wide = accumulator(x.dtype)
+    if wide == x.dtype:
+        return x.merge()
+    widened = assemble(x.rows, x.height, x.value.astype(wide), merged=x._merged)
+    widened._terms = x._terms and x._terms._replace(values=x._terms.values.astype(wide))
+    return widened.merge()
+
+
 def concatenate(parts: list[SelectedRows]) -> SelectedRows:
     """The sum of ``parts``, with all their slots."""
     first = parts[0]
@@ -289,7 +376,7 @@ def concatenate(parts: list[SelectedRows]) -> SelectedRows:
     return assemble(rows, first.height, value)
 
 
-def _negated(x: Any, beside: Any) -> Any:
+def _negated(x: SelectedRows | ArrayInput, beside: SelectedRows | ArrayInput) -> Any:
     """``-x`` for adding to ``beside``. An integer is promoted first, so that it does not wrap."""
     if type(x) is int:
         return -x
@@ -316,9 +403,16 @@ def _add_to_dense(dense: jax.Array, x: SelectedRows) -> jax.Array:
     )
 
 
-def _scale(op: str, fun: Callable[..., jax.Array], x: SelectedRows, scalar: Any) -> SelectedRows:
+def _scale(
+    op: str, fun: Callable[..., jax.Array], x: SelectedRows, scalar: ArrayLike
+) -> SelectedRows:
     if isinstance(scalar, SelectedRows) or np.ndim(scalar) != 0:
         raise TypeError(
             f"{op}: a SelectedRows can only be scaled by a scalar, got shape {np.shape(scalar)}"
         )
-    return map_values(lambda value: fun(value, scalar), checked(op, x))
+    x = checked(op, x)
+    if not (is_narrow_float(x.dtype) and jnp.result_type(x.value, scalar) == x.dtype):
+        return map_values(lambda value: fun(value, scalar), x)
+    # Scaled one at a time, 16-bit duplicates could each round to zero.
+    factor = jnp.asarray(scalar, accumulator(x.dtype))
+    return map_values(lambda value: fun(value, factor).astype(x.dtype), wide_sums(x))

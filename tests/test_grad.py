@@ -56,16 +56,22 @@ LOOKUPS = {
     "mapped jaxops": lambda t, i: jax.vmap(lambda j: jaxops.embedding(j, t))(i),
     "mapped bag": lambda t, i: jax.vmap(lambda j: jaxops.embedding_bag(j[None, None] % 6, t))(i),
     "equinox": _equinox,
+    "gated": lambda t, i: jax.vmap(lambda j: jnp.where(j > 1, t, lax.stop_gradient(t))[j[None]])(i),
     "with a static row": lambda t, i: t[i] + t[1] + t[2:4].sum(),
     "stopped": lambda t, i: t[i] * lax.stop_gradient(t)[i] * jaxops.share_data(t).sum(),
 }
 
 
-@pytest.mark.parametrize("name", LOOKUPS)
-@pytest.mark.parametrize("row", [(), (3,), (1, 2)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        (name, row)
+        for name in LOOKUPS
+        for row in ([(3,)] if name == "equinox" else [(), (3,), (1, 2)])  # it takes only a matrix
+    ],
+    ids=str,
+)
 def test_lookups_are_sparse_and_follow_their_own_rule_for_bad_ids(name, row):
-    if name == "equinox" and len(row) != 1:
-        return
     table = normal(np.random.default_rng(0), 6, *row)
     assert is_sparse(compare(lambda t, i: score(LOOKUPS[name](t, i)), table, IDS))
 

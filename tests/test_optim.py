@@ -245,10 +245,13 @@ def test_sixteen_bit_extremes():
 
 
 def test_an_eager_update_compiles_only_once(caplog):
-    (params, gradients), opt = problem(), optim.adam(0.1)
+    (params, gradients), opt = problem(), optim.adam(0.1, b1=0.123)  # a program new to the process
     state = opt.init(params)
-    for g in gradients[:2]:
-        _, state = opt.update(g, state)
-    with jax.log_compiles():
-        opt.update(gradients[2], state)
-    assert not [r for r in caplog.records if "Compiling" in r.getMessage()]
+    compiles = []
+    for g in gradients[:3]:
+        caplog.clear()
+        with jax.log_compiles():
+            _, state = opt.update(g, state)
+        compiles.append(sum("Compiling" in record.getMessage() for record in caplog.records))
+    assert compiles[0] > 0
+    assert compiles[2] == 0

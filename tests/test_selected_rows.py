@@ -1,3 +1,4 @@
+import pickle
 import re
 
 import jax
@@ -125,6 +126,11 @@ def test_the_loop_of_the_radix_sort_is_one_native_function():
     assert re.search(r"s32\[16384\].* call\(.*xla_cpu_small_call", text)
 
 
+def test_a_pickled_gradient_holds_its_values_once():
+    g = jaxops.grad(lambda t: jaxops.embedding(jnp.arange(1000), t).sum())(jnp.ones((1000, 64)))
+    assert g.value.nbytes < len(pickle.dumps(g)) < 1.2 * g.value.nbytes
+
+
 def test_rows_beyond_int32_become_empty_slots():
     close(SelectedRows(np.array([2**32 + 1, 1 - 2**32, 2]), 3, [1.0, 1, 1]).to_dense(), [0, 0, 1])
 
@@ -142,7 +148,7 @@ def test_rows_beyond_int32_become_empty_slots():
         (lambda a: np.asarray(a), TypeError, "to_dense"),
         (lambda a: jaxops.merge_selected_rows(a.value), TypeError, "expected a SelectedRows"),
         (
-            lambda a: jax.tree.map(lambda x: x * 0.5, a).to_dense(),
+            lambda a: jax.tree.structure(a).unflatten([a.rows * 0.5, a.value]).to_dense(),
             TypeError,
             "jax.tree.map.*is_leaf",
         ),

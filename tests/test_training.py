@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax.training.train_state import TrainState
+from jax.interpreters.partial_eval import dce_jaxpr
 
 import jaxops
 from harness import close, trees_close
@@ -133,10 +134,90 @@ OPTIMIZERS = {
 }
 
 
-def compile_step(opt, loss, params, *batch):
+def compile_step(opt, loss, params, *batch, donate=(0, 1)):
     step = step_of(opt, loss)
     state = jax.eval_shape(lambda p, *b: step(p, opt.init(p), *b)[1], params, *batch)
-    return jax.jit(step, donate_argnums=(0, 1)).lower(params, state, *batch).compile()
+    return jax.jit(step, donate_argnums=donate).lower(params, state, *batch).compile()
+
+
+LARGE = {"table": jax.ShapeDtypeStruct((10**6, 64), "f"), "w": jax.ShapeDtypeStruct((64,), "f")}
+
+
+def regression(params, ids):
+    return jnp.mean((params["table"][ids] @ params["w"] - 1) ** 2)
+
+
+def passes_over_the_table(opt, loss, ids_shape=(256,), **options):
+    """Whether a step copies the table, or has a tenth of it in temporaries."""
+    compiled = compile_step(opt, loss, LARGE, jax.ShapeDtypeStruct(ids_shape, "i"), **options)
+    temporaries = compiled.memory_analysis().temp_size_in_bytes
+    return bool(copies_of(compiled, LARGE["table"].shape)), temporaries > 25e6
+
+
+def test_copies_and_temporaries_are_seen_where_they_must_be():
+    assert passes_over_the_table(optim.sgd(0.1), regression, donate=())[0]
+    assert passes_over_the_table(optax.chain(optim.densify(), optax.adam(0.1)), regression)[1]
+
+
+FROZEN = {"table": True, "w": False}
+FREEZINGS = {
+    "partition": optax.partition({True: optax.set_to_zero(), False: optim.adam(0.1)}, FROZEN),
+    "selective_transform": optax.selective_transform(optim.adam(0.1), freeze_mask=FROZEN),
+    "freeze first": optax.chain(optax.freeze(FROZEN), optim.adamw(0.1)),
+    "freeze last": optax.chain(optim.sgd(0.1), optax.freeze(FROZEN)),
+    "lazy": optim.lazy(optax.selective_transform(optax.adam(0.1), freeze_mask=FROZEN)),
+}
+
+
+@pytest.mark.parametrize("name", FREEZINGS)
+def test_a_frozen_table_stays_and_costs_the_batch(name):
+    opt, params = FREEZINGS[name], {"table": ONES, "w": jnp.zeros(1)}
+    assert passes_over_the_table(opt, regression) == (False, False)
+    after, _, _ = jax.jit(step_of(opt, regression))(params, opt.init(params), np.array([0, 2]))
+    close(after["table"], ONES, 0)
+    assert after["w"] > 0
+
+
+def scanned(f):
+    return lambda p, ids: jax.lax.scan(lambda c, i: (c + f(p, i), None), 0.0, ids)[0]
+
+
+def branched(f):
+    return lambda p, ids: jax.lax.cond(ids.sum() > 0, f, lambda *_: 0.0, p, ids)
+
+
+def weighted_bag(params, ids):
+    weights = jnp.broadcast_to(params["w"][0], (1, ids.size))
+    pooled = jaxops.embedding_bag(ids.reshape(1, -1), params["table"], per_sample_weights=weights)
+    return jnp.sin(pooled).sum()
+
+
+NESTINGS = {
+    "checkpoint in cond in scan": scanned(branched(jax.checkpoint(regression))),
+    "scan in cond in scan": scanned(branched(scanned(regression))),
+    "cond in checkpoint in scan": scanned(jax.checkpoint(branched(regression))),
+    "cond in scan in checkpoint": jax.checkpoint(scanned(branched(regression))),
+    "weighted bag in checkpoint in cond in scan": scanned(branched(jax.checkpoint(weighted_bag))),
+}
+
+
+@pytest.mark.parametrize("name", NESTINGS)
+def test_control_flow_around_a_lookup_costs_the_batch(name):
+    assert passes_over_the_table(optim.sgd(0.1), NESTINGS[name], (16, 16)) == (False, False)
+
+
+@pytest.mark.parametrize("read", [jaxops.embedding, jaxops.embedding_bag, lambda i, t: t[i]])
+def test_a_step_is_a_lookup_a_sort_an_update_and_a_write(read):
+    opt = optim.adam(0.1)
+    step = step_of(opt, lambda table, ids: jnp.sin(read(ids, table)).sum())
+    table = jnp.ones((50, 3))
+    jaxpr = jax.make_jaxpr(step)(table, opt.init(table), jnp.zeros((5, 7), int)).jaxpr
+    live = str(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+    lookup = "embedding_bag" if read is jaxops.embedding_bag else "embedding"
+    expected = [lookup, "fence", "find_runs", "update_rows", "add_rows"]
+    assert re.findall(r"= jaxops_(\w+)", live) == expected
+    assert "merged=True" in live
+    assert "gather" not in live
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -8,17 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
+from jax.typing import ArrayLike
+
+from jaxops._base.compat import primitives
 
 Arrays = tuple[jax.Array, ...]
+SourceKind = Literal["grad", "state", "read", "shared", "constant", "step"]
 
 # For each primitive that names its result's shape, the parameter that does.
-SHAPE_PARAMS = {"broadcast_in_dim": "shape", "reshape": "new_sizes"}
+SHAPE_PARAMS = {primitives.broadcast_in_dim_p: "shape", primitives.reshape_p: "new_sizes"}
 
 
 class Source(NamedTuple):
     """Where a value comes from: an operand, a constant, or an earlier step."""
 
-    kind: Literal["grad", "state", "read", "shared", "constant", "step"]
+    kind: SourceKind
     number: int = 0
 
 
@@ -30,7 +34,7 @@ class Step(NamedTuple):
     params: tuple[tuple[str, Any], ...] = ()
 
 
-def bind(primitive: Primitive, *operands: Any, **params: Any) -> jax.Array:
+def bind(primitive: Primitive, *operands: ArrayLike, **params: Any) -> jax.Array:
     return primitive.bind(*operands, **params)
 
 
@@ -39,6 +43,7 @@ class RowProgram:
     """A function of any number of rows. Equal programs compare equal, so none compiles twice.
 
     Attributes:
+        steps: The primitives to apply, in order.
         constants: The dtype and bytes of each scalar constant.
         results: The update, then the new value of each state.
         update_dtype: The dtype of the update.
@@ -70,11 +75,20 @@ class RowProgram:
             if primitive is None:
                 steps.append(jnp.broadcast_to(operands[0], grad.shape))
                 continue
-            if name := SHAPE_PARAMS.get(primitive.name):
+            if name := SHAPE_PARAMS.get(primitive):
                 params[name] = (grad.shape[0], *params[name][1:])
             steps.append(apply(primitive, *operands, **params))
         update, *fresh = (values[kind][number] for kind, number in self.results)
         return update, [new.astype(old.dtype) for new, old in zip(fresh, state)]
+
+    @property
+    def update_reads_gradient(self) -> bool:
+        """Whether the update is computed from the gradient, which that of a frozen table is not."""
+        derived = {Source("grad")}
+        for number, step in enumerate(self.steps):
+            if not derived.isdisjoint(step.sources):
+                derived.add(Source("step", number))
+        return self.results[0] in derived
 
     def __repr__(self) -> str:
         return f"RowProgram({len(self.steps)} steps)"

@@ -17,7 +17,7 @@ def aval(x: Any) -> ShapedArray:
 
 def spec(x: Any) -> Spec:
     """For each axis of ``x``, the explicit mesh axes that split it, or None."""
-    found = tuple(aval(x).sharding.spec)
+    found = tuple(aval(x).sharding.spec.partitions)
     return found + (None,) * (aval(x).ndim - len(found))
 
 
@@ -62,6 +62,26 @@ def place_like(x: jax.Array, other: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
 
 
+def for_current_mesh(like: ShapedArray) -> ShapedArray:
+    """``like``, but unsplit if it is from a mesh with other axis types, as in ``auto_axes``."""
+    current, own = jax.sharding.get_abstract_mesh(), like.sharding.mesh
+    if current.empty or own.empty or own == current:
+        return like
+    return like.update(sharding=jax.NamedSharding(current, PartitionSpec()))
+
+
+def conform(x: jax.Array, like: ShapedArray) -> jax.Array:
+    """``x`` with the mesh and the sharding that the type ``like`` has, if it has any."""
+    if like.sharding.mesh.empty or aval(x).sharding == like.sharding:
+        return x
+    return jax.sharding.reshard(x, like.sharding)
+
+
+def to_current_mesh(x: jax.Array) -> jax.Array:
+    """``x`` in a form that operations accept under the mesh in context."""
+    return conform(x, for_current_mesh(aval(x)))
+
+
 def unsplit(x: jax.Array, leading: int = 1) -> jax.Array:
     """``x`` with its leading axes whole on every device of its explicit mesh."""
     return reshard(x, (None,) * leading + spec(x)[leading:])
@@ -86,9 +106,16 @@ def automatic(fun: Callable[..., Any], mesh: AbstractMesh, results: Any) -> Call
     def call(*args: Any) -> Any:
         out = jax.tree.map(lambda x: PartitionSpec(*spec(x)), results)
         with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=out)(*args)
+            plain = jax.tree.map(_without_reduced, args)
+            return jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=out)(*plain)
 
     return call
+
+
+def _without_reduced(x: jax.Array) -> jax.Array:
+    """Through ``auto_axes``, the cotangent of a reduced array would count once on every device."""
+    own = aval(x).sharding.spec
+    return jax.sharding.reshard(x, PartitionSpec(*spec(x))) if own.reduced or own.unreduced else x
 
 
 def per_shard(

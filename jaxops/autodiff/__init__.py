@@ -2,7 +2,10 @@
 
 ``custom_vjp`` cannot return a container as an array's cotangent, so this rewrites the jaxpr:
 
-1. `survey` follows each leaf through the traced loss, and finds its lookups or a dense use.
-2. `rewrite` runs the loss with a zero added to the result of each lookup.
-3. `grad` differentiates in those zeros, and `lookups` pairs each cotangent with its rows.
+1. `traced` traces the loss, and `survey` follows each leaf through it to its lookups or to a dense
+   use. The result is a `plan`.
+2. `rewrite` runs the loss by that plan, with a zero (a perturbation) added to each lookup's result.
+3. `grad` differentiates in those zeros, and `slots` pairs each cotangent with its rows.
+
+`lookups` and `mapped_cond` know which equations are lookups.
 """

@@ -1,31 +1,31 @@
 """The public functions."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxops._base import sharding
-from jaxops._base.summation import Terms
-from jaxops.autodiff import lookups, rewrite
+from jaxops._base.pytrees import PyTree, SameTree
+from jaxops.autodiff import rewrite, slots
 from jaxops.autodiff.survey import survey
-from jaxops.autodiff.traced import LeafReport, Traced, trace
+from jaxops.autodiff.traced import ArgNums, LeafReport, Sparsity, TracedLoss, trace_loss
 from jaxops.primitives.fence import fence_p
-from jaxops.selected_rows import from_terms
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def grad(
-    fun: Callable[..., Any],
-    argnums: int | Sequence[int] = 0,
-    *,
+    fun: Callable[Arguments, object],
+    argnums: ArgNums = 0,
     has_aux: bool = False,
-    sparse: Any = "auto",
     holomorphic: bool = False,
     allow_int: bool = False,
-) -> Callable[..., Any]:
+    *,
+    sparse: Sparsity = "auto",
+) -> Callable[Arguments, PyTree]:
     """``jax.grad``, but a leaf that ``fun`` reads only by looking up rows gets a `SelectedRows`.
 
     A lookup is `embedding`, `embedding_bag`, ``table[ids]``, ``jnp.take`` on the first axis, or a
@@ -37,10 +37,20 @@ def grad(
         fun: A function that returns a scalar, or a scalar and auxiliary data.
         argnums: The position of the argument to differentiate in, or a sequence of them.
         has_aux: Whether ``fun`` returns auxiliary data, which is then returned after the gradient.
-        sparse: ``"auto"``, ``True``, ``False``, or a pytree prefix of the gradient that holds
-            them. ``True`` raises ``ValueError`` if the leaf is used densely, and names the use.
-        holomorphic: As in ``jax.grad``.
-        allow_int: As in ``jax.grad``.
+        holomorphic: Whether ``fun`` is promised to be holomorphic, as in ``jax.grad``.
+        allow_int: Whether integer leaves may be differentiated, as in ``jax.grad``.
+        sparse: ``"auto"``, ``True`` to insist on a `SelectedRows`, ``False`` for a dense gradient,
+            or a pytree prefix of the gradient that holds them.
+
+    Returns:
+        A function with the arguments of ``fun``. It returns the gradient, which has the structure
+        of the differentiated argument (a tuple of them for a sequence), or ``(gradient, aux)``.
+
+    Raises:
+        TypeError: If ``fun`` is not callable. From the returned function, if ``fun`` does not
+            return a scalar, or ``argnums`` names an argument that did not come by position.
+        ValueError: From the returned function, if ``sparse`` is malformed, or is ``True`` for a
+            leaf that is used densely. The message names that use and its source line.
 
     Example:
         >>> g = jaxops.grad(lambda table, ids: table[ids].sum())(jnp.ones(4), jnp.array([3, 3, 0]))
@@ -49,12 +59,11 @@ def grad(
         >>> g.to_dense()
         Array([1., 0., 0., 2.], dtype=float32)
     """
-    both = value_and_grad(
-        fun, argnums, has_aux=has_aux, sparse=sparse, holomorphic=holomorphic, allow_int=allow_int
-    )
+    both: Callable[Arguments, tuple[PyTree, PyTree]]
+    both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, sparse=sparse)
 
     @functools.wraps(fun, updated=())
-    def gradient(*args: Any, **kwargs: Any) -> Any:
+    def gradient(*args: Arguments.args, **kwargs: Arguments.kwargs) -> PyTree:
         value, grads = both(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
@@ -62,15 +71,31 @@ def grad(
 
 
 def value_and_grad(
-    fun: Callable[..., Any],
-    argnums: int | Sequence[int] = 0,
-    *,
+    fun: Callable[Arguments, Result],
+    argnums: ArgNums = 0,
     has_aux: bool = False,
-    sparse: Any = "auto",
     holomorphic: bool = False,
     allow_int: bool = False,
-) -> Callable[..., tuple[Any, Any]]:
+    *,
+    sparse: Sparsity = "auto",
+) -> Callable[Arguments, tuple[Result, PyTree]]:
     """`grad`, returning the value of ``fun`` first, as ``jax.value_and_grad`` does.
+
+    Args:
+        fun: A function that returns a scalar, or a scalar and auxiliary data.
+        argnums: The position of the argument to differentiate in, or a sequence of them.
+        has_aux: Whether ``fun`` returns auxiliary data.
+        holomorphic: As for `grad`.
+        allow_int: As for `grad`.
+        sparse: As for `grad`.
+
+    Returns:
+        A function with the arguments of ``fun``. It returns ``(loss, gradient)``, or with
+        ``has_aux``, ``((loss, aux), gradient)``.
+
+    Raises:
+        TypeError: As for `grad`.
+        ValueError: As for `grad`.
 
     Example:
         >>> jaxops.value_and_grad(lambda table: jaxops.embedding([1], table).sum())(jnp.ones(4))
@@ -80,9 +105,9 @@ def value_and_grad(
         raise TypeError(f"grad: fun must be callable, got {type(fun).__name__}")
 
     @functools.wraps(fun, updated=())
-    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        traced = trace(fun, argnums, has_aux, sparse, args, kwargs)
-        loss, aux, grads = _differentiate(traced, holomorphic=holomorphic, allow_int=allow_int)
+    def both(*args: Arguments.args, **kwargs: Arguments.kwargs) -> tuple[PyTree, PyTree]:
+        traced = trace_loss(fun, argnums, has_aux, sparse, args, kwargs)
+        loss, aux, grads = _differentiate(traced, holomorphic, allow_int)
         value = (loss, traced.rebuild_aux(aux)) if has_aux else loss
         return value, traced.tree.unflatten(grads)
 
@@ -99,16 +124,28 @@ class GradReport(tuple[LeafReport, ...]):
 
 
 def explain_grad(
-    fun: Callable[..., Any],
-    argnums: int | Sequence[int] = 0,
-    *,
+    fun: Callable[Arguments, object],
+    argnums: ArgNums = 0,
     has_aux: bool = False,
-    sparse: Any = "auto",
-) -> Callable[..., GradReport]:
+    *,
+    sparse: Sparsity = "auto",
+) -> Callable[Arguments, GradReport]:
     """Like `grad`, but report which leaves would be sparse, and what makes the others dense.
 
-    Nothing is computed. The report is a tuple with one entry for each leaf, whose fields are
-    ``path``, ``sparse``, ``reason``, and for a dense use its ``operation`` and ``source`` line.
+    Args:
+        fun: As for `grad`. It is traced, and nothing is computed.
+        argnums: As for `grad`.
+        has_aux: As for `grad`.
+        sparse: As for `grad`.
+
+    Returns:
+        A function with the arguments of ``fun``. It returns a tuple with one entry for each leaf,
+        whose fields are ``path``, ``sparse``, ``reason``, and for a dense use its ``operation``
+        and ``source`` line.
+
+    Raises:
+        TypeError: From the returned function, as for `grad`.
+        ValueError: From the returned function, as for `grad`.
 
     Example:
         >>> def loss(params, ids):
@@ -118,61 +155,43 @@ def explain_grad(
         args[0]['b']: dense, it is used by integer_pow at ...:2
     """
 
-    def report(*args: Any, **kwargs: Any) -> GradReport:
-        return GradReport(trace(fun, argnums, has_aux, sparse, args, kwargs).reports)
+    def report(*args: Arguments.args, **kwargs: Arguments.kwargs) -> GradReport:
+        return GradReport(trace_loss(fun, argnums, has_aux, sparse, args, kwargs).reports)
 
     return report
 
 
-def _differentiate(traced: Traced, **options: bool) -> tuple[jax.Array, list[Any], list[Any]]:
+def _differentiate(
+    traced: TracedLoss, holomorphic: bool, allow_int: bool
+) -> tuple[jax.Array, list[jax.Array], list[PyTree]]:
     """The loss, the arrays of the auxiliary data, and the gradient of each leaf."""
     leaves = traced.leaves
     tables = {i: jnp.asarray(leaves[i]) for i, x in enumerate(traced.reports) if x.sparse}
-    plan, _ = survey(traced.jaxpr, list(tables))
+    plan, _ = survey(traced.jaxpr, tables)
 
-    def perturbed(dense: list[Any], deltas: rewrite.Nest) -> Any:
-        inputs = [rewrite.Table(tables[i]) if i in tables else x for i, x in enumerate(dense)]
+    def perturbed_loss(dense: list[jax.Array | None], deltas: rewrite.PerLookup) -> PyTree:
+        inputs = [
+            rewrite.DeferredTable(tables[i]) if i in tables else x for i, x in enumerate(dense)
+        ]
         outputs, records = rewrite.run(plan, inputs, deltas)
-        loss, *aux = map(rewrite.force, outputs)
+        loss, *aux = map(rewrite.materialize, outputs)
         return loss, (aux, records)
 
     dense = [None if i in tables else x for i, x in enumerate(leaves)]
-    differentiate = jax.value_and_grad(perturbed, (0, 1), has_aux=True, **options)  # type: ignore[arg-type]
-    (loss, (aux, records)), (grads, cotangents) = differentiate(dense, rewrite.perturbations(plan))
+    (loss, (aux, records)), (grads, cotangents) = jax.value_and_grad(
+        perturbed_loss, (0, 1), has_aux=True, holomorphic=holomorphic, allow_int=allow_int
+    )(dense, rewrite.perturbations(plan))
     if tables:
         loss, aux, grads, cotangents = _fenced((loss, aux, grads, cotangents))
-
-    parts: dict[int, list[lookups.Slots]] = {i: [] for i in tables}
-    for i, rows, terms in rewrite.gradients(plan, records, cotangents, tables):
-        parts[i].append(_summed_over_replicas(tables[i], *lookups.flatten(rows, terms)))
-    for i, table in tables.items():
-        rows, terms = lookups.join(parts[i] or [_no_slots(table)])
-        grads[i] = from_terms(rows, table.shape[0], terms)
+    for i, gradient in slots.sparse_gradients(plan, records, cotangents, tables).items():
+        grads[i] = gradient
     return loss, aux, grads
 
 
-def _fenced(tree: Any) -> Any:
+def _fenced(tree: SameTree) -> SameTree:
     """Finish all that reads a table before any update of it can start, or XLA copies the table."""
     leaves, structure = jax.tree.flatten(tree)
     traced = [i for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)]
     for i, x in zip(traced, fence_p.bind(*(leaves[i] for i in traced))):
         leaves[i] = x
     return jax.tree.unflatten(structure, leaves)
-
-
-def _summed_over_replicas(table: jax.Array, rows: jax.Array, terms: Terms) -> lookups.Slots:
-    """Gather the slots over the ``shard_map`` axes on which the table is replicated.
-
-    ``jax.grad`` sums over those axes.
-    """
-    axes = sharding.varying(table, rows, terms)
-    slots = jax.tree.map(lambda x: sharding.vary_over(x, axes), (rows, terms))
-    if replicated := tuple(sorted(axes - sharding.varying(table))):
-        gather = functools.partial(lax.all_gather, axis_name=replicated, to="invarying")
-        return lookups.flatten(*jax.tree.map(gather, slots))
-    return slots
-
-
-def _no_slots(table: jax.Array) -> lookups.Slots:
-    values = jnp.zeros((0, *table.shape[1:]), table.dtype)
-    return _summed_over_replicas(table, jnp.zeros(0, jnp.int32), Terms(values))

@@ -1,104 +1,178 @@
-"""The equations that read whole rows of a table, and the gradient of each as rows and values."""
+"""The equations that read whole rows of a table: how to run each, and its sparse gradient."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
 
 from jaxops._base import compat, sharding
-from jaxops._base.dtypes import accumulator, saturate
-from jaxops._base.rows import gradient_rows
+from jaxops._base.compat import array_type, primitives
+from jaxops._base.dtypes import saturate
+from jaxops._base.rows import gradient_rows, names_row
 from jaxops._base.summation import Terms
-from jaxops.primitives.core import batching
+from jaxops.primitives.core import backend, batching
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p, sparse_gradient
 
-Slots = tuple[jax.Array, Terms]
+# Row numbers of any shape, and the term that each adds to its row.
+Slots: TypeAlias = tuple[jax.Array, Terms]
+# The dtypes that the loss casts a table to before it reads it, in order.
+Casts: TypeAlias = Sequence[np.dtype]
 
 
-class Lookup(NamedTuple):
-    """How one equation reads a table.
+class LookupRule(NamedTuple):
+    """How one kind of equation reads a table. Both functions get the table before its casts.
 
     Attributes:
-        position: Which operand is the table.
-        gradient: ``(eqn, cotangent, *operands)`` to rows of any shape, and their `Terms`.
-            A row that gets no gradient is the height, with any value.
-        copies: Whether the result is a copy of the rows, so that a cast may follow the lookup
-            instead of preceding it.
-        incidental: Whether this is slicing, which ordinary parameters undergo too. It does not
-            make a leaf a table, but neither does it make a table dense.
+        table_position: Which operand is the table.
+        read: ``(eqn, casts, *operands)`` to the result.
+        gradient: ``(eqn, casts, cotangent, *operands)`` to `Slots`. A slot that gets no gradient
+            has the height for its row, and any term.
+        is_slicing: Ordinary parameters are sliced too, so slicing does not make a leaf a table.
+            But neither does it make a table dense.
     """
 
-    position: int
+    table_position: int
+    read: Callable[..., jax.Array]
     gradient: Callable[..., Slots]
-    copies: bool = True
-    incidental: bool = False
+    is_slicing: bool = False
 
 
-def recognise(eqn: Any, batch: int = 0) -> Lookup | None:
-    """The lookup that ``eqn`` is, if it is one, ignoring ``batch`` leading axes of the table."""
-    name, params = eqn.primitive.name, eqn.params
-    if eqn.primitive in (embedding_p.primitive, embedding_bag_p.primitive):
-        if any(level[1] for level in params["call"].levels):
+def rule_for(eqn: JaxprEqn, batch_rank: int) -> LookupRule | None:
+    """The rule of a lookup, or None for another equation. The table's batch axes are ignored."""
+    primitive, params = eqn.primitive, eqn.params
+    if primitive in (embedding_p.primitive, embedding_bag_p.primitive):
+        if any(is_mapped[1] for is_mapped in params["call"].levels):  # a stack of tables
             return None
-        if eqn.primitive is embedding_p.primitive:
-            return Lookup(1, _embedding)
-        return Lookup(1, _embedding_bag, copies=False)
-    if name not in ("gather", "dynamic_slice", "slice") or not eqn.invars[0].aval.shape:
+        if primitive is embedding_p.primitive:
+            return LookupRule(1, _read_then_cast, _embedding_gradient)
+        return LookupRule(1, _read_bags, _bag_gradient)
+    slicing = (primitives.gather_p, primitives.dynamic_slice_p, primitives.slice_p)
+    if primitive not in slicing or not array_type(eqn.invars[0]).shape:
         return None
-    height, *row = eqn.invars[0].aval.shape[batch:]
-    if name == "gather":
+    height, *row_shape = array_type(eqn.invars[0]).shape[batch_rank:]
+    if primitive is primitives.gather_p:
         numbers = params["dimension_numbers"]
-        whole_rows = params["slice_sizes"] == (1, *row) and 0 in numbers.start_index_map
-        return Lookup(0, _gather) if whole_rows and not numbers.operand_batching_dims else None
-    count, *found = eqn.outvars[0].aval.shape
-    if found != row:
+        whole_rows = params["slice_sizes"] == (1, *row_shape) and 0 in numbers.start_index_map
+        is_lookup = whole_rows and not numbers.operand_batching_dims
+        return LookupRule(0, _read_gather, _gather_gradient) if is_lookup else None
+    count, *result_row_shape = array_type(eqn.outvars[0]).shape
+    if result_row_shape != row_shape:
         return None
-    if name == "dynamic_slice":
-        return Lookup(0, _dynamic_slice, incidental=count != 1)
-    return Lookup(0, _slice, incidental=True) if count != height else None
+    if primitive is primitives.dynamic_slice_p:
+        return LookupRule(0, _read_then_cast, _dynamic_slice_gradient, is_slicing=count != 1)
+    if count == height:
+        return None
+    return LookupRule(0, _read_then_cast, _slice_gradient, is_slicing=True)
 
 
-def read(eqn: Any, operands: list[Any]) -> jax.Array:
-    """The result of a lookup. A gather that equals `embedding` becomes one, to get its kernels."""
-    if eqn.primitive.name == "gather" and _equals_embedding(eqn):
-        table, indices = operands
-        is_filled = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-        rows = _gathered_rows(eqn, table.shape[0], indices, clip=not is_filled)
-        found = embedding_p(rows, table, None, padding_idx=-1, nan_past_end=True)
-        return found.reshape(eqn.outvars[0].aval.shape)
-    return compat.rebind(eqn, operands)[0]
+def cast(x: jax.Array, casts: Casts) -> jax.Array:
+    for dtype in casts:
+        x = lax.convert_element_type(x, dtype)
+    return x
 
 
-def _equals_embedding(eqn: Any) -> bool:
-    table, indices = (x.aval for x in eqn.invars)
-    fill, windows = eqn.params["fill_value"], eqn.params["dimension_numbers"].offset_dims
-    return (
-        all(x.sharding.mesh.empty for x in (table, indices))
-        and windows[:1] in ((), (indices.ndim - 1,))
-        and (fill is None or math.isnan(abs(fill)))
-    )
+def result_axes(eqn: JaxprEqn, id_axes: Sequence[int]) -> Sequence[int]:
+    """Where the result of a lookup has the given axes of its ids."""
+    if eqn.primitive is not primitives.gather_p:
+        return id_axes
+    row_axes = eqn.params["dimension_numbers"].offset_dims
+    others = [axis for axis in range(array_type(eqn.outvars[0]).ndim) if axis not in row_axes]
+    return [others[axis] for axis in id_axes]
 
 
-def _embedding(eqn: Any, ct: jax.Array, ids: jax.Array, table: Any) -> Slots:
+def _read_then_cast(eqn: JaxprEqn, casts: Casts, *operands: jax.Array) -> jax.Array:
+    return cast(compat.rebind(eqn, operands)[0], casts)
+
+
+def _embedding_gradient(
+    eqn: JaxprEqn, casts: Casts, ct: jax.Array, ids: jax.Array, table: jax.Array
+) -> Slots:
     return gradient_rows(ids, table.shape[0], eqn.params["padding_idx"]), Terms(ct)
 
 
-def _embedding_bag(eqn: Any, ct: jax.Array, *operands: Any) -> Slots:
-    params = dict(eqn.params)
-    call = params.pop("call")
+def _for_each_example(
+    eqn: JaxprEqn, fun: Callable[..., Any], *operands: jax.Array, extra: int = 0
+) -> Any:
+    """``fun`` mapped as a bag's equation is. ``extra`` leading operands have all its batch axes."""
+    call = eqn.params["call"]
 
-    def gradient(ct: jax.Array, *operands: Any) -> Slots:
-        return sparse_gradient(ct, *call.operands.unflatten(operands), **params)
+    def on_one_example(*leaves: jax.Array) -> Any:
+        with backend.choice(call.backend):
+            return fun(*leaves[:extra], *call.operands.unflatten(leaves[extra:]))
 
-    return batching.vmapped(gradient, tuple((True, *level) for level in call.levels))(ct, *operands)
+    levels = tuple((True,) * extra + level for level in call.levels)
+    return batching.vmapped(on_one_example, levels)(*operands)
 
 
-def _gathered_rows(eqn: Any, height: int, indices: jax.Array, *, clip: bool) -> jax.Array:
+def _cast_own_rows(
+    ids: jax.Array, table: jax.Array, casts: Casts, padding_idx: int
+) -> tuple[jax.Array, jax.Array]:
+    """Ids into a table that has a cast row for each id, and that table."""
+    ids = saturate(sharding.unsplit(ids, ids.ndim))
+    rows = embedding_p(ids.ravel(), table, None, padding_idx=-1, nan_past_end=True)
+    positions = lax.iota(jnp.int32, ids.size).reshape(ids.shape)
+    return jnp.where(names_row(ids, padding_idx), positions, -1), cast(rows, casts)
+
+
+def _read_bags(eqn: JaxprEqn, casts: Casts, *operands: jax.Array) -> jax.Array:
+    """A cast must come before the pooling, so the rows are read, cast and then pooled."""
+    if not casts:
+        return compat.rebind(eqn, operands)[0]
+    mode, padding_idx = eqn.params["mode"], eqn.params["padding_idx"]
+
+    def pool(ids: jax.Array, table: jax.Array, *rest: jax.Array | None) -> jax.Array:
+        own = _cast_own_rows(ids, table, casts, padding_idx)
+        return embedding_bag_p(*own, *rest, mode=mode, padding_idx=-1)
+
+    return sharding.conform(_for_each_example(eqn, pool, *operands), array_type(eqn.outvars[0]))
+
+
+def _bag_gradient(eqn: JaxprEqn, casts: Casts, ct: jax.Array, *operands: jax.Array) -> Slots:
+    mode, padding_idx = eqn.params["mode"], eqn.params["padding_idx"]
+
+    def gradient(ct: jax.Array, ids: jax.Array, table: jax.Array, *rest: Any) -> Slots:
+        if not casts:
+            return sparse_gradient(ct, ids, table, *rest, mode=mode, padding_idx=padding_idx)
+        own = _cast_own_rows(ids, table, casts, padding_idx)
+        positions, terms = sparse_gradient(ct, *own, *rest, mode=mode, padding_idx=-1)
+        height = table.shape[0]
+        rows = gradient_rows(sharding.unsplit(ids, ids.ndim).ravel(), height, padding_idx)
+        return jnp.where(positions < ids.size, rows, height), terms
+
+    return _for_each_example(eqn, gradient, ct, *operands, extra=1)
+
+
+def _read_gather(eqn: JaxprEqn, casts: Casts, table: jax.Array, indices: jax.Array) -> jax.Array:
+    """A gather that equals `embedding` becomes one, to get its kernels."""
+    height, fill = table.shape[0], eqn.params["fill_value"]
+    fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    has_own_fill = fill is not None and not math.isnan(abs(fill))
+    if has_own_fill and fills and casts:  # The table's own dtype may not hold the fill value.
+        plain = eqn.replace(params=eqn.params | {"fill_value": 0})
+        found = _read_then_cast(plain, casts, table, indices)
+        inside = _gathered_rows(eqn, height, indices, clip=False) < height
+        inside = lax.broadcast_in_dim(inside, found.shape, result_axes(eqn, range(inside.ndim)))
+        return jnp.where(sharding.reshard(inside, sharding.spec(found)), found, fill)
+    row_axes = eqn.params["dimension_numbers"].offset_dims
+    rows_come_last = row_axes[:1] in ((), (indices.ndim - 1,))
+    on_mesh = not all(array_type(x).sharding.mesh.empty for x in eqn.invars)
+    if has_own_fill or on_mesh or not rows_come_last:
+        return _read_then_cast(eqn, casts, table, indices)
+    if isinstance(indices, jax.core.Tracer):
+        # For `checkify`, which checks the indices of gathers. Nothing uses it, so it never runs.
+        compat.rebind(eqn, [table, indices])
+    rows = _gathered_rows(eqn, height, indices, clip=not fills)
+    found = embedding_p(rows, table, None, padding_idx=-1, nan_past_end=True)
+    return cast(found.reshape(array_type(eqn.outvars[0]).shape), casts)
+
+
+def _gathered_rows(eqn: JaxprEqn, height: int, indices: jax.Array, *, clip: bool) -> jax.Array:
     """The row of each slice. Without ``clip``, the height for one out of range on any axis."""
     indices = saturate(sharding.unsplit(indices, indices.ndim))
     axes = eqn.params["dimension_numbers"].start_index_map
@@ -112,63 +186,25 @@ def _gathered_rows(eqn: Any, height: int, indices: jax.Array, *, clip: bool) -> 
     return jnp.where(live, rows, height)
 
 
-def _gather(eqn: Any, ct: jax.Array, table: Any, indices: jax.Array) -> Slots:
+def _gather_gradient(
+    eqn: JaxprEqn, casts: Casts, ct: jax.Array, table: jax.Array, indices: jax.Array
+) -> Slots:
     # The transpose is a scatter, which drops what is out of range unless it is told to clip.
     clip = eqn.params["mode"] == lax.GatherScatterMode.CLIP
     rows = _gathered_rows(eqn, table.shape[0], indices, clip=clip)
-    numbers = eqn.params["dimension_numbers"]
-    batch = [axis for axis in range(ct.ndim) if axis not in numbers.offset_dims]
-    value = sharding.unsplit(ct.transpose(*batch, *numbers.offset_dims), rows.ndim)
+    order = (*result_axes(eqn, range(rows.ndim)), *eqn.params["dimension_numbers"].offset_dims)
+    value = sharding.unsplit(ct.transpose(order), rows.ndim)
     return rows, Terms(value.reshape(rows.shape + table.shape[1:]))
 
 
-def _dynamic_slice(eqn: Any, ct: jax.Array, table: Any, start: jax.Array, *_: Any) -> Slots:
+def _dynamic_slice_gradient(
+    eqn: JaxprEqn, casts: Casts, ct: jax.Array, table: jax.Array, start: jax.Array, *_: jax.Array
+) -> Slots:
     count = ct.shape[0]
     first = jnp.clip(saturate(jnp.asarray(start)), 0, table.shape[0] - count)
     return first + lax.iota(jnp.int32, count), Terms(ct)
 
 
-def _slice(eqn: Any, ct: jax.Array, table: Any) -> Slots:
+def _slice_gradient(eqn: JaxprEqn, casts: Casts, ct: jax.Array, table: jax.Array) -> Slots:
     step = (eqn.params["strides"] or (1,))[0]
     return eqn.params["start_indices"][0] + step * lax.iota(jnp.int32, ct.shape[0]), Terms(ct)
-
-
-def flatten(rows: jax.Array, terms: Terms) -> Slots:
-    """Rows of any shape and their terms, as one list of slots."""
-    rank = rows.ndim
-    if rank == 1:
-        return rows, terms
-
-    def flat(x: jax.Array) -> jax.Array:
-        return sharding.unsplit(x, rank).reshape(math.prod(x.shape[:rank]), *x.shape[rank:])
-
-    if terms.picks is not None:  # Each example picks from its own stretch of the flat values.
-        *batch, stretch = terms.values.shape[:rank]
-        example = jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(*batch, 1)
-        terms = terms._replace(picks=sharding.unsplit(terms.picks, rank) + example * stretch)
-    return flat(rows), jax.tree.map(flat, terms)
-
-
-def join(parts: Sequence[Slots]) -> Slots:
-    """The slots of several lookups of one table, as one list."""
-    if len(parts) == 1:
-        return parts[0]
-    all_terms = [terms for _, terms in parts]
-    starts = itertools.accumulate((terms.values.shape[0] for terms in all_terms), initial=0)
-    picks, weights = [], []
-    for (rows, terms), start in zip(parts, starts):
-        wide = accumulator(terms.values.dtype)
-        picks.append(
-            start + (lax.iota(jnp.int32, rows.size) if terms.picks is None else terms.picks)
-        )
-        weights.append(jnp.ones(rows.size, wide) if terms.weights is None else terms.weights)
-
-    def concatenate(arrays: Sequence[jax.Array]) -> jax.Array:
-        axes = (None, *sharding.spec(arrays[0])[1:])
-        return jnp.concatenate([sharding.reshard(x, axes) for x in arrays])
-
-    return concatenate([rows for rows, _ in parts]), Terms(
-        concatenate([terms.values for terms in all_terms]),
-        concatenate(picks) if any(terms.picks is not None for terms in all_terms) else None,
-        concatenate(weights) if any(terms.weights is not None for terms in all_terms) else None,
-    )

@@ -1,199 +1,196 @@
 """Following the candidate tables through a jaxpr, without running it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TypeAlias
 
 import jax.numpy as jnp
-from jax.extend.core import Literal
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.ref import AbstractRef
 
 from jaxops._base import compat
+from jaxops._base.compat import array_type, primitives
 from jaxops.autodiff import lookups, mapped_cond
+from jaxops.autodiff.plan import Action, Lookup, Nested, PassOn, Plan, TableAlias
+from jaxops.primitives.share_data import share_data_p
 
-# Primitives whose result is their operand, under another name or placement.
-_ALIASES = frozenset({"copy", "name", "pvary"})
-_PLACEMENTS = frozenset({"reshard", "sharding_constraint"})
-_STOPS = frozenset({"stop_gradient", "jaxops_share_data"})
-_OBSERVERS = frozenset({"debug_callback", "debug_print"})
+_STOP_GRADIENTS = frozenset({primitives.stop_gradient_p, share_data_p})
+_CONTROL_FLOW = frozenset({primitives.remat_p, primitives.cond_p, primitives.scan_p})
 
-
-class Handle(NamedTuple):
-    """A variable that is a leaf of the parameters, perhaps cast, perhaps with no gradient."""
-
-    leaf: int
-    stopped: bool = False
-    casts: tuple[Any, ...] = ()
-    batch: tuple[int, ...] = ()  # the leading axes that it was broadcast to
-
-
-class Site(NamedTuple):
-    """A lookup of a leaf. Its result is perturbed if the loss has a derivative through it."""
-
-    lookup: lookups.Lookup
-    leaf: int
-    perturbed: bool
-    eqn: Any  # as it reads the leaf itself
-    batch: tuple[int, ...]
-    batch_axes: tuple[int, ...]  # where the rows have those axes
-
-
-class Plan(NamedTuple):
-    """What to do with the equations of a jaxpr that receive a table, by their number.
-
-    Each is a `Site`, the plans of its sub-jaxprs, or a word if its result is the table again:
-    ``"alias"``, ``"cast"``, ``"repeat"``, or ``"gate"``. The other equations run as they are.
-    """
-
-    jaxpr: Any
-    consts: list[Any]
-    actions: dict[int, Any]
+# For each operand or result, the table that it stands for, if any.
+Aliases: TypeAlias = Sequence[TableAlias | None]
 
 
 @dataclass
 class Findings:
-    """Which leaves are looked up, and for some the first equation that uses them densely."""
+    """How the leaves are used.
+
+    Attributes:
+        looked_up: The leaves that have rows looked up.
+        dense_uses: For a leaf that is used densely, the first equation that does so, preceded by
+            the calls that lead to it.
+    """
 
     looked_up: set[int] = field(default_factory=set)
-    # The equation, preceded by the calls that lead to it.
-    dense: dict[int, tuple[Any, ...]] = field(default_factory=dict)
+    dense_uses: dict[int, tuple[JaxprEqn, ...]] = field(default_factory=dict)
 
 
-def survey(closed: Any, leaves: Sequence[int]) -> tuple[Plan, Findings]:
+def survey(closed: compat.AnyJaxpr, leaves: Collection[int]) -> tuple[Plan, Findings]:
     """Follow the inputs numbered ``leaves`` through a jaxpr whose first output is the loss."""
     findings = Findings()
     jaxpr, _ = compat.open_jaxpr(closed)
-    inputs = [Handle(i) if i in leaves else None for i in range(len(jaxpr.invars))]
+    inputs = [TableAlias(i) if i in leaves else None for i in range(len(jaxpr.invars))]
     live = [i == 0 for i in range(len(jaxpr.outvars))]
-    plan, _ = _Surveyor(findings, ()).jaxpr(closed, inputs, live)
+    plan, _ = _Surveyor(findings, ()).follow_jaxpr(closed, inputs, live)
     return plan, findings
 
 
 @dataclass
 class _Surveyor:
+    """The walk, at the depth of ``calls``. A value is live if the loss has a derivative in it."""
+
     findings: Findings
-    calls: tuple[Any, ...]
+    calls: tuple[JaxprEqn, ...]
 
-    def jaxpr(
-        self, closed: Any, inputs: Sequence[Handle | None], live_outputs: Sequence[bool]
-    ) -> tuple[Plan, list[Handle | None]]:
+    def follow_jaxpr(
+        self, closed: compat.AnyJaxpr, inputs: Aliases, live_outputs: Sequence[bool]
+    ) -> tuple[Plan, Aliases]:
         jaxpr, consts = compat.open_jaxpr(closed)
-        live = _differentiated(jaxpr, live_outputs)
-        handles = dict(zip(jaxpr.invars, inputs))
+        live = _live_variables(jaxpr, live_outputs)
+        aliases = dict(zip(jaxpr.invars, inputs))
 
-        def read(atoms: Sequence[Any]) -> list[Handle | None]:
-            return [None if isinstance(x, Literal) else handles.get(x) for x in atoms]
+        def read(atoms: Sequence[Var | Literal]) -> list[TableAlias | None]:
+            return [None if isinstance(x, Literal) else aliases.get(x) for x in atoms]
 
         actions = {}
         for number, eqn in enumerate(jaxpr.eqns):
             if any(operands := read(eqn.invars)):
-                action, results = self.equation(
-                    jaxpr, eqn, operands, [x in live for x in eqn.outvars]
-                )
-                handles.update(zip(eqn.outvars, results))
+                live_results = [x in live for x in eqn.outvars]
+                action, results = self.follow_equation(jaxpr, eqn, operands, live_results)
+                aliases.update(zip(eqn.outvars, results))
                 if action is not None:
                     actions[number] = action
-        return Plan(jaxpr, consts, actions), read(jaxpr.outvars)
+        plan = Plan(jaxpr, tuple(inputs), tuple(live_outputs), consts, actions)
+        return plan, read(jaxpr.outvars)
 
-    def equation(
-        self, jaxpr: Any, eqn: Any, operands: list[Handle | None], live: list[bool]
-    ) -> tuple[Any, list[Handle | None]]:
-        name = eqn.primitive.name
-        if again := _table_again(jaxpr, eqn, operands):
-            return again[0], [again[1]]
-        if name == "jit":
-            plan, results = self.inside(eqn).jaxpr(eqn.params["jaxpr"], operands, live)
-            return (plan,), results
-        if name in ("remat2", "cond", "scan"):
-            return self.control_flow(eqn, operands, live), []
-        if site := _site(eqn, operands, any(live)):
-            operands = [x for i, x in enumerate(operands) if i != site.lookup.position]
-            if not site.lookup.incidental:
-                self.findings.looked_up.add(site.leaf)
+    def follow_equation(
+        self, jaxpr: Jaxpr, eqn: JaxprEqn, operands: Aliases, live: list[bool]
+    ) -> tuple[Action | None, Aliases]:
+        primitive = compat.primitive_of(eqn)
+        if passed := _passed_on(jaxpr, eqn, operands):
+            return passed[0], [passed[1]]
+        if primitive is primitives.jit_p:
+            plan, results = self.inside(eqn).follow_jaxpr(eqn.params["jaxpr"], operands, live)
+            return Nested(primitive, (plan,)), results
+        if primitive in _CONTROL_FLOW:
+            return self.follow_control_flow(eqn, operands, live), []
+        if lookup := _as_lookup(eqn, operands, any(live)):
+            operands = [x for i, x in enumerate(operands) if i != lookup.rule.table_position]
+            if not lookup.rule.is_slicing:
+                self.findings.looked_up.add(lookup.table.leaf)
         if any(live) or _has_effects(eqn):
-            self.used_densely(eqn, operands)
-        return site, []
+            self.note_dense_use(eqn, operands)
+        return lookup, []
 
-    def control_flow(
-        self, eqn: Any, operands: list[Handle | None], live: list[bool]
-    ) -> tuple[Plan, ...]:
-        if eqn.primitive.name == "cond":
-            bodies, operands = eqn.params["branches"], operands[1:]
+    def follow_control_flow(self, eqn: JaxprEqn, operands: Aliases, live: list[bool]) -> Nested:
+        """Tables may enter the bodies. One that a body returns, carries or scans over is dense."""
+        primitive, params = compat.primitive_of(eqn), compat.params_of(eqn)
+        options: dict[str, Hashable]
+        roles: tuple[compat.ScanRole, ...] = ()
+        if primitive is primitives.cond_p:
+            bodies, operands = params["branches"], operands[1:]
+            options = {"platforms": params.get("branches_platforms")}
+        elif primitive is primitives.remat_p:
+            bodies = [params["jaxpr"]]
+            prevent_cse = bool(np.any(params.get("prevent_cse", True)))
+            options = {"policy": params["policy"], "prevent_cse": prevent_cse}
         else:
-            bodies = [eqn.params["jaxpr"]]
-        if eqn.primitive.name == "scan":
-            consts, carry, xs = compat.split_scan_operands(eqn, operands)
+            bodies, roles = [params["jaxpr"]], compat.scan_roles(eqn)
+            options = {name: params[name] for name in ("length", "reverse", "unroll")}
             reaches_loss = any(live) or _has_effects(eqn)
             if reaches_loss:
-                self.used_densely(eqn, carry + xs)
-            operands = consts + [None] * len(carry + xs)
-            live = [reaches_loss] * len(carry) + live[len(carry) :]
+                self.note_dense_use(eqn, [x for x, r in zip(operands, roles) if r != "constant"])
+            operands = [x if role == "constant" else None for x, role in zip(operands, roles)]
+            carried = roles.count("carry")
+            live = [reaches_loss] * carried + live[carried:]
         plans = []
         for body in bodies:
-            plan, results = self.inside(eqn).jaxpr(body, operands, live)
-            self.used_densely(eqn, [x for x, is_live in zip(results, live) if is_live])
+            plan, results = self.inside(eqn).follow_jaxpr(body, operands, live)
+            self.note_dense_use(eqn, [x for x, is_live in zip(results, live) if is_live])
             plans.append(plan)
-        return tuple(plans)
+        return Nested(primitive, tuple(plans), tuple(options.items()), roles)
 
-    def inside(self, eqn: Any) -> "_Surveyor":
+    def inside(self, eqn: JaxprEqn) -> "_Surveyor":
         return _Surveyor(self.findings, (*self.calls, eqn))
 
-    def used_densely(self, eqn: Any, operands: Sequence[Handle | None]) -> None:
+    def note_dense_use(self, eqn: JaxprEqn, operands: Aliases) -> None:
         for x in operands:
             if x and not x.stopped:
-                self.findings.dense.setdefault(x.leaf, (*self.calls, eqn))
+                self.findings.dense_uses.setdefault(x.leaf, (*self.calls, eqn))
 
 
-def _table_again(jaxpr: Any, eqn: Any, operands: list[Handle | None]) -> tuple[str, Handle] | None:
+def _passed_on(jaxpr: Jaxpr, eqn: JaxprEqn, operands: Aliases) -> tuple[PassOn, TableAlias] | None:
     """The action and the result, if an equation only passes a table on."""
-    name, table = eqn.primitive.name, operands[-1]
+    primitive, table = compat.primitive_of(eqn), operands[-1]
     if table is None:
         return None
-    batch = len(table.batch)
-    if name in _ALIASES or (name in _PLACEMENTS and not batch):
-        return "alias", table
-    if name in _STOPS:
-        return "alias", table._replace(stopped=True)
-    if name == "convert_element_type" and all(map(_is_float, (*eqn.invars, *eqn.outvars))):
-        return "cast", table._replace(casts=(*table.casts, eqn.params["new_dtype"]))
-    if name == "broadcast_in_dim" and mapped_cond.repeats_table(eqn, batch):
-        rank = eqn.invars[0].aval.ndim - batch
-        return "repeat", table._replace(batch=tuple(eqn.params["shape"][:-rank]))
-    is_gate = name == "select_n" and operands == [None, table._replace(stopped=True), table]
-    return ("gate", table) if is_gate and mapped_cond.selects_examples(eqn, jaxpr, batch) else None
+    batch_rank = len(table.batch)
+    if primitive in (primitives.copy_p, primitives.name_p):
+        return PassOn.SKIP, table
+    if primitive is compat.pvary_p or (primitive in compat.PLACEMENTS and not batch_rank):
+        return PassOn.APPLY, table
+    if primitive in _STOP_GRADIENTS:
+        return PassOn.APPLY, table._replace(stopped=True)
+    if primitive is primitives.convert_element_type_p:
+        if all(
+            jnp.issubdtype(array_type(x).dtype, jnp.floating) for x in (*eqn.invars, *eqn.outvars)
+        ):
+            return PassOn.CAST, table._replace(casts=(*table.casts, eqn.params["new_dtype"]))
+    elif primitive is primitives.broadcast_in_dim_p:
+        if mapped_cond.repeats_table(eqn, batch_rank):
+            table_rank = array_type(eqn.invars[0]).ndim - batch_rank
+            return PassOn.REPEAT, table._replace(batch=tuple(eqn.params["shape"][:-table_rank]))
+    elif primitive is primitives.select_n_p:
+        is_gate = list(operands) == [None, table._replace(stopped=True), table]
+        if is_gate and mapped_cond.selects_examples(eqn, jaxpr, batch_rank):
+            return PassOn.GATE, table
+    return None
 
 
-def _site(eqn: Any, operands: list[Handle | None], is_live: bool) -> Site | None:
+def _as_lookup(eqn: JaxprEqn, operands: Aliases, is_live: bool) -> Lookup | None:
     position, table = next((i, x) for i, x in enumerate(operands) if x)
-    found = mapped_cond.on_one_table(eqn, len(table.batch)) if table.batch else (eqn, ())
-    lookup = found and lookups.recognise(found[0], len(table.batch))
-    if not found or not lookup or lookup.position != position:
+    unbatched = mapped_cond.on_one_table(eqn, len(table.batch)) if table.batch else (eqn, ())
+    if unbatched is None:
         return None
-    return Site(lookup, table.leaf, is_live and not table.stopped, found[0], table.batch, found[1])
+    eqn, batch_axes = unbatched
+    rule = lookups.rule_for(eqn, len(table.batch))
+    if rule is None or rule.table_position != position:
+        return None
+    return Lookup(rule, table, is_live and not table.stopped, eqn, batch_axes)
 
 
-def _differentiated(jaxpr: Any, live_outputs: Sequence[bool]) -> set[Any]:
+def _live_variables(jaxpr: Jaxpr, live_outputs: Sequence[bool]) -> set[Var]:
     """The variables through which the loss may have a derivative. Too many is safe."""
-    live: set[Any] = set()
+    live: set[Var] = set()
 
-    def mark(atoms: Sequence[Any]) -> None:
+    def mark(atoms: Sequence[Var | Literal]) -> None:
         live.update(x for x in atoms if not isinstance(x, Literal) and not _is_discrete(x))
 
     mark([x for x, is_live in zip(jaxpr.outvars, live_outputs) if is_live])
     for eqn in reversed(jaxpr.eqns):
         reaches_loss = any(x in live for x in eqn.outvars) or _has_effects(eqn)
-        if reaches_loss and eqn.primitive.name not in _STOPS:
+        if reaches_loss and eqn.primitive not in _STOP_GRADIENTS:
             mark(eqn.invars)
     return live
 
 
-def _has_effects(eqn: Any) -> bool:
+def _has_effects(eqn: JaxprEqn) -> bool:
     """Whether a value may leave by a way other than the results, such as through a Ref."""
-    return bool(eqn.effects) and eqn.primitive.name not in _OBSERVERS
+    if eqn.effects:
+        return eqn.primitive not in compat.OBSERVERS
+    return any(isinstance(x.aval, AbstractRef) for x in eqn.invars)
 
 
-def _is_float(atom: Any) -> bool:
-    return jnp.issubdtype(atom.aval.dtype, jnp.floating)
-
-
-def _is_discrete(atom: Any) -> bool:
-    return hasattr(atom.aval, "dtype") and not jnp.issubdtype(atom.aval.dtype, jnp.inexact)
+def _is_discrete(variable: Var) -> bool:
+    return hasattr(variable.aval, "dtype") and not jnp.issubdtype(variable.aval.dtype, jnp.inexact)

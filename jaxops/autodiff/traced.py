@@ -1,20 +1,29 @@
 """Tracing a loss, and deciding which of its leaves get sparse gradients."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.tree_util import keystr
+from jax.typing import ArrayLike
 
+from jaxops._base import compat
+from jaxops._base.pytrees import PyTree, TreeDef
 from jaxops._frontend.arguments import as_int
 from jaxops.autodiff.survey import Findings, survey
 
+ArgNums: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+# True, False or "auto", or a pytree prefix of the gradient that holds them.
+Sparsity: TypeAlias = bool | str | PyTree
+
+# The folders of the installed packages, and of this one.
 _LIBRARIES = (str(Path(jax.__file__).parents[1]) + os.sep, str(Path(__file__).parents[1]) + os.sep)
 
 
@@ -37,33 +46,47 @@ class LeafReport(NamedTuple):
 
 
 @dataclass
-class Traced:
-    """A loss as a jaxpr from the differentiated leaves to the loss and the arrays of ``aux``."""
+class TracedLoss:
+    """A loss, traced on the arguments of one call.
 
-    jaxpr: Any
-    leaves: list[Any]
-    tree: Any
+    Attributes:
+        jaxpr: From the differentiated leaves to the loss and the traced arrays of ``aux``.
+        leaves: Those leaves.
+        tree: The structure of the gradient.
+        reports: The kind of gradient that each leaf gets.
+        rebuild_aux: From the jaxpr's outputs after the loss to ``aux``.
+    """
+
+    jaxpr: ClosedJaxpr
+    leaves: list[jax.Array]
+    tree: TreeDef
     reports: list[LeafReport]
-    rebuild_aux: Callable[[Sequence[Any]], Any]
+    rebuild_aux: Callable[[Sequence[jax.Array]], PyTree]
 
 
-def trace(
-    fun: Callable[..., Any], argnums: Any, has_aux: bool, sparse: Any, args: Any, kwargs: Any
-) -> Traced:
-    many = isinstance(argnums, Sequence)
-    numbers = [_position(n, len(args)) for n in (argnums if many else [argnums])]
+def trace_loss(
+    fun: Callable[..., PyTree],
+    argnums: ArgNums,
+    has_aux: bool,
+    sparse: Sparsity,
+    args: Sequence[PyTree],
+    kwargs: Mapping[str, PyTree],
+) -> TracedLoss:
+    many = np.iterable(argnums)
+    asked: Any = argnums if many else [argnums]
+    numbers = [_position(n, len(args)) for n in asked]
     if len(set(numbers)) != len(numbers):
         raise ValueError(f"grad: argnums must not name an argument twice, got {argnums}")
     chosen = tuple(args[n] for n in numbers)
-    tree: Any
+    tree: TreeDef
     leaves, tree = jax.tree.flatten(chosen if many else chosen[0])
     paths = [
         f"args[{n}]{keystr(p)}" for n in numbers for p, _ in jax.tree.leaves_with_path(args[n])
     ]
-    aux_leaves: list[Any] = []
-    aux_tree: Any = None
+    aux_leaves: list[object] = []
+    aux_tree: TreeDef = None
 
-    def flat(*leaves: Any) -> list[Any]:
+    def flat(*leaves: jax.Array) -> list[object]:
         nonlocal aux_leaves, aux_tree
         given = dict(zip(numbers, tree.unflatten(leaves) if many else [tree.unflatten(leaves)]))
         out = fun(*(given.get(i, x) for i, x in enumerate(args)), **kwargs)
@@ -77,28 +100,28 @@ def trace(
         aux_leaves = [None if isinstance(x, jax.core.Tracer) else x for x in found]
         return [loss, *(x for x in found if isinstance(x, jax.core.Tracer))]
 
-    def rebuild_aux(arrays: Sequence[Any]) -> Any:
+    def rebuild_aux(arrays: Sequence[jax.Array]) -> PyTree:
         rest = iter(arrays)
         return aux_tree.unflatten(next(rest) if x is None else x for x in aux_leaves)
 
     wishes = _wishes(sparse, tree.unflatten(leaves))
     jaxpr = jax.make_jaxpr(flat)(*leaves)
-    candidates = [i for i, x in enumerate(leaves) if wishes[i] is not False and _may_be_table(x)]
+    candidates = {i for i, x in enumerate(leaves) if wishes[i] is not False and _may_be_table(x)}
     _, findings = survey(jaxpr, candidates)
     reports = [
         _report(i, path, wishes[i], i in candidates, findings) for i, path in enumerate(paths)
     ]
-    return Traced(jaxpr, leaves, tree, reports, rebuild_aux)
+    return TracedLoss(jaxpr, leaves, tree, reports, rebuild_aux)
 
 
-def _position(number: Any, count: int) -> int:
-    number = as_int("grad", "argnums", number)
+def _position(argnum: SupportsIndex, count: int) -> int:
+    number = as_int("grad", "argnums", argnum)
     if not -count <= number < count:
         raise TypeError(f"grad: argnums names argument {number}, but only {count} came by position")
     return number % count
 
 
-def _wishes(sparse: Any, params: Any) -> list[Any]:
+def _wishes(sparse: Sparsity, params: PyTree) -> list[bool | str]:
     """The entry of ``sparse`` that governs each leaf."""
     for wish in jax.tree.leaves(sparse, lambda x: x is None):
         if not isinstance(wish, bool) and not (isinstance(wish, str) and wish == "auto"):
@@ -111,18 +134,20 @@ def _wishes(sparse: Any, params: Any) -> list[Any]:
         ) from None
 
 
-def _may_be_table(x: Any) -> bool:
+def _may_be_table(x: ArrayLike) -> bool:
     return np.ndim(x) > 0 and jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
 
 
-def _report(leaf: int, path: str, wish: Any, is_candidate: bool, findings: Findings) -> LeafReport:
+def _report(
+    leaf: int, path: str, wish: bool | str, is_candidate: bool, findings: Findings
+) -> LeafReport:
     if wish is False:
         return LeafReport(path, False, "sparse is False")
     if not is_candidate:
         report = LeafReport(path, False, "it is not a floating array with rows")
-    elif leaf in findings.dense:
-        calls = findings.dense[leaf]
-        operation, source = calls[-1].primitive.name, _source_line(calls)
+    elif leaf in findings.dense_uses:
+        calls = findings.dense_uses[leaf]
+        operation, source = compat.primitive_of(calls[-1]).name, _source_line(calls)
         report = LeafReport(
             path, False, f"it is used by {operation} at {source}", operation, source
         )
@@ -135,18 +160,19 @@ def _report(leaf: int, path: str, wish: Any, is_candidate: bool, findings: Findi
     return report
 
 
-def _source_line(calls: Sequence[Any]) -> str:
+def _source_line(calls: Sequence[JaxprEqn]) -> str:
     """The innermost line of the user's that leads to the last of ``calls``."""
     # A library's jit is traced once, so the lines within it may lead to some earlier caller.
     eqn = next(filter(_is_library_jit, calls), calls[-1])
-    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    frames: Sequence[Any] = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
     for frame in frames:
         if not frame.file_name.startswith(_LIBRARIES):
             return f"{frame.file_name}:{frame.line_num}"
     return source_info_util.summarize(eqn.source_info)
 
 
-def _is_library_jit(eqn: Any) -> bool:
-    if eqn.primitive.name != "jit":
+def _is_library_jit(eqn: JaxprEqn) -> bool:
+    if eqn.primitive is not compat.primitives.jit_p:
         return False
-    return (eqn.params["jaxpr"].jaxpr.debug_info.func_filename or "").startswith(_LIBRARIES)
+    jaxpr, _ = compat.open_jaxpr(eqn.params["jaxpr"])
+    return (jaxpr.debug_info.func_filename or "").startswith(_LIBRARIES)

@@ -1,6 +1,8 @@
 """Averaging the gradients of micro-batches, without making them dense."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -8,41 +10,87 @@ import optax
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._base import sharding
-from jaxops._base.dtypes import accumulator, from_bits, to_bits
+from jaxops._base.pytrees import PyTree, TreeDef
 from jaxops._frontend.arguments import as_int
+from jaxops.optim._stores import Store
 from jaxops.selected_rows import assemble, checked, is_sparse
+
+# From the gradients, the number of steps so far and the parameters, to whether to skip, and a tree.
+ShouldSkip: TypeAlias = Callable[[PyTree, jax.Array, PyTree], tuple[jax.Array, PyTree]]
 
 
 class AccumulateState(NamedTuple):
-    """The micro-batches since the last step, and the state of the inner transformation.
+    """The state of `accumulate`.
 
-    For a sparse leaf, ``rows`` is ``(every, slots)`` and ``values`` is ``(every, slots, ...)``.
-    For a dense leaf, ``rows`` is one zero and ``values`` is the running sum. Both are scalars until
-    the shape of the gradient is known. None is ever empty, which Orbax could not save.
+    Attributes:
+        mini_step: How many micro-batches have come since the last step.
+        rows: For each leaf, the ``rows`` of its `Store`.
+        values: For each leaf, the ``values`` of its `Store`.
+        inner_state: The state of the inner transformation.
     """
 
     mini_step: jax.Array
-    rows: Any
-    values: Any
-    inner_state: Any
+    rows: PyTree
+    values: PyTree
+    inner_state: PyTree
+
+
+class CountingAccumulateState(NamedTuple):
+    """`AccumulateState`, with what a schedule or ``should_skip_update_fn`` needs.
+
+    Attributes:
+        gradient_step: How many steps have been taken.
+        skip_state: What ``should_skip_update_fn`` last returned besides its verdict.
+    """
+
+    mini_step: jax.Array
+    rows: PyTree
+    values: PyTree
+    inner_state: PyTree
+    gradient_step: jax.Array
+    skip_state: PyTree
 
 
 def accumulate(
-    tx: optax.GradientTransformation, every: int, *, like: Any = None
+    tx: optax.GradientTransformation,
+    every: int | Callable[[jax.Array], ArrayLike],
+    *,
+    like: PyTree = None,
+    use_grad_mean: bool = True,
+    should_skip_update_fn: ShouldSkip | None = None,
+    accumulator_dtype: DTypeLike | None = None,
+    max_every: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Apply ``tx`` to the mean of every ``every`` gradients, like ``optax.MultiSteps``.
 
     The updates in between change nothing. A sparse leaf keeps the slots of ``every``
-    micro-batches, so storage follows the batch and not the table.
+    micro-batches, so storage follows the batch and not the table. The state's ``mini_step`` counts
+    the micro-batches since the last step.
 
     Args:
         tx: The transformation to apply, which must understand `SelectedRows`.
-        every: How many micro-batches make a step.
+        every: How many micro-batches make a step, or a schedule that gives this from the number of
+            steps so far.
         like: A gradient, or its ``jax.eval_shape``. Without it ``init`` cannot know the number of
             slots, so the state takes its shape at the first update, and a jitted step compiles
             twice. Give it to carry the state through ``scan``, or to restore a checkpoint.
+        use_grad_mean: Whether to average the gradients. Otherwise they are summed.
+        should_skip_update_fn: As in ``optax.MultiSteps``, such as ``optax.skip_not_finite``. A
+            micro-batch that it rejects is ignored. In place of a `SelectedRows` it gets the values
+            of the merged rows.
+        accumulator_dtype: The dtype of a dense leaf's running sum, by default float32 or wider.
+            Slots are stored as they come, and summed in float32 or wider.
+        max_every: The most that a schedule gives, which sets the size of the storage. If it gives
+            more, the step comes after ``max_every`` micro-batches and its gradients are NaN.
+
+    Returns:
+        A transformation whose updates have the structure of those of ``tx``.
+
+    Raises:
+        ValueError: If ``every`` is below 1, or is a schedule without ``max_every``. From
+            ``update``, if a leaf is sparse in one micro-batch and dense in another.
 
     Example:
         >>> opt = jaxops.optim.accumulate(jaxops.optim.sgd(1.0), every=2)
@@ -52,104 +100,118 @@ def accumulate(
         >>> updates.to_dense()
         Array([0.5, 0. , 1. , 0.5], dtype=float32)
     """
-    every = as_int("accumulate", "every", every)
-    if every < 1:
-        raise ValueError(f"accumulate: every must be at least 1, got {every}")
-    tx = optax.with_extra_args_support(tx)
+    capacity = _capacity(every, max_every)
+    inner = optax.with_extra_args_support(tx)
+    counts_steps = callable(every) or should_skip_update_fn is not None
 
-    def init(params: Any) -> AccumulateState:
-        tree: Any
-        leaves, tree = jax.tree.flatten(params)
-        stores = [(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)) for _ in leaves]
-        if like is not None:
-            grads = tree.flatten_up_to(like)
-            stores = [_fit(*store, g, p, every) for store, g, p in zip(stores, grads, leaves)]
-        rows, values = (tree.unflatten(store[i] for store in stores) for i in range(2))
-        return AccumulateState(jnp.zeros((), jnp.int32), rows, values, tx.init(params))
+    def should_skip(grads: PyTree, steps: jax.Array, params: PyTree) -> tuple[jax.Array, PyTree]:
+        if should_skip_update_fn is None:
+            return jnp.asarray(False), ()
+        values = jax.tree.map(
+            lambda g: g.merge().value if is_sparse(g) else g, grads, is_leaf=is_sparse
+        )
+        return should_skip_update_fn(values, steps, params)
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        tree: Any
+    def init(params: PyTree) -> AccumulateState | CountingAccumulateState:
+        tree: TreeDef
+        # `optax.tree.map_params` must not take the stores for copies of the parameters.
+        is_probe = isinstance(params, _map_params_placeholder())
+        leaves, tree = jax.tree.flatten(0.0 if is_probe else params)
+        stores = [Store.unused() for _ in leaves]
+        if like is not None and not is_probe:
+            stores = [
+                store.with_room_for(g, capacity, accumulator_dtype, param)
+                for store, g, param in zip(stores, tree.flatten_up_to(like), leaves)
+            ]
+        state = AccumulateState(_zero(), *_as_trees(stores, tree), inner.init(params))
+        if not counts_steps:
+            return state
+        skip_state = jax.eval_shape(should_skip, params, _zero(), params)[1]
+        return CountingAccumulateState(*state, _zero(), optax.tree.zeros_like(skip_state))
+
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        tree: TreeDef
         leaves, tree = jax.tree.flatten(updates, is_sparse)
         leaves = [checked("accumulate", g) if is_sparse(g) else g for g in leaves]
+        count, skip, skip_state = capacity, None, ()
+        if callable(every):
+            count = jnp.asarray(every(state.gradient_step), jnp.int32)  # type: ignore[assignment]
+        if should_skip_update_fn is not None:
+            skip, skip_state = should_skip(updates, state.gradient_step, params)
+        old = map(Store, tree.flatten_up_to(state.rows), tree.flatten_up_to(state.values))
         stores = [
-            _record(*_fit(rows, values, g, g, every), g, state.mini_step)
-            for rows, values, g in zip(
-                tree.flatten_up_to(state.rows), tree.flatten_up_to(state.values), leaves
-            )
+            store.with_room_for(g, capacity, accumulator_dtype, g).add(g, state.mini_step, skip)
+            for store, g in zip(old, leaves)
         ]
 
-        def step(inner: Any) -> tuple[Any, Any]:
-            means = tree.unflatten(_mean(*store, g, every) for store, g in zip(stores, leaves))
-            steps, fresh = tx.update(means, inner, params, **extra)
-            return steps, jax.tree.map(lambda new, old: new.astype(old.dtype), fresh, inner)
+        def step(inner_state: PyTree) -> tuple[PyTree, PyTree]:
+            divisor: ArrayLike = count if use_grad_mean else 1
+            if callable(every):
+                divisor = jnp.where(count > capacity, jnp.nan, jnp.float32(divisor))
+            totals = (store.total(g, count, divisor) for store, g in zip(stores, leaves))
+            steps, fresh = inner.update(tree.unflatten(totals), inner_state, params, **extra)
+            return steps, jax.tree.map(lambda new, old: new.astype(old.dtype), fresh, inner_state)
 
-        due = state.mini_step == every - 1
-        steps, inner = _step_if(due, step, state.inner_state)
-        rows, values = (tree.unflatten(store[i] for store in stores) for i in range(2))
-        return steps, AccumulateState(jnp.where(due, 0, state.mini_step + 1), rows, values, inner)
+        seen = state.mini_step + 1
+        due = seen >= jnp.minimum(count, capacity)
+        if skip is not None:
+            seen, due = jnp.where(skip, state.mini_step, seen), due & ~skip
+        steps, inner_state = _step_if(due, step, state.inner_state)
+        fresh = AccumulateState(jnp.where(due, 0, seen), *_as_trees(stores, tree), inner_state)
+        if not counts_steps:
+            return steps, fresh
+        taken = jnp.where(due, optax.safe_increment(state.gradient_step), state.gradient_step)
+        return steps, CountingAccumulateState(*fresh, taken, skip_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _fit(rows: Any, values: Any, g: Any, dense: Any, every: int) -> tuple[jax.Array, jax.Array]:
-    """A store with room for ``g``. It grows if a micro-batch is larger than any before."""
-    unused = rows.ndim == 0
-    if not unused and is_sparse(g) != (rows.ndim == 2):
-        raise ValueError(
-            "accumulate: a leaf's gradient must be sparse in every micro-batch or dense in every "
-            "one, got both. Fix the choice with the sparse argument of jaxops.grad."
-        )
-    if not is_sparse(g):
-        if unused:
-            return jnp.zeros(1, jnp.int32), jnp.zeros_like(dense, accumulator(jnp.result_type(g)))
-        return rows, values
-    if unused:
-        rows = jnp.zeros((every, 0), jnp.int32)
-        values = jnp.zeros((every, 0, *g.shape[1:]), g.dtype)
-    return _pad_slots(rows, values, max(g.rows.shape[0], rows.shape[1], 1), g.height)
+def _capacity(every: object, max_every: int | None) -> int:
+    """How many micro-batches a store must hold."""
+    if callable(every) and max_every is None:
+        raise ValueError("accumulate: a schedule for every needs max_every, the most that it gives")
+    name, given = ("max_every", max_every) if callable(every) else ("every", every)
+    if (capacity := as_int("accumulate", name, given)) < 1:
+        raise ValueError(f"accumulate: {name} must be at least 1, got {capacity}")
+    return capacity
 
 
-def _pad_slots(rows: Any, values: Any, slots: int, height: int) -> tuple[jax.Array, jax.Array]:
-    if rows.shape[1] == slots:
-        return rows, values
-    widths = [(0, 0), (0, slots - rows.shape[1]), *[(0, 0)] * (values.ndim - 2)]
-    return jnp.pad(rows, widths[:2], constant_values=height), jnp.pad(values, widths)
+def _zero() -> jax.Array:
+    return jnp.zeros((), jnp.int32)
 
 
-def _record(rows: Any, values: Any, g: Any, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-    if not is_sparse(g):
-        return rows, jnp.where(index == 0, 0, values) + jnp.asarray(g, values.dtype)
-    batch = sharding.unsplit(g.rows)[None], sharding.unsplit(g.value)[None]
-    new_rows, new_values = _pad_slots(*batch, rows.shape[1], g.height)
-    rows, values = sharding.place_like(rows, new_rows), sharding.place_like(values, new_values)
-    bits = lax.dynamic_update_slice_in_dim(to_bits(values), to_bits(new_values), index, 0)
-    return lax.dynamic_update_slice_in_dim(rows, new_rows, index, 0), from_bits(bits, values.dtype)
+def _as_trees(stores: list[Store], tree: TreeDef) -> tuple[PyTree, PyTree]:
+    return tree.unflatten(x.rows for x in stores), tree.unflatten(x.values for x in stores)
 
 
-def _mean(rows: jax.Array, values: jax.Array, g: Any, every: int) -> Any:
-    if not is_sparse(g):
-        return (values / every).astype(jnp.result_type(g))
-    wide = values.reshape(rows.size, *g.shape[1:]).astype(accumulator(g.dtype))
-    total = assemble(rows.reshape(rows.size), g.height, wide).merge()
-    return assemble(total.rows, g.height, (total.value / every).astype(g.dtype), merged=True)
+@functools.cache
+def _map_params_placeholder() -> type:
+    """The class of what ``optax.tree.map_params`` passes to ``init``, which optax keeps private."""
+    given: list[PyTree] = []
+    optax.tree.map_params(given.append, id, None)  # type: ignore[arg-type]
+    return type(given[0])
 
 
-def _step_if(due: jax.Array, step: Any, inner: Any) -> tuple[Any, Any]:
-    """``step(inner)`` if it is due, else updates that change nothing and ``inner`` as it is."""
-    jaxpr, shapes = jax.make_jaxpr(step, return_shape=True)(inner)
+def _step_if(
+    due: jax.Array, step: Callable[[PyTree], tuple[PyTree, PyTree]], state: PyTree
+) -> tuple[PyTree, PyTree]:
+    """``step(state)`` if it is due, else updates that change nothing and ``state`` as it is."""
+    jaxpr, shapes = jax.make_jaxpr(step, return_shape=True)(state)
     tree, count = jax.tree.structure(shapes), len(jax.tree.leaves(shapes[0]))
 
-    def take_step(inner: Any) -> Any:
-        return jax.tree.unflatten(tree, jaxpr_as_fun(jaxpr)(*jax.tree.leaves(inner)))
+    def take_step(state: PyTree) -> tuple[PyTree, PyTree]:
+        return jax.tree.unflatten(tree, jaxpr_as_fun(jaxpr)(*jax.tree.leaves(state)))
 
-    def nothing(u: Any) -> Any:
+    def emptied(u: PyTree) -> PyTree:
         return assemble(u.rows + u.height, u.height, u.value) if is_sparse(u) else u
 
-    def wait(inner: Any) -> Any:
+    def wait(state: PyTree) -> tuple[PyTree, PyTree]:
         zeros = map(ad.zeros_like_aval, jaxpr.out_avals[:count])
         updates = jax.tree.unflatten(jax.tree.structure(shapes[0]), zeros)
-        return jax.tree.map(nothing, updates, is_leaf=is_sparse), inner
+        return jax.tree.map(emptied, updates, is_leaf=is_sparse), state
 
     if not isinstance(due, jax.core.Tracer):
-        return take_step(inner) if due else wait(inner)
-    return lax.cond(due, take_step, wait, inner)
+        return take_step(state) if due else wait(state)
+    return lax.cond(due, take_step, wait, state)

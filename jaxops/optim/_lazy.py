@@ -1,23 +1,35 @@
-"""Running a row-local optax transformation on the touched rows alone."""
+"""Running a row-local optax transformation on the touched rows alone.
+
+The dense update is traced, and never run. `_row_tracing` takes from it a program for each table's
+rows, and `update_rows` runs that on the touched rows of the state.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import optax
+from jax.extend.core import Literal
 from jax.tree_util import keystr
 
-from jaxops._base import sharding
+from jaxops._base import compat, sharding
+from jaxops._base.pytrees import KeyPath, PyTree, TreeDef
 from jaxops._base.row_program import Source
 from jaxops._base.summation import Summation, most_distinct_rows
-from jaxops.optim._row_tracing import Rows, Table, evaluate, force
+from jaxops._frontend.ordering import made_to_follow
+from jaxops.optim._row_tracing import ProgramBuilder, Rows, computed, evaluate
 from jaxops.optim._trees import params_of
 from jaxops.primitives.find_runs import plan_sums
 from jaxops.primitives.update_rows import update_rows_p
 from jaxops.selected_rows import SelectedRows, assemble, checked, is_sparse, terms_of
 
+# For each leaf of a tree, the builder of the table whose rows its first axis runs over, if any.
+Owners: TypeAlias = list[ProgramBuilder | None]
+
 # A height that no real axis has, for seeing which axes of a state follow a table's height.
 _PROBE_HEIGHT = 2**31 + 11
+# These hold a row's gradient back for a later step, which might not touch that row.
+_ACCUMULATOR_STATES = (optax.ApplyEvery, optax.MultiStepsState)
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -29,11 +41,15 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
     Args:
         tx: A transformation that computes each row from the same row of the gradient, state and
-            parameter, and from values that no table enters.
+            parameter, and from values that no table enters. It may be a chain or a partition, and
+            may contain the optimizers of this module.
+
+    Returns:
+        A transformation for gradients whose leaves may be `SelectedRows`.
 
     Raises:
-        ValueError: From ``update``, if ``tx`` mixes rows or has a state that cannot be mapped
-            to them.
+        ValueError: From ``update``, if for a table ``tx`` mixes rows, draws noise, accumulates
+            gradients over steps, or has a state that cannot be mapped to the rows.
 
     Example:
         >>> opt = jaxops.optim.lazy(optax.lion(0.5, weight_decay=0))
@@ -42,72 +58,90 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         >>> optax.apply_updates(table, updates)
         Array([1. , 0.5, 1. ], dtype=float32)
     """
-    tx = optax.with_extra_args_support(tx)
+    dense = optax.with_extra_args_support(tx)
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree
+    ) -> tuple[PyTree, PyTree]:
         if not any(map(is_sparse, jax.tree.leaves(updates, is_sparse))):
-            return tx.update(updates, state, params, **extra)
-        return _update_touched_rows(tx, updates, state, params, extra)
+            return dense.update(updates, state, params, **extra)
+        return _update_touched_rows(dense, updates, state, params, extra)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
 def _update_touched_rows(
-    tx: Any, grads: Any, state: Any, params: Any, extra: dict[str, Any]
-) -> tuple[Any, Any]:
-    grads_tree: Any
-    state_tree: Any
+    tx: optax.GradientTransformationExtraArgs,
+    grads: PyTree,
+    state: PyTree,
+    params: PyTree,
+    extra: dict[str, PyTree],
+) -> tuple[PyTree, PyTree]:
+    grads_tree: TreeDef
+    state_tree: TreeDef
     named, grads_tree = jax.tree.flatten_with_path(grads, is_sparse)
     leaves = [_unbatched(g) if is_sparse(g) else g for _, g in named]
-    tables = [Table(_name(path), g.shape) if is_sparse(g) else None for path, g in named]
+    builders = [ProgramBuilder(_name(path), g.shape) if is_sparse(g) else None for path, g in named]
     state_leaves, state_tree = jax.tree.flatten(state)
-    owners = _state_owners(tx, grads_tree, leaves, tables, state)
-    own = {
-        table: x for table, x in zip(tables, params_of(grads, params)) if table and x is not None
-    }
+    owners = _state_owners(tx, grads_tree, leaves, builders, state)
+    _refuse_accumulators(state, owners)
+    tables = {b: x for b, x in zip(builders, params_of(grads, params)) if b and x is not None}
 
-    def dense_update(grads: list[Any], state: list[Any], given: list[Any]) -> Any:
-        names = {table.name: x for table, x in zip(own, given)}
-        tree = jax.tree.map_with_path(lambda path, x: names.get(_name(path), x), params)
+    def dense_update(grads: list[Any], state: list[Any], given: list[Any]) -> PyTree:
+        by_name = {builder.name: x for builder, x in zip(tables, given)}
+        tree = jax.tree.map_with_path(lambda path, x: by_name.get(_name(path), x), params)
         updates, new = tx.update(
             grads_tree.unflatten(grads), state_tree.unflatten(state), tree, **extra
         )
         return grads_tree.flatten_up_to(updates), state_tree.flatten_up_to(new)
 
-    stand_ins = [
-        _dense_type(g, table, state_leaves, owners, own.get(table)) if table else g
-        for g, table in zip(leaves, tables)
-    ]
-    jaxpr = jax.make_jaxpr(dense_update)(stand_ins, state_leaves, list(own.values()))
-    inputs = [Rows(table, Source("grad")) if table else g for g, table in zip(leaves, tables)]
-    inputs += [table.operand("state", x) if table else x for x, table in zip(state_leaves, owners)]
-    inputs += [_parameter(own[table], table, jaxpr, i) for i, table in enumerate(own, len(inputs))]
+    # The outputs of `dense_update` are the updates, then the state. Each table has some of them.
+    outputs: dict[ProgramBuilder, list[int]] = {}
+    for i, builder in enumerate([*builders, *owners]):
+        if builder:
+            outputs.setdefault(builder, []).append(i)
+    stand_ins = list(leaves)
+    for builder, (i, *of_state) in outputs.items():
+        own_state = [state_leaves[j - len(leaves)] for j in of_state]
+        stand_ins[i] = _dense_type(leaves[i], builder.name, tables.get(builder), own_state)
+    jaxpr = jax.make_jaxpr(dense_update)(stand_ins, state_leaves, list(tables.values()))
+
+    inputs = [Rows(b, Source("grad")) if b else g for g, b in zip(leaves, builders)]
+    inputs += [b.add_operand("state", x) if b else x for x, b in zip(state_leaves, owners)]
+    # A table enters its program only if the transformation reads it.
+    is_read = _inputs_read(jaxpr)[len(inputs) :]
+    inputs += [b.add_operand("read", x) if r else x for (b, x), r in zip(tables.items(), is_read)]
     results = evaluate(jaxpr, inputs)
 
-    places: dict[Table, list[int]] = {}
-    for i, table in enumerate([*tables, *owners]):
-        if table:
-            places.setdefault(table, []).append(i)
-        elif isinstance(results[i], Rows):
-            raise results[i].table.refusal("keeps rows in a state that does not belong to them")
-        else:
-            results[i] = force(results[i])
-    for table, (i, *rest) in places.items():
-        program = table.program([results[j] for j in (i, *rest)], jaxpr.out_avals[i].dtype)
-        operands = (tuple(table.operands[kind]) for kind in ("state", "read", "shared"))
-        g = leaves[i]
-        rows, *gradient = _distinct_rows(g)
-        update, *fresh = jax.tree.leaves(
-            update_rows_p(rows, *gradient, *operands, height=g.height, program=program)
-        )
-        results[i] = assemble(rows, g.height, update, merged=True)
-        for j, x in zip(rest, fresh):
-            results[j] = x
+    for i, builder in enumerate([*builders, *owners]):
+        if not builder and isinstance(results[i], Rows):
+            raise results[i].builder.not_row_local("keeps rows in a state that is not theirs")
+        results[i] = results[i] if builder else computed(results[i])
+    for builder, places in outputs.items():
+        g, update_type = leaves[places[0]], sharding.aval(jaxpr.out_avals[places[0]])
+        fresh = _run_program(builder, g, [results[i] for i in places], update_type)
+        for i, x in zip(places, fresh):
+            results[i] = x
     count = len(leaves)
     return grads_tree.unflatten(results[:count]), state_tree.unflatten(results[count:])
 
 
-def _name(path: Any) -> str:
+def _run_program(
+    builder: ProgramBuilder, g: SelectedRows, results: list[Rows], update_type: jax.core.ShapedArray
+) -> list[SelectedRows | jax.Array]:
+    """The update of one table, then each array of its new state."""
+    program = builder.build(results, update_type.dtype)
+    operands = (tuple(builder.operands[kind]) for kind in ("state", "read", "shared"))  # type: ignore[index]
+    rows, values, summation = _distinct_rows(g)
+    update, *state = jax.tree.leaves(
+        update_rows_p(rows, values, summation, *operands, height=g.height, program=program)
+    )
+    if not program.update_reads_gradient:
+        update = made_to_follow(update, rows, values)
+    return [assemble(rows, g.height, update, merged=True), *state]
+
+
+def _name(path: KeyPath) -> str:
     return f"params{keystr(path)}"
 
 
@@ -129,23 +163,19 @@ def _distinct_rows(g: SelectedRows) -> tuple[jax.Array, jax.Array, Summation | N
     return rows, terms.values, summation
 
 
-def _parameter(x: Any, table: Table, jaxpr: Any, position: int) -> Any:
-    """A table enters its program only if the transformation reads it."""
-    variable = jaxpr.jaxpr.invars[position]
-    if any(atom is variable for eqn in jaxpr.jaxpr.eqns for atom in eqn.invars):
-        return table.operand("read", x)
-    return x
+def _inputs_read(closed: compat.AnyJaxpr) -> list[bool]:
+    jaxpr, _ = compat.open_jaxpr(closed)
+    read = {x for eqn in jaxpr.eqns for x in eqn.invars if not isinstance(x, Literal)}
+    return [x in read for x in jaxpr.invars]
 
 
 def _dense_type(
-    g: SelectedRows, table: Table, state: list[Any], owners: list[Any], param: Any
+    g: SelectedRows, name: str, param: jax.Array | None, state: list[jax.Array]
 ) -> jax.ShapeDtypeStruct:
     """The type of the dense gradient, which is sharded like its table or the table's state."""
     if param is not None and param.shape != g.shape:
-        raise ValueError(
-            f"The gradient of {table.name} must have shape {param.shape}, got {g.shape}"
-        )
-    known = [param] * (param is not None) + [x for x, owner in zip(state, owners) if owner is table]
+        raise ValueError(f"The gradient of {name} must have shape {param.shape}, got {g.shape}")
+    known = state if param is None else [param]
     like = next((jax.typeof(x) for x in known if x.shape == g.shape), jax.typeof(g.value))
     return jax.ShapeDtypeStruct(
         g.shape,
@@ -156,13 +186,17 @@ def _dense_type(
 
 
 def _state_owners(
-    tx: Any, grads_tree: Any, grads: Sequence[Any], tables: Sequence[Table | None], state: Any
-) -> list[Table | None]:
-    """For each leaf of the state, the table whose rows its first axis runs over, if any."""
-    by_height = {_PROBE_HEIGHT + i: table for i, table in enumerate(tables) if table}
+    tx: optax.GradientTransformation,
+    grads_tree: TreeDef,
+    grads: Sequence[jax.Array | SelectedRows],
+    builders: Owners,
+    state: PyTree,
+) -> Owners:
+    """Find the state of each table, by giving each a height of its own and tracing ``init``."""
+    by_height = {_PROBE_HEIGHT + i: builder for i, builder in enumerate(builders) if builder}
     probes = [
-        jax.ShapeDtypeStruct((_PROBE_HEIGHT + i, *g.shape[1:]), g.dtype) if table else g
-        for i, (g, table) in enumerate(zip(grads, tables))
+        jax.ShapeDtypeStruct((_PROBE_HEIGHT + i, *g.shape[1:]), g.dtype) if builder else g
+        for i, (g, builder) in enumerate(zip(grads, builders))
     ]
     probed = jax.tree.leaves(jax.eval_shape(tx.init, grads_tree.unflatten(probes)))
     named = jax.tree.leaves_with_path(state)
@@ -175,11 +209,37 @@ def _state_owners(
     for probe, (path, x) in zip(probed, named):
         owner = by_height.get(probe.shape[0]) if probe.shape else None
         expected = (owner.shape[0], *probe.shape[1:]) if owner else probe.shape
-        if jax.typeof(x).shape != expected:
-            raise ValueError(
-                f"lazy: cannot map state{keystr(path)}, of shape {jax.typeof(x).shape}, to rows. "
-                "Each state array must have its table's height as its first axis, or not depend "
-                "on it. Use jaxops.optim.densify() and the plain transformation."
-            )
+        if (shape := jax.typeof(x).shape) != expected:
+            raise _state_mismatch(f"state{keystr(path)}", shape, expected, owner)
         owners.append(owner)
     return owners
+
+
+def _state_mismatch(
+    name: str, shape: tuple[int, ...], expected: tuple[int, ...], owner: ProgramBuilder | None
+) -> ValueError:
+    # A factored state swaps its axes when the probe is taller than the table is wide.
+    is_factored = owner and len(shape) < len(owner.shape) and set(shape[:1]) <= set(owner.shape[1:])
+    if owner and len(shape) == len(expected) and not is_factored:
+        return ValueError(
+            f"lazy: {name} has shape {shape}, but {owner.name} has shape {owner.shape}. The state "
+            "must come from init of a table of that shape: after resizing a table, resize its "
+            "state too, or call init again."
+        )
+    return ValueError(
+        f"lazy: cannot map {name}, of shape {shape}, to rows. Each state array must have its "
+        "table's height as its first axis, or not depend on it. Use jaxops.optim.densify() and "
+        "the plain transformation."
+    )
+
+
+def _refuse_accumulators(state: PyTree, owners: Owners) -> None:
+    remaining = iter(owners)
+    for node in jax.tree.leaves(state, lambda x: isinstance(x, _ACCUMULATOR_STATES)):
+        own = [next(remaining) for _ in jax.tree.leaves(node)]
+        if isinstance(node, _ACCUMULATOR_STATES) and (owner := next(filter(None, own), None)):
+            raise ValueError(
+                f"lazy: optax.apply_every and optax.MultiSteps would lose the gradients of rows of "
+                f"{owner.name} that the last micro-batch does not touch. Use "
+                "jaxops.optim.accumulate, with use_grad_mean=False for a sum."
+            )

@@ -1,30 +1,32 @@
 """The row-local rules that optax lacks, written for dense arrays; `lazy` makes them sparse."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base import sharding
 from jaxops._base.dtypes import accumulator
+from jaxops._base.pytrees import PyTree
 from jaxops._base.rows import per_row
 
 
 class ScaleByAdamPerRowState(NamedTuple):
     """Adam's moments, and for each leaf the number of steps that touched each of its rows."""
 
-    counts: Any
-    mu: Any
-    nu: Any
+    counts: PyTree
+    mu: PyTree
+    nu: PyTree
 
 
 def scale_by_rss(
-    initial: Any, eps: Any, eps_in_sqrt: bool, *, rowwise: bool
+    initial: ArrayLike, eps: ArrayLike, eps_in_sqrt: bool, *, rowwise: bool
 ) -> optax.GradientTransformation:
     """Divide by the root of the sum of squares, kept for each element or for each row."""
 
-    def init(params: Any) -> optax.ScaleByRssState:
+    def init(params: PyTree) -> optax.ScaleByRssState:
         def start(p: jax.Array) -> jax.Array:
             if rowwise:
                 return _one_per_row(p, initial, accumulator(jnp.result_type(p)))
@@ -39,11 +41,12 @@ def scale_by_rss(
     def scale(g: jax.Array, total: jax.Array) -> jax.Array:
         small = jnp.asarray(eps, total.dtype)
         root = jnp.sqrt(total + small) if eps_in_sqrt else jnp.sqrt(total) + small
-        return g * per_row(jnp.where(total > 0, 1 / root, 0), jnp.ndim(g)).astype(
-            jnp.result_type(g)
-        )
+        factor = per_row(jnp.where(total > 0, 1 / root, 0), jnp.ndim(g))
+        return g * factor.astype(jnp.result_type(g))
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, optax.ScaleByRssState]:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None
+    ) -> tuple[PyTree, optax.ScaleByRssState]:
         totals = jax.tree.map(accumulate, updates, state.sum_of_squares)
         return jax.tree.map(scale, updates, totals), optax.ScaleByRssState(totals)
 
@@ -51,17 +54,22 @@ def scale_by_rss(
 
 
 def scale_by_adam_per_row(
-    b1: Any, b2: Any, eps: Any, eps_root: Any, mu_dtype: Any, nesterov: bool
+    b1: ArrayLike,
+    b2: ArrayLike,
+    eps: ArrayLike,
+    eps_root: ArrayLike,
+    mu_dtype: DTypeLike | None,
+    nesterov: bool,
 ) -> optax.GradientTransformation:
     """``optax.scale_by_adam`` with a step count for each row."""
     plain = optax.scale_by_adam(mu_dtype=mu_dtype)
 
-    def init(params: Any) -> ScaleByAdamPerRowState:
-        moments: Any = plain.init(params)
+    def init(params: PyTree) -> ScaleByAdamPerRowState:
+        moments: PyTree = plain.init(params)
         counts = jax.tree.map(lambda p: _one_per_row(p, 0, jnp.int32), params)
         return ScaleByAdamPerRowState(counts, moments.mu, moments.nu)
 
-    def unbiased(moment: jax.Array, decay: Any, count: jax.Array) -> jax.Array:
+    def unbiased(moment: jax.Array, decay: ArrayLike, count: jax.Array) -> jax.Array:
         wide = accumulator(moment.real.dtype)
         bias = 1 - jnp.asarray(decay, wide) ** count.astype(wide)
         return moment / per_row(bias, moment.ndim).astype(moment.dtype)
@@ -74,7 +82,9 @@ def scale_by_adam_per_row(
             direction = b1 * direction + (1 - b1) * unbiased(g, b1, count)
         return direction / (jnp.sqrt(unbiased(nu, b2, count) + eps_root) + eps)
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, ScaleByAdamPerRowState]:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None
+    ) -> tuple[PyTree, ScaleByAdamPerRowState]:
         counts = jax.tree.map(optax.safe_increment, state.counts)
         mu = optax.tree.update_moment(updates, state.mu, b1, 1)
         nu = optax.tree.update_moment_per_elem_norm(updates, state.nu, b2, 2)
@@ -84,7 +94,7 @@ def scale_by_adam_per_row(
     return optax.GradientTransformation(init, update)
 
 
-def _one_per_row(p: jax.Array, fill: Any, dtype: Any) -> jax.Array:
+def _one_per_row(p: jax.Array, fill: ArrayLike, dtype: DTypeLike) -> jax.Array:
     """A vector as long as ``p`` is high, and sharded as its rows are."""
     placement = (jax.typeof(p) if isinstance(p, jax.core.Tracer) else jnp.asarray(p)).sharding
     if not isinstance(placement, jax.NamedSharding) or placement.mesh.empty:

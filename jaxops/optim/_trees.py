@@ -1,13 +1,12 @@
 """Pairing gradients with their parameters."""
 
-from typing import Any
-
 import jax
 
+from jaxops._base.pytrees import PyTree
 from jaxops.selected_rows import is_sparse
 
 
-def params_of(grads: Any, params: Any) -> list[Any]:
+def params_of(grads: PyTree, params: PyTree) -> list[jax.Array | None]:
     """The parameter of each leaf of ``grads``, or None if there are no parameters.
 
     They are matched by path, because the parameters may have leaves where the gradient has None,

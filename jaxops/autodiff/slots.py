@@ -1,0 +1,135 @@
+"""Collecting the cotangents of a table's lookups into its `SelectedRows` gradient."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._base import sharding
+from jaxops._base.compat import primitives
+from jaxops._base.dtypes import accumulator
+from jaxops._base.summation import Terms
+from jaxops.autodiff.lookups import Slots
+from jaxops.autodiff.plan import Lookup, Nested, Plan
+from jaxops.autodiff.rewrite import PerLookup, Record
+from jaxops.selected_rows import SelectedRows, from_terms
+
+
+def sparse_gradients(
+    plan: Plan, records: PerLookup, cotangents: PerLookup, tables: Mapping[int, jax.Array]
+) -> dict[int, SelectedRows]:
+    """The gradient of each of ``tables``, which are keyed by their position among the leaves."""
+    parts: dict[int, list[Slots]] = {leaf: [] for leaf in tables}
+    for leaf, slots in _slots_of_lookups(plan, records, cotangents, tables, scan_depth=0):
+        parts[leaf].append(_flatten(*slots))
+    return {leaf: _gradient(table, parts[leaf]) for leaf, table in tables.items()}
+
+
+def _gradient(table: jax.Array, parts: list[Slots]) -> SelectedRows:
+    if not parts:
+        parts = [(jnp.zeros(0, jnp.int32), Terms(jnp.zeros((0, *table.shape[1:]), table.dtype)))]
+    # Rows that the loss cast to a wider dtype have a cotangent that the table's may not hold.
+    # Such slots are summed first, and rounded once.
+    dtype = functools.reduce(_holding_both, (x.values.dtype for _, x in parts), table.dtype)
+    parts = [(rows, _cast_terms(terms, dtype)) for rows, terms in parts]
+    rows, terms = _join([_gather_replicas(table, *slots) for slots in parts])
+    return from_terms(rows, table.shape[0], terms).astype(table.dtype)
+
+
+def _cast_terms(terms: Terms, dtype: jnp.dtype) -> Terms:
+    weights = None if terms.weights is None else terms.weights.astype(accumulator(dtype))
+    return Terms(terms.values.astype(dtype), terms.picks, weights)
+
+
+def _holding_both(a: jnp.dtype, b: jnp.dtype) -> jnp.dtype:
+    return a if a == b else max(accumulator(a), accumulator(b), key=lambda x: x.itemsize)
+
+
+def _slots_of_lookups(
+    plan: Plan,
+    records: PerLookup,
+    cotangents: PerLookup,
+    tables: Mapping[int, jax.Array],
+    scan_depth: int,
+) -> Iterator[tuple[int, Slots]]:
+    """For each perturbed lookup, its leaf and its slots, with an axis for each enclosing scan."""
+    for number, record in records.items():
+        action = plan.actions[number]
+        if isinstance(action, Lookup):
+            slots_of: Any = functools.partial(_slots_of_lookup, action, tables[action.table.leaf])
+            for _ in range(scan_depth):
+                slots_of = jax.vmap(slots_of)
+            yield action.table.leaf, slots_of(cotangents[number], record)
+        elif isinstance(action, Nested):
+            depth = scan_depth + (action.primitive is primitives.scan_p)
+            for body in zip(action.bodies, record, cotangents[number]):
+                yield from _slots_of_lookups(*body, tables, depth)
+
+
+def _slots_of_lookup(lookup: Lookup, table: jax.Array, ct: jax.Array, record: Record) -> Slots:
+    operands = list(record.operands)
+    operands.insert(lookup.rule.table_position, table)
+    rows, terms = lookup.rule.gradient(lookup.eqn, lookup.table.casts, ct, *operands)
+    has_gradient = record.has_gradient
+    if lookup.table.batch:
+        has_gradient = lax.broadcast_in_dim(has_gradient, rows.shape, lookup.batch_axes)
+    return jnp.where(has_gradient, rows, table.shape[0]), terms
+
+
+def _gather_replicas(table: jax.Array, rows: jax.Array, terms: Terms) -> Slots:
+    """Gather the slots over the ``shard_map`` axes on which the table is replicated.
+
+    ``jax.grad`` sums over those axes.
+    """
+    axes = sharding.varying(table, rows, terms)
+    slots = jax.tree.map(lambda x: sharding.vary_over(x, axes), (rows, terms))
+    if replicated := tuple(sorted(axes - sharding.varying(table))):
+        gather = functools.partial(lax.all_gather, axis_name=replicated, to="invarying")
+        return _flatten(*jax.tree.map(gather, slots))
+    return slots
+
+
+def _flatten(rows: jax.Array, terms: Terms) -> Slots:
+    """Rows of any shape and their terms, as one list of slots."""
+    rank = rows.ndim
+    if rank == 1:
+        return rows, terms
+
+    def flat(x: jax.Array) -> jax.Array:
+        return sharding.unsplit(x, rank).reshape(math.prod(x.shape[:rank]), *x.shape[rank:])
+
+    if terms.picks is not None:  # Each example picks from its own stretch of the flat values.
+        *batch, stretch = terms.values.shape[:rank]
+        example = jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(*batch, 1)
+        terms = terms._replace(picks=sharding.unsplit(terms.picks, rank) + example * stretch)
+    return flat(rows), jax.tree.map(flat, terms)
+
+
+def _join(parts: Sequence[Slots]) -> Slots:
+    """The slots of several lookups of one table, as one list."""
+    if len(parts) == 1:
+        return parts[0]
+    all_terms = [terms for _, terms in parts]
+    starts = itertools.accumulate((terms.values.shape[0] for terms in all_terms), initial=0)
+    picks, weights = [], []
+    for (rows, terms), start in zip(parts, starts):
+        wide = accumulator(terms.values.dtype)
+        picks.append(
+            start + (lax.iota(jnp.int32, rows.size) if terms.picks is None else terms.picks)
+        )
+        weights.append(jnp.ones(rows.size, wide) if terms.weights is None else terms.weights)
+
+    def concatenate(arrays: Sequence[jax.Array]) -> jax.Array:
+        axes = (None, *sharding.spec(arrays[0])[1:])
+        return jnp.concatenate([sharding.reshard(x, axes) for x in arrays])
+
+    return concatenate([rows for rows, _ in parts]), Terms(
+        concatenate([terms.values for terms in all_terms]),
+        concatenate(picks) if any(terms.picks is not None for terms in all_terms) else None,
+        concatenate(weights) if any(terms.weights is not None for terms in all_terms) else None,
+    )

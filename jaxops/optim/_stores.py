@@ -1,0 +1,85 @@
+"""Keeping one leaf's gradients from several micro-batches, for `accumulate`."""
+
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops._base import sharding
+from jaxops._base.dtypes import accumulator, from_bits, to_bits
+from jaxops.selected_rows import SelectedRows, assemble, is_sparse, map_values, wide_sums
+
+Gradient: TypeAlias = jax.Array | SelectedRows
+
+
+class Store(NamedTuple):
+    """The gradients of one leaf since the last step.
+
+    For a sparse leaf, ``rows`` is ``(capacity, slots)`` and ``values`` is ``(capacity, slots,
+    ...)``. For a dense leaf, ``rows`` is one zero and ``values`` is the running sum. Both are
+    scalars until the shape of the gradient is known. None is empty, which Orbax could not save.
+    """
+
+    rows: jax.Array
+    values: jax.Array
+
+    @classmethod
+    def unused(cls) -> "Store":
+        return cls(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32))
+
+    def with_room_for(
+        self, g: Gradient, capacity: int, sum_dtype: DTypeLike | None, dense_like: jax.Array
+    ) -> "Store":
+        """A store that ``g`` fits. It grows if a micro-batch is larger than any before."""
+        is_unused = self.rows.ndim == 0
+        if not is_unused and is_sparse(g) != (self.rows.ndim == 2):
+            raise ValueError(
+                "accumulate: a leaf's gradient must be sparse in every micro-batch or dense in "
+                "every one, got both. Fix the choice with the sparse argument of jaxops.grad."
+            )
+        if not isinstance(g, SelectedRows):
+            if not is_unused:
+                return self
+            dtype = accumulator(jnp.result_type(g)) if sum_dtype is None else sum_dtype
+            return Store(jnp.zeros(1, jnp.int32), jnp.zeros_like(dense_like, dtype))
+        store = self
+        if is_unused:
+            rows = jnp.zeros((capacity, 0), jnp.int32)
+            store = Store(rows, jnp.zeros((capacity, 0, *g.shape[1:]), g.dtype))
+        return store._padded(max(g.rows.shape[0], store.rows.shape[1], 1), g.height)
+
+    def add(self, g: Gradient, index: jax.Array, skip: jax.Array | None) -> "Store":
+        """Record ``g`` as micro-batch number ``index``. If ``skip``, that number comes again."""
+        if not isinstance(g, SelectedRows):
+            total = jnp.where(index == 0, 0, self.values) + jnp.asarray(g, self.values.dtype)
+            return Store(self.rows, total if skip is None else jnp.where(skip, self.values, total))
+        new = Store(sharding.unsplit(g.rows)[None], sharding.unsplit(g.value)[None])
+        new = new._padded(self.rows.shape[1], g.height)
+        rows, values = map(sharding.place_like, self, new)
+        bits = lax.dynamic_update_slice_in_dim(to_bits(values), to_bits(new.values), index, 0)
+        rows = lax.dynamic_update_slice_in_dim(rows, new.rows, index, 0)
+        return Store(rows, from_bits(bits, values.dtype))
+
+    def total(self, like: Gradient, count: ArrayLike, divisor: ArrayLike) -> Gradient:
+        """The sum of the first ``count`` micro-batches over ``divisor``, rounded once."""
+
+        def divide(total: jax.Array) -> jax.Array:
+            return (total / jnp.asarray(divisor, total.dtype)).astype(dtype)
+
+        if not isinstance(like, SelectedRows):
+            dtype = jnp.result_type(like)
+            return divide(self.values)
+        rows, dtype = self.rows, like.dtype
+        if not isinstance(count, int):  # The later ones are left from a longer step.
+            rows = jnp.where(lax.broadcasted_iota(jnp.int32, rows.shape, 0) < count, rows, -1)
+        values = self.values.reshape(rows.size, *like.shape[1:])
+        return map_values(divide, wide_sums(assemble(rows.reshape(rows.size), like.height, values)))
+
+    def _padded(self, slots: int, height: int) -> "Store":
+        if self.rows.shape[1] == slots:
+            return self
+        widths = [(0, 0), (0, slots - self.rows.shape[1]), *[(0, 0)] * (self.values.ndim - 2)]
+        rows = jnp.pad(self.rows, widths[:2], constant_values=height)
+        return Store(rows, jnp.pad(self.values, widths))
