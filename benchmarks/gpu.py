@@ -1,23 +1,47 @@
-"""The kernels on a GPU, timed on the device, with data well beyond the L2 cache."""
+"""Checks and timings of the kernels on a GPU, as a report to paste into a bug report."""
 
+import itertools
+import statistics
 import tempfile
+import time
+from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxops
-from benchmarks import measure, peers, step
-from benchmarks.measure import Stepper, target
+from benchmarks.measure import Stepper, peer, table, target, targets, zipf_ids
+from jaxops.kernels_gpu.runtime import gpu, routes
+from tests import kernel_calls
 
 HEIGHT, WIDTH, COUNT, MOVED_ROWS = 10_000_000, 128, 65_536, 2**21
-KERNELS, REPEATS = "pallas", 20
+RATE, BATCHES, REPEATS = 0.01, 4, 20
 
 
-def device_ms(call):
-    """The time that the GPU's streams are busy for one call, from a profile."""
-    call()
+class Timing(NamedTuple):
+    """One call: how long the GPU is busy, how long the caller waits, and what is launched."""
+
+    busy_ms: float
+    wall_ms: float
+    launches: list[tuple[str, float]]
+
+
+def wall_ms(call):
+    """The median time of a call that waits for its result."""
+    times = []
+    for _ in range(3 + REPEATS):
+        start = time.perf_counter()
+        call()
+        times.append(1000 * (time.perf_counter() - start))
+    return statistics.median(times[3:])
+
+
+def timing(call):
+    wall = wall_ms(call)
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             for _ in range(REPEATS):
@@ -25,107 +49,218 @@ def device_ms(call):
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     planes = [plane for plane in profile.planes if plane.name.startswith("/device:GPU")]
     streams = [line for plane in planes for line in plane.lines if line.name.startswith("Stream")]
-    busy = sum(event.duration_ns for line in streams for event in line.events)
-    assert busy, "the profile has no GPU events; is CUPTI installed?"
-    return busy / REPEATS / 1e6
+    events = sorted((e.start_ns, e.name, e.duration_ns / 1e6) for s in streams for e in s.events)
+    if not events:
+        raise SystemExit("The profile has no GPU events. Is CUPTI installed?")
+    last_call = [event[1:] for event in events[-round(len(events) / REPEATS) :]]
+    return Timing(sum(event[2] for event in events) / REPEATS, wall, last_call)
 
 
-def both_ways(fun, state, *args):
-    """The time of the kernels and of XLA's lowering, after checking that they agree."""
+def describe():
+    model = gpu.target_gpu()
+    packages = [f"{d.name} {d.version}" for d in metadata.distributions()]
+    wanted = ("jax ", "jaxlib ", "jax-cuda", "jax_cuda", "triton ", "torch ")
+    rows = [
+        ["GPU", f"{model.device.device_kind}, sm_{model.capability}"],
+        ["CUDA", " ".join(model.device.client.platform_version.split())],
+        ["Packages", ", ".join(sorted(x for x in packages if x.startswith(wanted)))],
+    ]
+    for name, route in routes.ROUTES.items():
+        rows.append([f"Route {name}", routes.try_route(route, model, None) or "compiles"])
+    table("Machine", ["", ""], rows)
+
+
+def check_kernels():
+    """Run each kernel against NumPy, and say whether all agreed."""
+    args, rows = kernel_calls.arguments(300, 100), []
+    for name, call in kernel_calls.CALLS.items():
+        try:
+            with jaxops.backend("pallas"):
+                kernel_calls.check(name, jax.jit(call.run)(*args), *args)
+        except Exception as error:  # The report is most needed when something fails.
+            rows.append([name, f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"])
+    passed = len(kernel_calls.CALLS) - len(rows)
+    table("Kernels against NumPy", ["Call", "Result"], [*rows, [f"{passed} calls", "agree"]])
+    return not rows
+
+
+def kernel_and_xla_ms(fun, state, *args):
+    """The busy time of the kernels and of XLA's lowering, after checking that they agree."""
     times, results = [], []
-    for backend in (KERNELS, "xla"):
+    for backend in ("pallas", "xla"):
         with jaxops.backend(backend):
-            call = Stepper(fun, jax.tree.map(jnp.copy, state), [args])
-        results.append(jax.tree.map(jnp.copy, call()))
-        times.append(device_ms(call))
-    for ours, theirs in zip(*map(jax.tree.leaves, results)):
-        assert jnp.allclose(ours, theirs, rtol=1e-3, atol=1e-3)
+            call = Stepper(lambda *args: fun(*args), jnp.copy(state), [args])
+        results.append(jnp.copy(call()))
+        times.append(timing(call).busy_ms)
+    if not jnp.allclose(*results, rtol=1e-3, atol=1e-3):
+        raise SystemExit("A kernel and its XLA lowering disagree.")
     return times
 
 
 def operators():
+    """Targets for each operator, on data well beyond the L2 cache."""
     rng, key = np.random.default_rng(0), jax.random.key(0)
-    table, x = (jax.random.normal(key, (n * MOVED_ROWS, WIDTH)) for n in (2, 1))
-    ids = jnp.asarray(rng.integers(0, len(table), MOVED_ROWS, np.int32))
+    big, x = (jax.random.normal(key, (n * MOVED_ROWS, WIDTH)) for n in (2, 1))
+    ids = jnp.asarray(rng.integers(0, len(big), MOVED_ROWS, np.int32))
     codes, levels = (x * 40).astype(jnp.int8), jnp.linspace(0, 1, 128)
-    offsets, none = jnp.arange(0, MOVED_ROWS + 1, 16), jnp.zeros(())
-    sparse, ragged = (
-        jaxops.SelectedRows(ids, len(table), x),
-        jaxops.DenseTensor.from_array(x, [offsets]),
-    )
-    bandwidth = 2 * x.nbytes / device_ms(lambda: jnp.copy(x).block_until_ready())
-    # The function, its donated and other arguments, and the bytes it must move, in copies of x.
-    calls = {
-        "decoding": (lambda _, *a: jaxops.dequantize_log(*a), none, (codes, levels), 1.25),
-        "row gather": (lambda _, *a: jaxops.embedding(*a), none, (ids, table), 2),
-        "row assignment": (lambda t, v: jaxops.setitem(t, np.s_[::2], v), table, (x,), 2),
-        "column assignment": (
-            lambda t, v: jaxops.setitem(t, np.s_[:, ::2], v),
-            table,
-            (x.reshape(-1, WIDTH // 2),),
-            None,
-        ),
-        "transposed view": (lambda _, t: t.transpose().to_array(), none, (ragged,), None),
-        "bags": (lambda _, *a: jaxops.embedding_bag(*a), none, (ids, table, offsets), None),
-        "sequence_pool": (
-            lambda _, t: jaxops.sequence_pool(t, "SUM").holder,
-            none,
-            (ragged,),
-            None,
-        ),
-        "merge": (lambda _, g: g.merge().value, none, (sparse,), None),
-        "dense + sparse": (lambda t, g: t + g, table, (sparse,), None),
+    offsets, halves = jnp.arange(0, MOVED_ROWS + 1, 16), x.reshape(-1, WIDTH // 2)
+    sparse = jaxops.SelectedRows(ids, len(big), x)
+    ragged = jaxops.DenseTensor.from_array(x, [offsets])
+    bandwidth = 2 * x.nbytes / timing(lambda: jnp.copy(x).block_until_ready()).busy_ms
+    # Each function, its arguments, and the bytes that it must move, as a multiple of those of x.
+    reads = {
+        "decoding": (jaxops.dequantize_log, (codes, levels), 1.25),
+        "row gather": (jaxops.embedding, (ids, big), 2),
+        "transposed view": (lambda t: t.transpose().to_array(), (ragged,), None),
+        "ragged bags": (jaxops.embedding_bag, (ids, big, offsets), None),
+        "fixed-length bags": (jaxops.embedding_bag, (ids.reshape(-1, 16), big), None),
+        "sequence_pool": (lambda t: jaxops.sequence_pool(t, "SUM").holder, (ragged,), None),
+        "merge": (lambda g: g.merge().value, (sparse,), None),
     }
-    for name, (fun, state, args, moved) in calls.items():
-        if state is none:  # the last result, which is only overwritten
-            state = jax.tree.map(
-                lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(fun, none, *args)
-            )
-        ours, xla = both_ways(fun, state, *args)
-        yield target(f"{name} ({ours:.2f} ms), speed over XLA", xla / ours, at_least=1)
+    writes = {
+        "row assignment": (lambda t, v: jaxops.setitem(t, np.s_[::2], v), (x,), 2),
+        "column assignment": (lambda t, v: jaxops.setitem(t, np.s_[:, ::2], v), (halves,), None),
+        "dense + sparse": (lambda t, g: t + g, (sparse,), None),
+    }
+    rows = []
+    for name, (fun, args, moved) in (reads | writes).items():
+        if name in writes:
+            ours, xla = kernel_and_xla_ms(fun, big, *args)
+        else:  # The state is the last result, which is only overwritten.
+            result = jnp.zeros_like(jax.eval_shape(fun, *args))
+            ours, xla = kernel_and_xla_ms(lambda _, *args, fun=fun: fun(*args), result, *args)
+        rows.append(target(f"{name} ({ours:.3f} ms), speed over XLA", xla / ours, at_least=1))
         if moved:
-            yield target(
-                "  share of copy bandwidth", moved * x.nbytes / ours / bandwidth, at_least=0.8
+            share = moved * x.nbytes / ours / bandwidth
+            rows.append(
+                target(f"  share of copy's {bandwidth / 1e9:.2f} TB/s", share, at_least=0.8)
             )
+    return rows
 
 
-def pytorch_ms(torch, data):
-    call, _ = peers.pytorch("adam", *data, device="cuda")
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for _ in range(3):
-        call()
-    start.record()
-    for _ in range(REPEATS):
-        call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / REPEATS
+def initial_table(height):
+    return jax.random.normal(jax.random.key(0), (height, WIDTH))
+
+
+def adam_trainer(backend, height, batches, y, *, dense=False):
+    """Adam on a table for each row of a batch. The loss's gradient needs the looked-up rows."""
+    opt, grad = (optax.adam(RATE), jax.grad) if dense else (jaxops.optim.adam(RATE), jaxops.grad)
+
+    def loss(tables, ids, y):
+        rows = [t[i] if dense else jaxops.embedding(i, t) for t, i in zip(tables, ids)]
+        return ((sum(rows) - y) ** 2).sum() / 2
+
+    def step(state, ids, y):
+        tables, moments = state
+        updates, moments = opt.update(grad(loss)(tables, ids, y), moments, tables)
+        return optax.apply_updates(tables, updates), moments
+
+    tables = [initial_table(height) for _ in batches[0]]
+    with jaxops.backend(backend):
+        return Stepper(step, (tables, opt.init(tables)), [(list(ids), y) for ids in batches])
+
+
+def expected_rows(batches, y):
+    """The rows that one table's batches touch, and their values before and after, by NumPy."""
+    touched, slots = np.unique(batches, return_inverse=True)
+    first = np.float64(initial_table(HEIGHT)[touched])
+    rows, mu, nu = first.copy(), np.zeros_like(first), np.zeros_like(first)
+    for count, ids in enumerate(slots.reshape(len(batches), -1), 1):
+        order = np.argsort(ids)
+        own, starts = np.unique(ids[order], return_index=True)
+        g = np.add.reduceat((rows[ids] - np.asarray(y))[order], starts)
+        mu[own], nu[own] = 0.9 * mu[own] + 0.1 * g, 0.999 * nu[own] + 0.001 * g**2
+        rows[own] -= (
+            RATE * mu[own] / (1 - 0.9**count) / ((nu[own] / (1 - 0.999**count)) ** 0.5 + 1e-8)
+        )
+    return touched, first, rows
+
+
+def check_steps(name, step, read_rows, expected):
+    """Take one step on each batch, and compare how far the rows moved."""
+    touched, first, last = expected
+    for _ in range(BATCHES):
+        step()
+    error = np.linalg.norm(np.asarray(read_rows(touched)) - last) / np.linalg.norm(last - first)
+    if not error < 2e-3:
+        raise SystemExit(f"After {BATCHES} steps, {name} differs from NumPy by {error:.1e}.")
+
+
+def checked_timing(backend, batches, y, expected):
+    step = adam_trainer(backend, HEIGHT, batches, y)
+    check_steps(backend, step, lambda rows: step.state[0][0][rows], expected)
+    return timing(step)
+
+
+def pytorch_wall_ms(torch, batches, y, expected):
+    weight = torch.from_dlpack(initial_table(HEIGHT)).clone()
+    layer = torch.nn.Embedding.from_pretrained(weight, freeze=False, sparse=True)
+    opt = torch.optim.SparseAdam(list(layer.parameters()), lr=RATE)
+    ids, y = itertools.cycle(torch.tensor(batches[:, 0]).cuda().long()), torch.from_dlpack(y)
+
+    def step():
+        opt.zero_grad()
+        (((layer(next(ids)) - y) ** 2).sum() / 2).backward()
+        opt.step()
+        torch.cuda.synchronize()
+
+    check_steps("PyTorch", step, lambda rows: layer.weight.detach()[rows].cpu(), expected)
+    return wall_ms(step)
+
+
+def traffic(name, measured, batch):
+    """A row of the table of steps. Its bytes are counted from the ids, not measured."""
+    tables, count = batch.shape
+    distinct, megabytes = sum(len(np.unique(ids)) for ids in batch), 4 * WIDTH / 1e6
+    # For each id: the lookup reads and writes, the loss reads, and the update reads and writes.
+    # For each distinct row: two moments are read and written, and adding reads two and writes one.
+    moved = 5 * batch.size + 2 * count + 7 * distinct
+    # One fused pass would read y, and read and write each distinct row of the three arrays.
+    least = count + 6 * distinct
+    counts = len(measured.launches), round(moved * megabytes), round(least * megabytes)
+    return [f"{name}, {tables} x {count:,} ids", measured.busy_ms, measured.wall_ms, *counts]
 
 
 def training():
-    def adam_ms(backend, data):
-        with jaxops.backend(backend):
-            call = step.trainer(step.optimizer("adam"), *data)
-        step.check_first_step("adam", data[0], data[1][0], data[2], {backend: call()[0]})
-        return device_ms(call)
+    """Print the launches of an Adam step, and give its targets."""
+    rng, y = np.random.default_rng(0), jax.random.normal(jax.random.key(1), (COUNT, WIDTH))
+    zipf = zipf_ids(rng, HEIGHT, (BATCHES, 1, COUNT))
+    expected = expected_rows(zipf, y)
+    ours, xla = (checked_timing(backend, zipf, y, expected) for backend in ("pallas", "xla"))
+    dense = timing(adam_trainer("xla", HEIGHT, zipf, y, dense=True))
+    steps, measured = [traffic("Zipf", ours, zipf[0])], {}
+    for name, height, batches in [
+        ("Uniform", HEIGHT, rng.integers(0, HEIGHT, zipf.shape, np.int32)),
+        ("All equal", HEIGHT, np.full_like(zipf, 7)),
+        ("26 tables", HEIGHT // 40, zipf_ids(rng, HEIGHT // 40, (BATCHES, 26, COUNT // 8))),
+    ]:
+        measured[name] = timing(adam_trainer("pallas", height, batches, y[: batches.shape[2]]))
+        steps.append(traffic(name, measured[name], batches[0]))
+    steps.append(["Zipf, XLA lowering", xla.busy_ms, xla.wall_ms, len(xla.launches), None, None])
+    table("Adam steps", ["", "Busy ms", "Wall ms", "Launches", "MB moved", "Least MB"], steps)
+    launches = [[name[:60], 1000 * ms] for name, ms in ours.launches]
+    table("The launches of the Zipf step", ["", "Microseconds"], launches)
 
-    data = step.workload(HEIGHT, WIDTH, COUNT)
-    ours = adam_ms(KERNELS, data)
-    yield target(
-        f"Adam step ({ours:.2f} ms), speed over XLA", adam_ms("xla", data) / ours, at_least=1
-    )
-    yield target(
-        "  over dense optax", device_ms(step.dense_trainer("adam", *data)) / ours, at_least=20
-    )
-    equal, uniform = (
-        adam_ms(KERNELS, step.workload(HEIGHT, WIDTH, COUNT, k)) for k in ("equal", "uniform")
-    )
-    yield target("  all-equal ids, time over uniform", equal / uniform, at_most=2)
-    if (torch := measure.peer("torch")) and torch.cuda.is_available():
-        yield target("  speed over PyTorch SparseAdam", pytorch_ms(torch, data) / ours, at_least=3)
+    hot = measured["All equal"].busy_ms / measured["Uniform"].busy_ms
+    rows = [
+        target("Adam step, speed over XLA", xla.busy_ms / ours.busy_ms, at_least=1),
+        target("  all-equal ids, time over uniform", hot, at_most=2),
+        target("  wall speed over dense optax", dense.wall_ms / ours.wall_ms, at_least=20),
+    ]
+    if (torch := peer("torch")) and torch.cuda.is_available():
+        ratio = pytorch_wall_ms(torch, zipf, y, expected) / ours.wall_ms
+        rows.append(target("  wall speed over PyTorch's SparseAdam", ratio, at_least=3))
+    return rows
 
 
 def main():
     if jax.default_backend() != "gpu":
         raise SystemExit("The GPU benchmarks need a CUDA device, and JAX found none.")
-    measure.targets([*operators(), *training()])
+    describe()
+    if not check_kernels():
+        raise SystemExit("A kernel failed, so nothing was timed.")
+    # Dense Adam holds the table, two moments, a gradient and an update.
+    if jax.devices()[0].memory_stats()["bytes_limit"] < 5 * HEIGHT * WIDTH * 4:
+        print("\nNothing was timed, because the timings need 26 GB of the GPU's memory.")
+        return
+    targets([*operators(), *training()])

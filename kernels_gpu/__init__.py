@@ -1,1 +1,1 @@
-"""Pallas/Triton kernels. Each has the signature of its lowering, and is imported on demand."""
+"""GPU kernels, which Triton compiles. Each has the name and the operands of its primitive."""

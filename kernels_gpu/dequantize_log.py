@@ -1,20 +1,15 @@
 """Decoding log-quantized codes."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxops._base.log_codes import LEVELS, padded
-from jaxops.kernels_gpu.runtime.pallas import FLOATS, Program, Ref, launch, position_dtype
+from jaxops.kernels_gpu.runtime.launch import launch
+from jaxops.kernels_gpu.runtime.program import FLOATS, Program, Ref, Route, position_dtype
 from jaxops.kernels_gpu.runtime.tiles import Tiling
 
 DTYPES = FLOATS | {"int8"}
-
-
-def refusal(*operands: Any, **params: Any) -> None:
-    return None
 
 
 def decode(program: Program, codes: jax.Array, dictionary: Ref) -> jax.Array:
@@ -29,7 +24,7 @@ def decode(program: Program, codes: jax.Array, dictionary: Ref) -> jax.Array:
 
 
 def dequantize_log(
-    codes: jax.Array, dictionary: jax.Array, *, nan_past_end: bool, interpret: bool
+    codes: jax.Array, dictionary: jax.Array, *, nan_past_end: bool, route: Route
 ) -> jax.Array:
     tiling = Tiling.of(1, codes.size)
 
@@ -41,5 +36,5 @@ def dequantize_log(
 
     inputs = (codes.ravel(), padded(dictionary, nan_past_end))
     out = jax.ShapeDtypeStruct((codes.size,), dictionary.dtype)
-    (flat,) = launch("dequantize_log", kernel, tiling.programs, inputs, [out], interpret=interpret)
+    (flat,) = launch("dequantize_log", kernel, tiling.programs, inputs, [out], route=route)
     return flat.reshape(codes.shape)

@@ -1,7 +1,5 @@
 """Row lookup, decoding on the way if the table is quantized."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -9,14 +7,15 @@ from jaxops._base.dtypes import missing, saturate
 from jaxops._base.log_codes import padded
 from jaxops._base.rows import names_row
 from jaxops.kernels_gpu.dequantize_log import decode
-from jaxops.kernels_gpu.runtime.pallas import FLOATS, INTEGERS, Program, Ref, launch
-from jaxops.kernels_gpu.runtime.tiles import Tiling, as_matrix
+from jaxops.kernels_gpu.runtime.launch import launch
+from jaxops.kernels_gpu.runtime.program import FLOATS, INTEGERS, Program, Ref, Route
+from jaxops.kernels_gpu.runtime.tiles import Tiling, as_matrix, count_refusal
 
 DTYPES = FLOATS | INTEGERS | {"bool"}
 
 
-def refusal(*operands: Any, **params: Any) -> None:
-    return None
+def refusal(ids: jax.Array, *tables: jax.Array | None, **params: object) -> str | None:
+    return count_refusal(ids.size)
 
 
 def read_tile(
@@ -46,7 +45,7 @@ def embedding(
     *,
     padding_idx: int,
     nan_past_end: bool,
-    interpret: bool,
+    route: Route,
 ) -> jax.Array:
     matrix = as_matrix(table)
     tiling = Tiling.of(ids.size, matrix.shape[1])
@@ -63,5 +62,5 @@ def embedding(
     entries = None if dictionary is None else padded(dictionary, nan_past_end)
     inputs = (saturate(ids).ravel(), matrix, entries)
     out = jax.ShapeDtypeStruct(tiling[:2], (table if entries is None else entries).dtype)
-    (rows,) = launch("embedding", kernel, tiling.programs, inputs, [out], interpret=interpret)
+    (rows,) = launch("embedding", kernel, tiling.programs, inputs, [out], route=route)
     return rows.reshape(ids.shape + table.shape[1:])

@@ -1,22 +1,28 @@
 """Looking rows up and pooling them."""
 
-from typing import Any
-
 import jax
 
+from jaxops._base.dtypes import saturate
 from jaxops._base.log_codes import padded
-from jaxops._base.ragged import Bags
+from jaxops._base.ragged import clean_offsets
 from jaxops.kernels_gpu.pooling import pool
-from jaxops.kernels_gpu.runtime.pallas import FLOATS, INTEGERS
+from jaxops.kernels_gpu.runtime.program import FLOATS, INTEGERS, Route
+from jaxops.kernels_gpu.runtime.tiles import count_refusal
 
 DTYPES = FLOATS | INTEGERS
 
 
 def refusal(
-    ids: Any, table: Any, offsets: Any, weights: Any, dictionary: Any, **params: Any
+    ids: jax.Array,
+    table: jax.Array,
+    offsets: jax.Array | None,
+    weights: jax.Array | None,
+    dictionary: jax.Array | None,
+    **params: object,
 ) -> str | None:
-    rows = table if dictionary is None else dictionary
-    return None if rows.dtype.name in FLOATS else "the kernel does not pool integers"
+    if (table if dictionary is None else dictionary).dtype.name not in FLOATS:
+        return "the kernel does not pool integers"
+    return count_refusal(ids.size)
 
 
 def embedding_bag(
@@ -28,9 +34,16 @@ def embedding_bag(
     *,
     mode: str,
     padding_idx: int,
-    interpret: bool,
+    route: Route,
 ) -> jax.Array:
-    ids, offsets, _ = Bags.of(ids, offsets, padding_idx)
-    weights = None if weights is None else weights.ravel()
-    entries = None if dictionary is None else padded(dictionary, nan_past_end=True)
-    return pool("embedding_bag", table, offsets, ids, weights, entries, mode, interpret)
+    return pool(
+        "embedding_bag",
+        table,
+        None if offsets is None else clean_offsets(offsets, ids.size),
+        ids=saturate(ids),
+        weights=weights,
+        dictionary=None if dictionary is None else padded(dictionary, nan_past_end=True),
+        padding_idx=padding_idx,
+        mode=mode,
+        route=route,
+    )

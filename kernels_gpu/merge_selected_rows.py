@@ -1,89 +1,47 @@
-"""Summing duplicate rows in a fixed order, with no atomics and no program that waits on a hot row.
-
-XLA sorts the slots. Each program then sums the runs in one block of sorted positions. The part of
-a run that continues from the block before goes to a carry array instead, one row for each block.
-The carries are themselves sorted runs, so the same kernel sums them and adds them in, until one
-block is left: four launches for 65,536 slots, whatever the ids are.
-"""
-
-from typing import Any
+"""Summing the values of duplicate rows."""
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxops._base.dtypes import accumulator
 from jaxops._base.summation import Summation
-from jaxops.kernels_gpu.runtime.pallas import FLOATS, Program, Ref, launch
-from jaxops.kernels_gpu.runtime.tiles import Tiling, as_matrix
+from jaxops.kernels_gpu import run_sums
+from jaxops.kernels_gpu.runtime.launch import launch
+from jaxops.kernels_gpu.runtime.program import FLOATS, Program, Ref, Route
+from jaxops.kernels_gpu.runtime.tiles import count_refusal
 
 DTYPES = FLOATS | {"int32"}
 
-BLOCK = 16
-# One warp, with four columns for each thread.
-_COLUMNS = 128
 
-
-def refusal(value: Any, summation: Any, *, slots: int) -> str | None:
-    return None if value.dtype.name in FLOATS else "the kernel does not sum integers"
+def refusal(values: jax.Array, summation: Summation, *, slots: int) -> str | None:
+    if values.dtype.name not in FLOATS:
+        return "the kernel does not sum integers"
+    return count_refusal(summation.run.size)
 
 
 def merge_selected_rows(
-    values: jax.Array, summation: Summation, *, slots: int, interpret: bool
+    values: jax.Array, summation: Summation, *, slots: int, route: Route
 ) -> jax.Array:
-    order, run, value = summation.order, summation.run, summation.terms(values).expand()
-    none, parts = run.size, as_matrix(value)
-    total = jnp.zeros(parts.shape, accumulator(value.dtype))
-    total, parts = _sum_blocks(total, run, order, parts, interpret)
-    while run.size > BLOCK:
-        heads, before = run[BLOCK::BLOCK], run[BLOCK - 1 : -1 : BLOCK]
-        run = jnp.pad(jnp.where(heads == before, heads, none), (1, 0), constant_values=none)
-        total, parts = _sum_blocks(total, run, None, parts, interpret)
-    return total.astype(values.dtype).reshape(value.shape)[:slots]
+    runs = run_sums.prepare(values, summation, route)
+    count, width = summation.run.size, runs.values.shape[1]
+    tiling = run_sums.tile_positions(count, width)
 
+    def kernel(program: Program, inputs: tuple[run_sums.Runs[Ref], Ref], out: Ref) -> None:
+        runs, distinct = inputs
+        own, columns = tiling.row_numbers(program.number), tiling.column_numbers(program.number)
+        started = run_sums.run_starts(program, runs, tiling)
+        total = run_sums.sum_runs(program, runs, tiling, started)
+        program.store(out, (started, columns), total, (started < slots) & (columns < width))
+        is_empty = (own >= program.load(distinct, (jnp.int32(0),), True)) & (own < slots)
+        program.store(out, (own, columns), 0, is_empty & (columns < width))
 
-def _sum_blocks(
-    total: jax.Array, run: jax.Array, order: jax.Array | None, parts: jax.Array, interpret: bool
-) -> list[jax.Array]:
-    """Add each run's first piece to ``total[run]``, and return each block's carry with it.
-
-    Only the first level has an ``order``, and it finds ``total`` zero.
-    """
-    none, width = total.shape
-    tiling = Tiling.of(run.size, width, BLOCK * _COLUMNS, rows=BLOCK)
-
-    def kernel(program: Program, inputs: tuple[Ref, ...], total: Ref, carry: Ref) -> None:
-        runs, order, parts = inputs
-        places, columns = tiling.row_numbers(program.number), tiling.column_numbers(program.number)
-        block, inside = tiling.band(program.number), columns < width
-        keys = program.load(runs, (places,), places < tiling.height, none)
-        before = program.load(runs, (block * BLOCK - 1,), block > 0, none)
-        slots = places if order is None else program.load(order, (places,), keys < none)
-        tile = program.load(parts, (slots, columns), inside & (keys < none)).astype(total.dtype)
-
-        def piece(key: jax.Array) -> jax.Array:
-            return jnp.where(keys == key, tile, 0).sum(0)[None]
-
-        def next_after(key: Any) -> jax.Array:
-            return jnp.where((keys > key) & (keys != before), keys, none).min()
-
-        def write(key: jax.Array) -> jax.Array:
-            where = (jnp.full((1, 1), key), columns)
-            old = 0 if order is not None else program.load(total, where, inside)
-            program.store(total, where, old + piece(key), inside)
-            return next_after(key)
-
-        lax.while_loop(lambda key: key < none, write, next_after(-1))
-        program.store(carry, (jnp.full((1, 1), block), columns), piece(before), inside)
-
-    outputs = [total, jax.ShapeDtypeStruct((-(-run.size // BLOCK), width), total.dtype)]
-    inputs = (run, order, parts)
-    return launch(
+    distinct = jnp.where(summation.run < count, summation.run + 1, 0).max(keepdims=True)
+    (merged,) = launch(
         "merge_selected_rows",
         kernel,
         tiling.programs,
-        inputs,
-        outputs,
-        interpret=interpret,
-        warps=1,
+        (runs, distinct),
+        [jax.ShapeDtypeStruct((slots, width), values.dtype)],
+        route=route,
+        warps=run_sums.WARPS,
     )
+    return merged.reshape(slots, *values.shape[1:])

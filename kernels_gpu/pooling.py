@@ -1,4 +1,6 @@
-"""Pooling runs of rows: one program for each run and band of columns."""
+"""Pooling segments of rows: one program for each segment and band of columns."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -6,44 +8,75 @@ from jax import lax
 
 from jaxops._base import pooling
 from jaxops._base.dtypes import accumulator
+from jaxops._base.rows import names_row
 from jaxops.kernels_gpu.embedding import read_tile
-from jaxops.kernels_gpu.runtime.pallas import Program, Ref, launch
+from jaxops.kernels_gpu.runtime.launch import launch
+from jaxops.kernels_gpu.runtime.program import Program, Ref, Route
 from jaxops.kernels_gpu.runtime.tiles import Tiling, as_matrix
 
-# Rows loaded at once, and the most columns that one program pools.
-_DEPTH = 8
-_COLUMNS = 128
+# How many rows are loaded at once, and the most columns that one program pools.
+_DEPTH, _COLUMNS, _WARPS = 8, 128, 1
+
+
+class _Inputs(NamedTuple):
+    table: Ref
+    offsets: Ref | None
+    ids: Ref | None
+    weights: Ref | None
+    dictionary: Ref | None
 
 
 def pool(
     name: str,
     table: jax.Array,
-    offsets: jax.Array,
-    ids: jax.Array | None,
-    weights: jax.Array | None,
-    entries: jax.Array | None,
+    offsets: jax.Array | None,
+    *,
+    ids: jax.Array | None = None,
+    weights: jax.Array | None = None,
+    dictionary: jax.Array | None = None,
+    padding_idx: int = -1,
     mode: str,
-    interpret: bool,
+    route: Route,
 ) -> jax.Array:
-    """Without ``ids``, the items are the rows of ``table`` in order."""
-    matrix, dtype = as_matrix(table), (table if entries is None else entries).dtype
-    tiling = Tiling.of(offsets.size - 1, matrix.shape[1], _COLUMNS, rows=1)
+    """One row for each segment of items.
+
+    Args:
+        name: The kernel's name.
+        table: The rows.
+        offsets: Clean offsets into the items. Without them, each row of ``ids`` is a segment.
+        ids: The int32 row of each item. Without them, the items are the rows of ``table``.
+        weights: A factor for each item.
+        dictionary: All 128 entries, if ``table`` holds codes.
+        padding_idx: An id that does not count, or -1.
+        mode: How to pool.
+        route: How the kernel gets to the GPU.
+    """
+    matrix, dtype = as_matrix(table), (table if dictionary is None else dictionary).dtype
+    if offsets is None:
+        assert ids is not None
+        segments, length = ids.shape
+    else:
+        segments = offsets.size - 1
+    tiling = Tiling.of(segments, matrix.shape[1], _COLUMNS, rows=1)
     wide, neutral = accumulator(dtype), -jnp.inf if mode == "max" else 0
 
-    def kernel(program: Program, inputs: tuple[Ref, ...], out: Ref) -> None:
-        table, offsets, ids, weights, entries = inputs
-        run, columns = tiling.band(program.number), tiling.column_numbers(program.number)
-        start, end = (program.load(offsets, (i,), True) for i in (run, run + 1))
+    def kernel(program: Program, inputs: _Inputs, out: Ref) -> None:
+        segment, columns = tiling.band(program.number), tiling.column_numbers(program.number)
+        if inputs.offsets is None:
+            start, end = segment * length, (segment + 1) * length
+        else:
+            start, end = (program.load(inputs.offsets, (i,), True) for i in (segment, segment + 1))
 
         def add(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             first, total, size = state
             items = (first + lax.iota(jnp.int32, _DEPTH))[:, None]
             inside = items < end
-            rows = items if ids is None else program.load(ids, (items,), inside, -1)
-            counted = inside & (rows >= 0)
-            tile = read_tile(program, table, entries, rows, columns, counted).astype(wide)
-            if weights is not None:
-                tile *= program.load(weights, (items,), counted).astype(wide)
+            rows = items if inputs.ids is None else program.load(inputs.ids, (items,), inside, -1)
+            counted = inside & names_row(rows, padding_idx)
+            tile = read_tile(program, inputs.table, inputs.dictionary, rows, columns, counted)
+            tile = tile.astype(wide)
+            if inputs.weights is not None:
+                tile *= program.load(inputs.weights, (items,), counted).astype(wide)
             if mode == "max":  # by selecting, because Triton's maximum drops NaN
                 total = jnp.where(counted & ((tile > total) | (tile != tile)), tile, total)
             else:
@@ -59,10 +92,10 @@ def pool(
         else:
             total = total.sum(0)
         pooled = pooling.finish(total[None], size.sum(0, jnp.int32), mode)
-        program.store(
-            out, (tiling.row_numbers(program.number), columns), pooled, columns < tiling.width
-        )
+        index = (tiling.row_numbers(program.number), columns)
+        program.store(out, index, pooled, columns < tiling.width)
 
-    inputs, out = (matrix, offsets, ids, weights, entries), jax.ShapeDtypeStruct(tiling[:2], dtype)
-    (pooled,) = launch(name, kernel, tiling.programs, inputs, [out], interpret=interpret, warps=2)
-    return pooled.reshape(tiling.height, *table.shape[1:])
+    inputs = _Inputs(matrix, offsets, *jax.tree.map(jnp.ravel, (ids, weights, dictionary)))
+    out = jax.ShapeDtypeStruct((segments, tiling.width), dtype)
+    (pooled,) = launch(name, kernel, tiling.programs, inputs, [out], route=route, warps=_WARPS)
+    return pooled.reshape(segments, *table.shape[1:])

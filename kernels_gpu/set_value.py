@@ -1,25 +1,23 @@
 """Assigning to a strided window in place."""
 
-from typing import Any
-
 import jax
 
 from jaxops._base.positions import Starts
 from jaxops._base.slices import Window, counts
-from jaxops.kernels_gpu.runtime.pallas import FLOATS, INTEGERS
-from jaxops.kernels_gpu.strided import move, window_axes
+from jaxops.kernels_gpu.runtime.program import FLOATS, INTEGERS, Route
+from jaxops.kernels_gpu.strided import move, window_axes, window_refusal
 
 DTYPES = FLOATS | INTEGERS | {"bool"}
 
 
-def refusal(*operands: Any, **params: Any) -> None:
-    return None
+def refusal(x: jax.Array, *operands: object, window: Window) -> str | None:
+    return window_refusal(x, window)
 
 
 def set_value(
-    x: jax.Array, value: jax.Array, starts: Starts, *, window: Window, interpret: bool
+    x: jax.Array, value: jax.Array, starts: Starts, *, window: Window, route: Route
 ) -> jax.Array:
     if 0 in counts(window):
         return x
     selection = window_axes(x, starts, window, value.shape)
-    return move("set_value", x.ravel(), value, *selection, interpret).reshape(x.shape)
+    return move("set_value", x.ravel(), value, *selection, route).reshape(x.shape)

@@ -11,7 +11,9 @@ from jax import lax
 from jaxops._base.dtypes import from_bits, to_bits
 from jaxops._base.positions import Starts, first_positions, wide_indices
 from jaxops._base.slices import View, Window, row_major
-from jaxops.kernels_gpu.runtime.pallas import Program, Ref, launch, position_dtype
+from jaxops.kernels_gpu.runtime.launch import launch
+from jaxops.kernels_gpu.runtime.pallas import interpreted
+from jaxops.kernels_gpu.runtime.program import NARROW_POSITIONS, Program, Ref, Route, position_dtype
 from jaxops.kernels_gpu.runtime.tiles import Tiling
 
 
@@ -35,6 +37,15 @@ class Axis(NamedTuple):
 def view_axes(view: View, value_shape: Sequence[int]) -> list[Axis]:
     value_strides = [0 if n == 1 else s for n, s in zip(value_shape, row_major(value_shape))]
     return [Axis(*fields) for fields in zip(view.dims, view.strides, value_strides)]
+
+
+def window_refusal(x: jax.Array, window: Window) -> str | None:
+    """A window with a traced start may reach so far past ``x`` that its positions overflow."""
+    for span, length, pitch in zip(window, x.shape, row_major(x.shape)):
+        reach = max(span.extent, abs(span.step))
+        if span.start is None and reach > length and reach * pitch >= NARROW_POSITIONS:
+            return "the window reaches 2**30 elements or more, and past the array"
+    return None
 
 
 def window_axes(
@@ -77,7 +88,7 @@ def move(
     axes: Sequence[Axis],
     offset: int,
     starts: jax.Array | None,
-    interpret: bool,
+    route: Route,
 ) -> jax.Array:
     """Write ``value`` to the selection in place, or without a value, read the selection."""
     *outer, inner = _coalesce(axes)
@@ -108,8 +119,8 @@ def move(
             program.store(out, (where,), program.load(source, (slot,), inside), inside)
 
     # The interpreter would pass 16-bit floats through float32, which changes a NaN's payload.
-    carried = to_bits if interpret else jnp.asarray
+    carried = to_bits if route is interpreted else jnp.asarray
     source = carried(flat if value is None else value.ravel())
     out = jax.ShapeDtypeStruct((size,), source.dtype) if value is None else carried(flat)
-    (moved,) = launch(name, kernel, tiling.programs, (source, starts), [out], interpret=interpret)
+    (moved,) = launch(name, kernel, tiling.programs, (source, starts), [out], route=route)
     return from_bits(moved, flat.dtype)

@@ -1,32 +1,67 @@
-"""An optimizer's row program as one fused kernel, which updates the state in place."""
+"""One kernel that sums duplicate rows, runs an optimizer's row program, and stores the state."""
 
-from typing import Any
+import functools
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from jaxops._base.dtypes import accumulator, is_narrow_float
 from jaxops._base.row_program import Arrays, RowProgram
 from jaxops._base.rows import is_live
 from jaxops._base.summation import Summation
-from jaxops.kernels_gpu.merge_selected_rows import merge_selected_rows
-from jaxops.kernels_gpu.runtime.pallas import FLOATS, Program, Ref, launch
-from jaxops.kernels_gpu.runtime.tiles import ELEMENTS, Tiling, as_matrix
+from jaxops.kernels_gpu import row_steps, run_sums
+from jaxops.kernels_gpu.runtime.launch import launch
+from jaxops.kernels_gpu.runtime.program import FLOATS, Program, Ref, Route
+from jaxops.kernels_gpu.runtime.tiles import as_matrix, count_refusal
 
-DTYPES = FLOATS | {"bool", "int32"}
+DTYPES = row_steps.DTYPES
 
-_LOWERABLE = frozenset(
-    """abs add and convert_element_type div eq exp ge gt integer_pow le log lt mul ne neg not or
-    pow rsqrt select_n sign sqrt square sub tanh""".split()  # noqa: SIM905
-)
+# A program that is not elementwise holds whole rows, and in one warp: a second warp might read a
+# row's count after the first had advanced it. A longer row would not fit in the registers.
+_LONGEST_WHOLE_ROW = 1024
 
 
-def refusal(*operands: Any, height: int, program: RowProgram) -> str | None:
-    if not program.elementwise:
-        return "the update is not elementwise"
-    unknown = {step.primitive.name for step in program.steps if step.primitive} - _LOWERABLE
-    return f"the kernel does not compute {', '.join(sorted(unknown))}" if unknown else None
+class _Inputs(NamedTuple):
+    rows: Ref
+    grad: Ref | run_sums.Runs[Ref]
+    read: list[Ref]
+    shared: list[Ref]
+
+
+def refusal(
+    rows: jax.Array,
+    grad: jax.Array,
+    summation: Summation | None,
+    state: Arrays,
+    read: Arrays,
+    shared: Arrays,
+    *,
+    height: int,
+    program: RowProgram,
+) -> str | None:
+    row = grad.shape[1:]
+    if grad.dtype.name not in FLOATS:
+        return "the kernel does not sum integers"
+    if any(x.ndim for x in shared):
+        return "the update uses an array that is neither a scalar nor part of a table"
+    if not program.elementwise and math.prod(row) > _LONGEST_WHOLE_ROW:
+        return f"the update works on whole rows of more than {_LONGEST_WHOLE_ROW} elements"
+    reasons = [count_refusal(rows.size if summation is None else summation.run.size)]
+    reasons += [row_steps.shape_refusal(x, row) for x in (*state, *read)]
+
+    def check(primitive: Primitive, *operands: jax.Array, **params: Any) -> jax.Array:
+        result = primitive.bind(*operands, **params)
+        reasons.append(row_steps.step_refusal(primitive, operands, result, row))
+        return result
+
+    def two_rows(x: jax.Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype)
+
+    tables = jax.tree.map(two_rows, (grad, state, read))
+    jax.eval_shape(functools.partial(program, apply=check), *tables, shared)
+    return next(filter(None, reasons), None)
 
 
 def update_rows(
@@ -39,36 +74,54 @@ def update_rows(
     *,
     height: int,
     program: RowProgram,
-    interpret: bool,
+    route: Route,
 ) -> Arrays:
-    if summation is not None:
-        grad = merge_selected_rows(grad, summation, slots=rows.size, interpret=interpret)
-    # Half the usual tile, because several arrays are live at once.
-    tiling = Tiling.of(rows.size, as_matrix(grad).shape[1], ELEMENTS // 2)
+    row_program, slots, width, grad_dtype = program, rows.size, as_matrix(grad).shape[1], grad.dtype
+    count = slots if summation is None else summation.run.size
+    tiling = run_sums.tile_positions(count, width, whole_rows=not program.elementwise)
 
-    def kernel(own: Program, inputs: tuple[Any, ...], update: Ref, *state: Ref) -> None:
-        rows, grad, read, shared = inputs
-        slots, columns = tiling.row_numbers(own.number), tiling.column_numbers(own.number)
-        rows = own.load(rows, (slots,), slots < tiling.height, height)
-        inside = (slots < tiling.height) & (columns < tiling.width)
-        live = inside & is_live(rows, height)
-        old, given = ([own.load(x, (rows, columns), live, 1) for x in xs] for xs in (state, read))
-        scalars = [own.load(x, (jnp.int32(0),), True) for x in shared]
-        step, fresh = program(own.load(grad, (slots, columns), live), old, given, scalars, _apply)
-        own.store(update, (slots, columns), jnp.where(live, step, 0), inside)
-        for ref, new in zip(state, fresh):
-            own.store(ref, (rows, columns), new, live)
+    def kernel(program: Program, inputs: _Inputs, update: Ref, *state: Ref) -> None:
+        own, columns = tiling.row_numbers(program.number), tiling.column_numbers(program.number)
+        in_row = columns < width
 
-    inputs = (rows, as_matrix(grad), [*map(as_matrix, read)], [x.reshape(1) for x in shared])
-    outputs = [jax.ShapeDtypeStruct(tiling[:2], program.update_dtype), *map(as_matrix, state)]
-    results = launch("update_rows", kernel, tiling.programs, inputs, outputs, interpret=interpret)
-    return tuple(x.reshape(like.shape) for x, like in zip(results, (grad, *state)))
+        def row_of(slot: jax.Array) -> jax.Array:
+            return program.load(inputs.rows, (slot,), slot < slots, height)
 
+        runs = inputs.grad if isinstance(inputs.grad, run_sums.Runs) else None
+        slot = own if runs is None else run_sums.run_starts(program, runs, tiling)
+        row = row_of(slot)
+        live = is_live(row, height)
 
-def _apply(primitive: Primitive, *operands: Any, **params: Any) -> jax.Array:
-    """Triton lacks some 16-bit arithmetic, so compute in float32 and round, as XLA does."""
-    if not any(is_narrow_float(x.dtype) for x in operands):
-        return primitive.bind(*operands, **params)
-    dtype = primitive.abstract_eval(*map(jax.typeof, operands), **params)[0].dtype
-    wide = [jnp.asarray(x).astype(accumulator(x.dtype)) for x in operands]
-    return primitive.bind(*wide, **params).astype(dtype)
+        def place(table: Ref) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+            """The index and mask of this tile's part of a table, which may be a single column."""
+            if table.shape[1] == width:
+                return (row, columns), live & in_row
+            return (row, jnp.zeros((1, 1), jnp.int32)), live
+
+        old, given = ([program.load(x, *place(x), 1) for x in xs] for xs in (state, inputs.read))
+        scalars = [program.load(x, (jnp.int32(0),), True) for x in inputs.shared]
+        if isinstance(inputs.grad, run_sums.Runs):
+            total = run_sums.sum_runs(program, inputs.grad, tiling, slot).astype(grad_dtype)
+        else:
+            total = program.load(inputs.grad, (slot, columns), live & in_row)
+        apply = functools.partial(row_steps.apply, in_row, tiling.rows)
+        step, fresh = row_program(total, old, given, scalars, apply)
+        for table, new in zip(state, fresh):
+            index, mask = place(table)
+            program.store(table, index, new, mask)
+        program.store(update, (slot, columns), step, live & in_row)
+        is_empty = (own < slots) & ~is_live(row_of(own), height)
+        program.store(update, (own, columns), 0, is_empty & in_row)
+
+    gradient = as_matrix(grad) if summation is None else run_sums.prepare(grad, summation, route)
+    update, *fresh = launch(
+        "update_rows",
+        kernel,
+        tiling.programs,
+        _Inputs(rows, gradient, [as_matrix(x) for x in read], [x.reshape(1) for x in shared]),  # type: ignore[arg-type]
+        [jax.ShapeDtypeStruct((slots, width), program.update_dtype), *map(as_matrix, state)],
+        route=route,
+        warps=run_sums.WARPS,
+    )
+    fresh = [new.reshape(old.shape) for new, old in zip(fresh, state)]
+    return update.reshape(slots, *grad.shape[1:]), *fresh

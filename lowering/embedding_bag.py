@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._base import pooling
-from jaxops._base.dtypes import missing
+from jaxops._base.dtypes import missing, saturate
 from jaxops._base.ragged import Bags, segments, sizes
-from jaxops._base.rows import masked, scatter_add, take
+from jaxops._base.rows import masked, names_row, scatter_add, take
 from jaxops._base.target import Target
 from jaxops.lowering.dequantize_log import dequantize_log
+from jaxops.lowering.embedding import embedding
 
 # How many ids of one bag are summed in registers, by one fused loop.
 _PIECE = 8
@@ -30,6 +31,8 @@ def embedding_bag(
     padding_idx: int,
     target: Target,
 ) -> jax.Array:
+    if offsets is None and not target.cpu:
+        return _pool_fixed_length(ids, table, weights, dictionary, mode, padding_idx, target)
     ids, offsets, bag = Bags.of(ids, offsets, padding_idx)
     weights = None if weights is None else weights.ravel()
     dtype, bags = (table if dictionary is None else dictionary).dtype, offsets.size - 1
@@ -46,6 +49,33 @@ def embedding_bag(
         pooled = pooling.pool(read(ids, weights), bag, bags, mode)
         stray = sizes(jnp.where(ids >= table.shape[0], bag, -1), bags)
     return masked(stray == 0, pooled.astype(dtype), missing(dtype))
+
+
+def _pool_fixed_length(
+    ids: jax.Array,
+    table: jax.Array,
+    weights: jax.Array | None,
+    dictionary: jax.Array | None,
+    mode: str,
+    padding_idx: int,
+    target: Target,
+) -> jax.Array:
+    """A gather and a reduction, which a GPU runs as one launch and with no atomics."""
+    ids = saturate(ids)
+    counted = names_row(ids, padding_idx)
+    rows = embedding(
+        ids, table, dictionary, padding_idx=padding_idx, nan_past_end=True, target=target
+    )
+    weighed = pooling.weigh(rows, weights, counted)
+    if mode == "max":
+        neutral = pooling.lowest(weighed.dtype)
+        total = masked(counted, weighed, neutral).max(1, initial=neutral)
+    else:
+        total = weighed.sum(1, weighed.dtype)
+    pooled = pooling.finish(total, counted.sum(1, jnp.int32), mode).astype(rows.dtype)
+    if jnp.issubdtype(rows.dtype, jnp.floating):  # An id past the end has made its bag NaN.
+        return pooled
+    return masked((ids < table.shape[0]).all(1), pooled, missing(rows.dtype))
 
 
 def _pool_in_pieces(

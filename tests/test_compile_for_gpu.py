@@ -1,39 +1,30 @@
-"""Compiling for an H100 with JAX's CUDA plugin and ptxas. Nothing is run."""
+"""Compiling for GPUs with JAX's CUDA plugin and ptxas."""
 
-from importlib.util import find_spec
+import re
 
 import jax
+import numpy as np
+import optax
 import pytest
 
 import jaxops
-from compile_for_gpu import compile_for_h100
-from jaxops.kernels_gpu.runtime import pallas
-from kernel_calls import CALLS
-from test_kernels import like
-from test_training import OPTIMIZERS, step_of
+import ptx_machine
+from compile_for_gpu import GPUS, compile_for_gpu, needs_cuda_compiler, only_route, route_params
+from jaxops import optim
+from jaxops.kernels_gpu.runtime.tiles import ELEMENTS
+from kernel_calls import CALLS, like
 
-pytestmark = [
-    pytest.mark.exhaustive,
-    pytest.mark.skipif(
-        not (pallas.AVAILABLE and any(find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))),
-        reason='needs Pallas Triton, the CUDA plugin and ptxas: pip install -e ".[offline-cuda]"',
-    ),
-]
+pytestmark = [pytest.mark.exhaustive, needs_cuda_compiler]
 
 
-def ours(build):
-    """Our kernels, after checking that none spills or uses an atomic."""
-    kernels = {name: k for name, k in build.kernels.items() if name.startswith("jaxops_")}
-    for name, kernel in kernels.items():
-        assert kernel.spill_bytes == 0, name
-        assert not any(access.startswith(("atom", "red")) for access in kernel.accesses), name
-    return kernels
+@pytest.fixture(params=route_params())
+def route(request):
+    with only_route(request.param):
+        yield
 
 
-def named(build, name):
-    found = [kernel for key, kernel in ours(build).items() if key.startswith(f"jaxops_{name}")]
-    assert found, list(build.kernels)
-    return found
+def ours(build, name=""):
+    return [kernel for key, kernel in build.kernels.items() if key.startswith(f"jaxops_{name}")]
 
 
 def is_vectorised(kernel, direction):
@@ -42,48 +33,120 @@ def is_vectorised(kernel, direction):
     )
 
 
-@pytest.mark.parametrize(("width", "dtype"), [(128, "float32"), (100, "bfloat16"), (1, "float16")])
+def has_float_atomics(kernel):
+    return any(re.match(r"(atom|red)\..*(\.f\d|\.cas)", access) for access in kernel.accesses)
+
+
+def call_types(width=128):
+    return like(5000, width), like(300, dtype="int32"), like(300, width)
+
+
 @pytest.mark.parametrize("name", CALLS)
-def test_every_kernel_compiles(name, width, dtype):
-    args = like(5000, width, dtype=dtype), like(300, dtype="int32"), like(300, width, dtype=dtype)
-    kernels = named(compile_for_h100(CALLS[name], *args), name.split()[0])
-    if width == 128 and name.split()[0] not in ("set_value", "read_view", "write_view"):
-        assert any(is_vectorised(k, "ld") or is_vectorised(k, "st") for k in kernels)
+def test_every_kernel_moves_16_bytes_at_once_with_no_spill_or_atomic(name):
+    build = compile_for_gpu(CALLS[name].run, *call_types())
+    kernels = ours(build, name.split()[0])
+    assert kernels
+    assert not any(map(has_float_atomics, build.kernels.values()))
+    assert not any(kernel.spill_bytes for kernel in kernels)
+    if name not in ("set_value", "read_view", "write_view"):  # These step over columns.
+        assert all(is_vectorised(kernel, "st") for kernel in kernels)
 
 
-def test_kernels_compile_under_vmap():
-    args = like(3, 50, 8), like(3, 30, dtype="int32"), like(3, 30, 8)
-    named(compile_for_h100(jax.vmap(CALLS["update_rows adagrad"]), *args), "update_rows")
+def test_the_check_for_atomics_finds_those_of_a_scatter():
+    build = compile_for_gpu(lambda table, ids, value: table.at[ids].add(value), *call_types())
+    assert any(map(has_float_atomics, build.kernels.values()))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_assignment_is_in_place_past_two_to_the_31_elements(dtype):
-    x, value = like(20_000_000, 128, dtype=dtype), like(128, dtype=dtype)
-    build = compile_for_h100(
+def _one_call_of_each_kernel(*args):
+    names = ["embedding quantized", "embedding_bag", "update_rows rowwise", "set_value traced"]
+    return [CALLS[name].run(*args) for name in names]
+
+
+@pytest.mark.parametrize("gpu", ["A100", "L4", "B200"])
+def test_each_route_compiles_for_other_gpus(gpu, route):
+    kernels = ours(compile_for_gpu(_one_call_of_each_kernel, *call_types(), gpu=gpu))
+    assert len(kernels) == 7
+    assert all(f".target sm_{GPUS[gpu][1]}" in kernel.module for kernel in kernels)
+
+
+@pytest.mark.parametrize("gpu", ["V100", "T4"])
+def test_a_gpu_before_ampere_takes_the_xla_lowering(gpu):
+    build = compile_for_gpu(_one_call_of_each_kernel, *call_types(), gpu=gpu)
+    assert build.kernels and not ours(build)
+
+
+def test_assignment_is_in_place_past_two_to_the_31_elements(route):
+    x, value = like(20_000_000, 128, dtype="bfloat16"), like(128, dtype="bfloat16")
+    build = compile_for_gpu(
         lambda x, v: jaxops.setitem(x, slice(1, None, 2), v), x, value, donate_argnums=[0]
     )
-    (kernel,) = named(build, "set_value")
-    assert (build.alias_bytes, build.temp_bytes, build.copies) == (x.size * x.dtype.itemsize, 0, [])
+    (kernel,) = ours(build, "set_value")
+    assert (build.alias_bytes, build.temp_bytes, build.copies) == (2 * x.size, 0, [])
     assert is_vectorised(kernel, "st")
-    assert "mul.wide" in kernel.ptx or "s64" in kernel.ptx
+    # The last program writes the last row, which a 32-bit position would miss.
+    assert _end_of_writes(kernel.ptx, program=x.size // 2 // ELEMENTS - 1) == 2 * x.size
+
+
+def _end_of_writes(ptx, program):
+    """Execute one program on arrays at address zero, which read as zeros and take no memory."""
+    ends = []
+
+    class Recorder(ptx_machine.Machine):
+        def access(self, space, operand, size, data=None):
+            if space == "global" and data is not None:
+                ends.append(self.address(operand).max() + size)
+            return np.zeros((self.active.size, size), np.uint8)
+
+    machine = Recorder((1, 1, 1), 128, [0] * 3, [])
+    machine.registers["%ctaid.x"] += program
+    machine.run(*ptx_machine.parse(ptx), range(4))
+    return max(ends)
+
+
+def test_a_table_that_is_not_donated_shows_as_a_copy():
+    build = compile_for_gpu(lambda x: jaxops.setitem(x, slice(1, None, 2), 0), like(1000, 128))
+    assert build.copies == ["f32[1000,128]"]
+
+
+def compile_step(opt, look_up, table, ids, y, **options):
+    def step(table, state, ids, y):
+        grad = jaxops.grad(lambda table: ((look_up(ids, table) - y) ** 2).sum())(table)
+        updates, state = opt.update(grad, state, table)
+        return optax.apply_updates(table, updates), state
+
+    state = jax.eval_shape(opt.init, table)
+    return compile_for_gpu(step, table, state, ids, y, donate_argnums=(0, 1), **options)
 
 
 @pytest.mark.parametrize("devices", [1, 4])
-@pytest.mark.parametrize("name", ["sgd", "adagrad", "adam"])
-def test_the_training_step_on_a_table_past_two_to_the_31_elements(name, devices):
-    opt, table, y = OPTIMIZERS[name], like(20_000_000, 128), like(65_536, 128)
-    step = step_of(opt, lambda table, ids, y: (jaxops.embedding(ids, table) * y).sum())
-    state = jax.eval_shape(opt.init, table)
-    args = table, state, like(65_536, dtype="int32"), y
-    build = compile_for_h100(step, *args, donate_argnums=(0, 1), devices=devices)
-    for kernel in [
-        "embedding",
-        "merge_selected_rows",
-        "add_rows",
-        *["update_rows"] * (name != "sgd"),
-    ]:
-        assert all(is_vectorised(k, "ld") and is_vectorised(k, "st") for k in named(build, kernel))
-    tables = 1 + sum(x.shape == table.shape for x in jax.tree.leaves(state))
-    assert build.alias_bytes >= tables * table.size * 4 // devices
+def test_an_adam_step_on_a_table_past_two_to_the_31_elements(devices, route):
+    table, ids, y = like(20_000_000, 128), like(65_536, dtype="int32"), like(65_536, 128)
+    build = compile_step(optim.adam(0.1), jaxops.embedding, table, ids, y, devices=devices)
+    for name in ["embedding", "sum_carries", "update_rows", "add_rows"]:
+        (kernel,) = ours(build, name)
+        assert is_vectorised(kernel, "ld")
+    assert build.alias_bytes >= 3 * table.size * 4 // devices
     assert not [copy for copy in build.copies if f"[{len(table) // devices}," in copy]
     assert build.temp_bytes <= 4 * y.size * 4
+
+
+def test_an_adam_step_has_six_launches_besides_the_sort_and_the_loss():
+    table, ids, y = like(1_000_000, 128), like(1024, dtype="int32"), like(1024, 128)
+    launches = compile_step(optim.adam(0.1), jaxops.embedding, table, ids, y).launches
+    # Two are the sort and its keys, and two are the lookup and the gradient of the square.
+    assert len(launches) == 2 + 2 + 6, launches
+
+
+def test_the_backward_pass_of_a_bag_has_no_row_for_each_id():
+    table, ids, y = like(1000, 128), like(512, 64, dtype="int32"), like(512, 128)
+    build = compile_step(optim.adam(0.1), jaxops.embedding_bag, table, ids, y)
+    assert ours(build, "update_rows")
+    assert build.temp_bytes < ids.size * 128 * 4 / 8
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_a_fixed_length_bag_is_one_launch(backend):
+    with jaxops.backend(backend):
+        build = compile_for_gpu(jaxops.embedding_bag, like(512, 20, dtype="int32"), like(5000, 64))
+    assert len(build.launches) == 1
+    assert not any(map(has_float_atomics, build.kernels.values()))

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from jaxops._base.sharding import per_shard, result_type
 from jaxops._base.summation import Summation, Terms
 from jaxops.primitives.core.define import define
-from jaxops.primitives.core.dispatch import NATIVE, XLA
+from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
 
 
 def plan_sums(
@@ -43,10 +43,9 @@ def _find_runs_shard_rule(
     return per_shard(partial(local, **params), mesh, (P(),), P())(rows)
 
 
-# No GPU kernel: Triton cannot sort.
 find_runs_p = define(
     "find_runs",
     abstract_eval=_find_runs_abstract_eval,
-    implementations=(NATIVE, XLA),
+    implementations=(PALLAS, NATIVE, XLA),
     shard=_find_runs_shard_rule,
 )

@@ -1,1 +1,1 @@
-"""What all kernels share: tiles, and the way to launch."""
+"""What all kernels share: their view of memory, tiles, and the routes from a kernel to a GPU."""

@@ -1,0 +1,107 @@
+"""The two routes that do without Pallas. Each hands our own Triton IR to XLA as a custom call."""
+
+import functools
+import math
+import tempfile
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxops.kernels_gpu.runtime import gpu, triton_ir
+from jaxops.kernels_gpu.runtime.program import Launch
+
+# From a launch, its IR and its number of buffers, to a custom call's target and attributes.
+_Describe = Callable[[Launch, str, int], tuple[str, dict[str, object]]]
+
+
+def through_xla(launch: Launch, *operands: jax.Array) -> list[jax.Array]:
+    """Compile the kernel with the Triton inside XLA, which a later XLA may stop offering."""
+    return _call(_describe_for_xla, launch, operands)
+
+
+def through_triton_package(launch: Launch, *operands: jax.Array) -> list[jax.Array]:
+    """Compile the kernel with the ``triton`` package, for the CUDA plugin to launch."""
+    describe = functools.partial(_describe_for_plugin, gpu.target_gpu().capability)
+    return _call(describe, launch, operands)
+
+
+def _describe_for_xla(launch: Launch, ir: str, buffers: int) -> tuple[str, dict[str, object]]:
+    sizes = dict(num_warps=launch.warps, num_stages=1, grid_x=launch.programs, grid_y=1, grid_z=1)
+    attributes = {name: np.int32(size) for name, size in sizes.items()}
+    return "__gpu$xla.gpu.triton", dict(attributes, name=launch.name, ir=ir, debug=False)
+
+
+def _describe_for_plugin(
+    capability: int, launch: Launch, ir: str, buffers: int
+) -> tuple[str, dict[str, object]]:
+    from jaxlib import gpu_triton
+
+    ptx, shared_bytes = compile_with_triton_package(ir, launch.warps, capability)
+    kernel = gpu_triton.TritonKernel(
+        launch.name, launch.warps, 1, shared_bytes, ptx, "", capability
+    )
+    # No buffer needs zeroing, and each is aligned to 16 bytes.
+    parameters = [gpu_triton.create_array_parameter(0, 16)] * buffers
+    call = gpu_triton.TritonKernelCall(kernel, launch.programs, 1, 1, parameters)
+    return "triton_kernel_call_ffi", dict(opaque=zlib.compress(call.to_proto(launch.name, b"")))
+
+
+@functools.lru_cache(maxsize=256)
+def compile_with_triton_package(ir: str, warps: int, capability: int) -> tuple[str, int]:
+    """The PTX, and how many bytes of shared memory it needs."""
+    import triton  # type: ignore[import-not-found, import-untyped, unused-ignore]
+
+    # The oldest PTX that knows the GPU, because the plugin's ptxas may be older than Triton's.
+    ptx_version = 80 if capability <= 90 else 88
+    options = dict(num_warps=warps, num_stages=1, ptx_version=ptx_version, enable_fp_fusion=False)
+    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "kernel.ttir")
+        source.write_text(ir)
+        compiled = triton.compile(str(source), target, options)
+    return compiled.asm["ptx"], compiled.metadata.shared
+
+
+def _call(describe: _Describe, launch: Launch, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    kernel = triton_ir.trace(launch, operands)
+    # The batching rule outlives this trace, so it must not keep the tracers that the body holds.
+    launch = launch._replace(body=lambda *refs: None)
+    return _batchable(describe, launch, kernel, ())(*operands)
+
+
+def _batchable(
+    describe: _Describe,
+    launch: Launch,
+    kernel: triton_ir.TracedKernel,
+    batches: tuple[triton_ir.Batch, ...],
+) -> Callable[..., list[jax.Array]]:
+    """The custom call. Under ``vmap`` it stays one launch, with more programs."""
+
+    @jax.custom_batching.custom_vmap
+    def call(*operands: jax.Array) -> list[jax.Array]:
+        ir = triton_ir.to_text(launch.name, kernel, launch.programs, batches)
+        programs = launch.programs * math.prod(batch.size for batch in batches)
+        target, attributes = describe(launch._replace(programs=programs), ir, len(kernel.buffers))
+        custom_call = jax.ffi.ffi_call(target, launch.results, input_output_aliases=launch.aliases)
+        return list(custom_call(*operands, **attributes))
+
+    @call.def_vmap
+    def batched_call(
+        size: int, mapped: Sequence[bool], *operands: jax.Array
+    ) -> tuple[list[jax.Array], list[bool]]:
+        # Each example needs its own copy of an operand that is updated in place.
+        has_axis = [is_mapped or n in launch.aliases for n, is_mapped in enumerate(mapped)]
+        stacked = [
+            lax.broadcast(x, (size,)) if needed and not is_mapped else x
+            for x, needed, is_mapped in zip(operands, has_axis, mapped)
+        ]
+        results = tuple(jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for x in launch.results)
+        batch = triton_ir.Batch(size, (*has_axis, *[True] * len(results)))
+        whole = _batchable(describe, launch._replace(results=results), kernel, (*batches, batch))
+        return whole(*stacked), [True] * len(results)
+
+    return call

@@ -1,0 +1,221 @@
+"""Tracing a kernel to a jaxpr, and translating that to Triton IR without Pallas."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, primitives
+
+from jaxops._base import compat
+from jaxops.kernels_gpu.runtime.ir_builder import Builder, Value, kind
+from jaxops.kernels_gpu.runtime.program import Index, Launch, Program, Ref
+
+# These two never leave the kernel's jaxpr, so they need no other rules.
+_load_p, _store_p = Primitive("load"), Primitive("store")
+_load_p.def_abstract_eval(lambda mask, fill, *index, ref: fill)
+_store_p.def_abstract_eval(lambda mask, tile, *index, ref: [])
+_store_p.multiple_results = True
+
+_ARITHMETIC = {
+    lax.add_p: "add",
+    lax.sub_p: "sub",
+    lax.mul_p: "mul",
+    lax.div_p: "div",
+    lax.rem_p: "rem",
+    lax.max_p: "max",
+    lax.min_p: "min",
+    lax.and_p: "and",
+    lax.or_p: "or",
+    lax.xor_p: "xor",
+}
+_RELATIONS = {
+    lax.eq_p: "eq",
+    lax.ne_p: "ne",
+    lax.lt_p: "lt",
+    lax.le_p: "le",
+    lax.gt_p: "gt",
+    lax.ge_p: "ge",
+}
+_REDUCTIONS = {lax.reduce_sum_p: "add", lax.reduce_max_p: "max", lax.reduce_min_p: "min"}
+_LIBDEVICE = {
+    lax.exp_p: "exp",
+    lax.expm1_p: "expm1",
+    lax.log_p: "log",
+    lax.log1p_p: "log1p",
+    lax.pow_p: "pow",
+    lax.rsqrt_p: "rsqrt",
+    lax.sqrt_p: "sqrt",
+    lax.tanh_p: "tanh",
+}
+# Primitives that the IR lacks, in terms of those that it has.
+_EXPANSIONS: dict[Primitive, Callable[[jax.Array], jax.Array]] = {
+    lax.neg_p: lambda x: x * -1 if kind(x.dtype) == "f" else 0 - x,
+    lax.not_p: lambda x: x ^ ~np.zeros((), x.dtype),
+}
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    """The `Ref` of one of the function's arguments."""
+
+    number: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def stored_dtype(self) -> np.dtype:
+        return np.dtype("int8") if self.dtype == bool else self.dtype
+
+
+class _TracedProgram(Program):
+    def _load(self, ref: Ref, index: Index, mask: jax.Array, fill: jax.Array) -> jax.Array:
+        return _load_p.bind(mask, fill, *index, ref=ref)
+
+    def _store(self, ref: Ref, index: Index, mask: jax.Array, tile: jax.Array) -> None:
+        _store_p.bind(mask, tile, *index, ref=ref)
+
+
+class Batch(NamedTuple):
+    """One enclosing ``vmap``: its size, and which of the kernel's buffers have its axis."""
+
+    size: int
+    mapped: tuple[bool, ...]
+
+
+class TracedKernel(NamedTuple):
+    """A kernel for one example, as a function of the program's number."""
+
+    jaxpr: ClosedJaxpr
+    buffers: list[_Buffer]
+
+
+def trace(launch: Launch, operands: Sequence[jax.Array]) -> TracedKernel:
+    arrays: list[Ref] = [*operands, *launch.results]
+    buffers = [_Buffer(n, tuple(x.shape), np.dtype(x.dtype)) for n, x in enumerate(arrays)]
+    jaxpr = jax.make_jaxpr(lambda number: launch.body(_TracedProgram(number), *buffers))
+    return TracedKernel(jaxpr(jnp.zeros((), jnp.int32)), buffers)
+
+
+def to_text(name: str, kernel: TracedKernel, programs: int, batches: Sequence[Batch]) -> str:
+    """A module that runs ``programs`` for each example of ``batches``, the innermost first."""
+    builder = Builder()
+    arguments = [Value(f"%a{x.number}", (), x.stored_dtype, True) for x in kernel.buffers]
+
+    def divide(x: Value, by: int) -> list[Value]:
+        return [builder.arithmetic(op, x, builder.constant(by, x.dtype)) for op in ("div", "rem")]
+
+    # Move each pointer to this program's example.
+    number, pointers = builder.program_number(), list(arguments)
+    sizes = [math.prod(x.shape) for x in kernel.buffers]
+    if batches:
+        examples, number = divide(number, programs)
+    for batch in batches:
+        examples, example = divide(examples, batch.size)
+        for n in np.flatnonzero(batch.mapped):
+            stride = builder.constant(sizes[n], np.int64)
+            skipped = builder.arithmetic("mul", builder.convert(example, np.int64), stride)
+            pointers[n], sizes[n] = builder.advance(pointers[n], skipped), sizes[n] * batch.size
+    _Translator(builder, pointers).run(kernel.jaxpr, number)
+    return builder.module(name, arguments)
+
+
+@dataclass
+class _Translator:
+    builder: Builder
+    pointers: list[Value]
+
+    def run(self, closed: ClosedJaxpr, *arguments: Value) -> list[Value]:
+        jaxpr, consts = compat.open_jaxpr(closed)
+        constants = [
+            self.builder.constant(x, v.aval.dtype) for v, x in zip(jaxpr.constvars, consts)
+        ]
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+
+        def read(atom: object) -> Value:
+            if isinstance(atom, Literal):
+                return self.builder.constant(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
+            return values[atom]
+
+        for eqn in jaxpr.eqns:
+            results = self._equation(eqn, [read(x) for x in eqn.invars])
+            values.update(zip(eqn.outvars, results, strict=True))
+        return [read(x) for x in jaxpr.outvars]
+
+    def _equation(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        primitive, params = eqn.primitive, eqn.params
+        if primitive is primitives.jit_p:
+            return self.run(params["jaxpr"], *operands)
+        if primitive is primitives.custom_jvp_call_p:
+            return self.run(params["call_jaxpr"], *operands)
+        if primitive is lax.while_p:
+            first = params["cond_nconsts"]
+            second = first + params["body_nconsts"]
+            condition = partial(self.run, params["cond_jaxpr"], *operands[:first])
+            body = partial(self.run, params["body_jaxpr"], *operands[first:second])
+            return self.builder.while_loop(condition, body, operands[second:])
+        if primitive in (_load_p, _store_p):
+            return self._access(primitive, params["ref"], *operands)
+        if primitive in _EXPANSIONS:
+            like = jax.ShapeDtypeStruct(operands[0].shape, operands[0].dtype)
+            return self.run(jax.make_jaxpr(_EXPANSIONS[primitive])(like), *operands)
+        result: Ref = eqn.outvars[0].aval  # type: ignore[assignment]
+        return [self._operation(eqn, operands, result)]
+
+    def _access(
+        self, primitive: Primitive, buffer: _Buffer, mask: Value, tile: Value, *index: Value
+    ) -> list[Value]:
+        builder = self.builder
+        offset_dtype = np.int64 if math.prod(buffer.shape) >= 2**31 else np.int32
+        pointer = builder.broadcast(self.pointers[buffer.number], mask.shape)
+        for axis, position in enumerate(index):
+            stride = math.prod(buffer.shape[axis + 1 :])
+            offset = builder.arithmetic(
+                "mul",
+                builder.convert(position, offset_dtype),
+                builder.constant(stride, offset_dtype, position.shape),
+            )
+            pointer = builder.advance(pointer, builder.broadcast(offset, mask.shape))
+        tile = builder.convert(tile, buffer.stored_dtype)
+        if primitive is _load_p:
+            return [builder.convert(builder.load(pointer, mask, tile), buffer.dtype)]
+        builder.store(pointer, mask, tile)
+        return []
+
+    def _operation(self, eqn: JaxprEqn, operands: list[Value], result: Ref) -> Value:
+        builder, primitive, params = self.builder, eqn.primitive, eqn.params
+        if primitive is lax.iota_p:
+            axis = params["dimension"]
+            line = builder.convert(builder.range(result.shape[axis]), result.dtype)
+            return builder.broadcast(line, result.shape, [axis])
+        x = operands[0]
+        if primitive is lax.broadcast_in_dim_p:
+            return builder.broadcast(x, result.shape, params["broadcast_dimensions"])
+        if primitive is lax.cumsum_p:
+            return builder.cumulative_sum(x, params["axis"], params["reverse"])
+        if primitive in _REDUCTIONS:
+            for axis in sorted(params["axes"], reverse=True):
+                x = builder.reduce(_REDUCTIONS[primitive], x, axis)
+            return x
+        operands = [builder.broadcast(x, result.shape) for x in operands]
+        if primitive in _ARITHMETIC:
+            return builder.arithmetic(_ARITHMETIC[primitive], *operands)
+        if primitive in _RELATIONS:
+            return builder.compare(_RELATIONS[primitive], *operands)
+        if primitive in _LIBDEVICE:
+            operands = [builder.convert(x, result.dtype) for x in operands]
+            return builder.libdevice(_LIBDEVICE[primitive], *operands)
+        if primitive is lax.convert_element_type_p:
+            return builder.convert(x, result.dtype)
+        if primitive is lax.bitcast_convert_type_p:
+            return builder.bitcast(x, result.dtype)
+        if primitive is lax.select_n_p and x.dtype == bool:
+            return builder.select(*operands)
+        if primitive is lax.abs_p:
+            return builder.absolute(x)
+        raise NotImplementedError(f"jaxops cannot write Triton IR for {primitive}")

@@ -1,0 +1,127 @@
+"""Executing the PTX that each route compiles, against NumPy. Interpreting the source cannot."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxops
+from compile_for_gpu import needs_cuda_compiler, route_params
+from emulated_route import emulated
+from jaxops.kernels_gpu.runtime import pallas, routes
+from jaxops.kernels_gpu.runtime.launch import launch
+from kernel_calls import CALLS, arguments, check
+
+pytestmark = [pytest.mark.exhaustive, needs_cuda_compiler]
+
+
+@pytest.fixture(params=route_params())
+def route(request, monkeypatch):
+    """Makes ``backend("interpret")`` execute PTX, and checks that the test did."""
+    executed = []
+    emulating = emulated(routes.ROUTES[request.param], lambda ptx: executed.append(ptx) or ptx)
+    monkeypatch.setattr(pallas, "interpreted", emulating)
+    with jax.default_device(jax.devices("cpu")[0]), jaxops.backend("interpret"):
+        yield
+    assert executed
+
+
+def compiled(fun):
+    """``jit``, with a cache that no other route has filled."""
+    return jax.jit(lambda *args: fun(*args))
+
+
+# Between them, the calls of each kernel have a tail, an odd width, and a width of 16-byte accesses.
+_SHAPES = [(128, "float32"), (131, "bfloat16"), (12, "float16"), (5, "float64"), (100, "float32")]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_call(name, route):
+    width, dtype = _SHAPES[list(CALLS).index(name) % len(_SHAPES)]
+    if name == "update_rows counts":  # CUDA's float64 pow is a call, which the emulator lacks.
+        dtype = "float32"
+    with jax.enable_x64(dtype == "float64"):
+        args = arguments(67, width, dtype)
+        check(name, compiled(CALLS[name].run)(*args), *args)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int32", "uint64"])
+def test_moving_integers(dtype, route):
+    table, ids, _ = arguments(35, 48)
+    table = (8 * abs(table)).astype(dtype)
+
+    def move(table, ids):
+        return jaxops.embedding(ids, table), jaxops.setitem(table, np.s_[::-3], table[0])
+
+    with jax.enable_x64(True):
+        rows, assigned = compiled(move)(table, ids)
+    live = (ids >= 0) & (ids < len(table))
+    np.testing.assert_array_equal(rows, table[ids % len(table)] * live[:, None])
+    table[::-3] = table[0].copy()
+    np.testing.assert_array_equal(assigned, table)
+
+
+def test_a_hot_row_among_many_slots(route):
+    args = arguments(9300, 2)
+    check("add_rows", compiled(CALLS["add_rows"].run)(*args), *args)
+
+
+@pytest.mark.parametrize("name", ["embedding_bag fixed", "update_rows rowwise", "set_value traced"])
+def test_nested_vmap(name, route):
+    tables, ids, values = map(np.stack, zip(*(arguments(21, 6, seed=i) for i in range(3))))
+    over_batches = jax.vmap(CALLS[name].run, (None, 0, 0))
+    results = compiled(jax.vmap(over_batches, (0, None, None)))(tables[:2], ids, values)
+    for i, j in np.ndindex(2, 3):
+        check(name, jax.tree.map(lambda x, at=(i, j): x[at], results), tables[i], ids[j], values[j])
+
+
+def _increment(rows, edit=lambda ptx: ptx):
+    """Add one to ``rows`` of a table of zeros, with no mask. A program has four, one a warp."""
+
+    def kernel(program, rows, table):
+        slots = (4 * program.number + lax.iota(jnp.int32, 4))[:, None]
+        index = program.load(rows, (slots,), True), lax.iota(jnp.int32, 128)[None]
+        program.store(table, index, program.load(table, index, True) + 1, True)
+
+    route = emulated(routes.ROUTES["xla-triton"], edit)
+    with jax.default_device(jax.devices("cpu")[0]):
+        operands = jnp.array(rows, jnp.int32), [jnp.zeros((9, 128))]
+        return np.asarray(launch("planted", kernel, len(rows) // 4, *operands, route=route)[0])
+
+
+def test_the_emulator_passes_the_kernel_in_which_faults_are_planted():
+    np.testing.assert_array_equal(_increment([0, 1, 2, 3, 4, 5, 6, 8]).mean(1), [1] * 7 + [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("rows", "fault"),
+    [
+        ([0, 1, 2, 9], "out of bounds"),
+        ([-1, 1, 2, 3], "out of bounds"),
+        ([0, 1, 2, 3, 4, 5, 6, 0], "two programs share"),
+    ],
+)
+def test_the_emulator_catches_stray_rows(rows, fault):
+    with pytest.raises(Exception, match=fault):
+        _increment(rows)
+
+
+def test_the_emulator_catches_warps_that_race():
+    def kernel(program, _, out):
+        slots = lax.iota(jnp.int32, 128)
+        program.store(out, (slots,), program.load(out, (127 - slots,), True), True)
+
+    route = emulated(routes.ROUTES["xla-triton"])
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match="order of the"):
+        np.asarray(launch("planted", kernel, 1, None, [jnp.arange(128.0)], route=route)[0])
+
+
+def test_the_emulator_catches_a_misaligned_access():
+    def misalign(ptx):
+        return re.sub(r"(ld\.global\S*\.v4[^[]*\[ ?%rd\d+)[^]]*", r"\1+4", ptx)
+
+    with pytest.raises(Exception, match="misaligned"):
+        _increment([0, 1, 2, 3], misalign)
