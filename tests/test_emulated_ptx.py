@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
@@ -34,7 +35,7 @@ def compiled(fun):
     return jax.jit(lambda *args: fun(*args))
 
 
-# Between them, the calls of each kernel have a tail, an odd width, and a width of 16-byte accesses.
+# The calls take these in turn: odd widths, padded ones, and ones that fill 16-byte accesses.
 _SHAPES = [(128, "float32"), (131, "bfloat16"), (12, "float16"), (5, "float64"), (100, "float32")]
 
 
@@ -64,8 +65,27 @@ def test_moving_integers(dtype, route):
     np.testing.assert_array_equal(assigned, table)
 
 
+def _every_step(g):
+    """Each primitive that the fused update computes. A NaN must survive the bounds."""
+    size, is_big = abs(g) + 1, (g >= 1) | ~(g > -1) ^ (g == 0)
+    smooth = jnp.tanh(g) + lax.logistic(g) + jnp.expm1(g) * jnp.exp(-g) + jnp.log1p(size)
+    powers = size**-2 + size**0.3 + lax.rsqrt(size) + jnp.log(size) + jnp.square(g)
+    chosen = jnp.where(is_big & jnp.isfinite(g), jnp.sign(g), g - g.min(1, keepdims=True))
+    bounded = lax.clamp(-1.0, g, 0.5) + jnp.maximum(g, 0) + jnp.minimum(g, 1)
+    return jnp.where(jnp.isnan(g), bounded, smooth + powers + chosen + bounded)
+
+
+def test_every_step_of_a_row_program(route):
+    _, _, grad = arguments(5, 20)
+    grad[1, 2] = np.nan
+    opt = jaxops.optim.lazy(optax.stateless(lambda g, params: _every_step(g)))
+    state, rows = opt.init(grad), np.arange(5)
+    update = compiled(lambda g: opt.update(jaxops.SelectedRows(rows, 5, g), state)[0].value)
+    np.testing.assert_allclose(update(grad), jax.jit(_every_step)(grad), rtol=1e-5, atol=1e-5)
+
+
 def test_a_hot_row_among_many_slots(route):
-    args = arguments(9300, 2)
+    args = arguments(9300, 1)
     check("add_rows", compiled(CALLS["add_rows"].run)(*args), *args)
 
 

@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, primitives
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var, primitives
+from jax.typing import ArrayLike
 
 from jaxops._base import compat
 from jaxops.kernels_gpu.runtime.ir_builder import Builder, Value, kind
@@ -132,20 +134,19 @@ class _Translator:
 
     def run(self, closed: ClosedJaxpr, *arguments: Value) -> list[Value]:
         jaxpr, consts = compat.open_jaxpr(closed)
-        constants = [
-            self.builder.constant(x, v.aval.dtype) for v, x in zip(jaxpr.constvars, consts)
-        ]
+        constants = [self._constant(x, variable) for x, variable in zip(consts, jaxpr.constvars)]
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
-        def read(atom: object) -> Value:
-            if isinstance(atom, Literal):
-                return self.builder.constant(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
-            return values[atom]
+        def read(atom: Var | Literal) -> Value:
+            return self._constant(atom.val, atom) if isinstance(atom, Literal) else values[atom]
 
         for eqn in jaxpr.eqns:
             results = self._equation(eqn, [read(x) for x in eqn.invars])
             values.update(zip(eqn.outvars, results, strict=True))
         return [read(x) for x in jaxpr.outvars]
+
+    def _constant(self, number: ArrayLike, atom: Var | Literal) -> Value:
+        return self.builder.constant(number, cast(ShapedArray, atom.aval).dtype)
 
     def _equation(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         primitive, params = eqn.primitive, eqn.params
@@ -164,8 +165,7 @@ class _Translator:
         if primitive in _EXPANSIONS:
             like = jax.ShapeDtypeStruct(operands[0].shape, operands[0].dtype)
             return self.run(jax.make_jaxpr(_EXPANSIONS[primitive])(like), *operands)
-        result: Ref = eqn.outvars[0].aval  # type: ignore[assignment]
-        return [self._operation(eqn, operands, result)]
+        return [self._operation(eqn, operands, cast(ShapedArray, eqn.outvars[0].aval))]
 
     def _access(
         self, primitive: Primitive, buffer: _Buffer, mask: Value, tile: Value, *index: Value
@@ -187,7 +187,7 @@ class _Translator:
         builder.store(pointer, mask, tile)
         return []
 
-    def _operation(self, eqn: JaxprEqn, operands: list[Value], result: Ref) -> Value:
+    def _operation(self, eqn: JaxprEqn, operands: list[Value], result: ShapedArray) -> Value:
         builder, primitive, params = self.builder, eqn.primitive, eqn.params
         if primitive is lax.iota_p:
             axis = params["dimension"]
