@@ -38,6 +38,10 @@ class Instruction(NamedTuple):
         return self.opcode[0] in ("bra", "ret")
 
     @property
+    def is_warp_wide(self):
+        return self.opcode[0] in ("shfl", "redux", "ldmatrix", "stmatrix") or "warp" in self.opcode
+
+    @property
     def is_barrier(self):
         return self.opcode[0] in ("bar", "barrier") and "warp" not in self.opcode
 
@@ -96,14 +100,20 @@ class Machine:
 
     def run(self, code, labels, warps):
         counter = np.zeros(self.thread.size, int)
+        is_warp_wide = np.array([*(x.is_warp_wide for x in code), False])
+        boundaries = {*labels.values(), *np.flatnonzero(is_warp_wide), len(code)}
         while (counter < len(code)).any():
             for warp in warps:
                 running = self.thread // WARP == warp
                 while (running := running & (counter < len(code))).any():
-                    # The lanes that are furthest behind go first, so that branches rejoin.
-                    start = counter[running].min()
-                    lanes = np.flatnonzero(running & (counter == start))
-                    end = min([at for at in labels.values() if at > start] + [len(code)])
+                    # The lanes that are furthest behind go first, so that branches rejoin. A lane
+                    # at a warp-wide instruction waits for the rest of its warp, if that can come.
+                    is_apart = np.repeat(np.ptp(counter.reshape(-1, WARP), 1) > 0, WARP)
+                    ready = running & ~(is_apart & is_warp_wide[counter])
+                    ready = ready if ready.any() else running
+                    start = counter[ready].min()
+                    lanes = np.flatnonzero(ready & (counter == start))
+                    end = min(at for at in boundaries if at > start)
                     stop = self._run_block(code, start, end, lanes)
                     counter[lanes], last = stop + 1, code[stop]
                     if last.jumps:
