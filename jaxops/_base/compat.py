@@ -176,24 +176,23 @@ COMBINING = _exported(
 JOINING = frozenset({primitives.concatenate_p, lax.stack_p})
 
 
-# With the upgrade flags `jax_remat3`, `jax_scan3` and `jax_custom_jvp3`, JAX binds one generic
-# primitive, whose parameter `_prim` is an object that says what the operation is.
+# With the upgrade flags `jax_remat3` and `jax_custom_jvp3`, JAX binds one generic primitive, whose
+# parameter `_prim` is an object that says what the operation is. `jax_scan3` does so too, but JAX
+# cannot yet differentiate the result.
+_UPGRADE_FLAGS = ("jax_remat3", "jax_custom_jvp3")
 
 
 def primitive_of(eqn: JaxprEqn) -> Primitive:
     """The primitive of an equation, as it would be with JAX's upgrade flags off."""
     if "_prim" not in eqn.params:
         return eqn.primitive
-    flags = tuple(jax.config.values.get(name) for name in UPGRADE_FLAGS)
+    flags = tuple(jax.config.values.get(name) for name in _UPGRADE_FLAGS)
     return _upgraded_operations(flags).get(type(eqn.params["_prim"]), eqn.primitive)
 
 
 def params_of(eqn: JaxprEqn) -> Mapping[str, Any]:
     """The parameters that go with `primitive_of`."""
     return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
-
-
-UPGRADE_FLAGS = ("jax_remat3", "jax_scan3", "jax_custom_jvp3")
 
 
 @functools.cache
@@ -204,7 +203,6 @@ def _upgraded_operations(flags: tuple[bool | None, ...]) -> dict[type, Primitive
     examples: dict[Primitive, Callable[..., Any]] = {
         primitives.remat_p: jax.checkpoint(lambda x: lax.sin(x)),
         primitives.name_p: lambda x: checkpoint_name(x, "example"),
-        primitives.scan_p: lambda xs: lax.map(lax.sin, xs),
         primitives.custom_jvp_call_p: sine,
     }
     return {
@@ -217,9 +215,7 @@ def _upgraded_operations(flags: tuple[bool | None, ...]) -> dict[type, Primitive
 
 def scan_roles(eqn: JaxprEqn) -> tuple[ScanRole, ...]:
     """What each operand of a ``scan`` equation is to its body."""
-    params = params_of(eqn)
-    if "extensives" in params:  # With `jax_scan3`, the carry is in Refs, which are constants.
-        return tuple("scanned" if x else "constant" for x in params["extensives"])
+    params = eqn.params
     if "num_consts" in params:
         consts, carry = params["num_consts"], params["num_carry"]
     else:
