@@ -91,6 +91,13 @@ def test_training_continues_bit_for_bit_from_orbax(opt, tmp_path):
     )
 
 
+def test_orbax_restores_a_gradient_into_another(tmp_path):
+    saved, target = (jaxops.SelectedRows([row], 4, [row + 1.0]) for row in (2, 3))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", {"g": saved})
+    same_bits(restore(tmp_path / "saved", {"g": target})["g"].to_dense(), saved.to_dense())
+
+
 def test_two_processes_train_a_table_that_one_restores(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -15,11 +15,11 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from harness import close, normal, same_bits, trees_close
 from test_grad import IDS, TABLE, compare, densified, is_sparse, random_loss, score
+from test_training import first_by_default
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(1, 10))]
-)
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.exhaustive
 def test_hessian_vector_products_of_random_losses(seed):
     rng = np.random.default_rng(100 + seed)
     loss = random_loss(rng, 2, set())
@@ -190,7 +190,7 @@ MESH_READS = {
 }
 
 
-@pytest.mark.parametrize("name", MESH_READS)
+@pytest.mark.parametrize("name", first_by_default(MESH_READS))
 def test_lookups_on_an_explicit_mesh(name):
     def loss(table, ids):
         return (MESH_READS[name](table, ids) ** 2).sum() / 2
@@ -201,6 +201,7 @@ def test_lookups_on_an_explicit_mesh(name):
         close(g.to_dense(), [0, 1, 4, 3])
 
 
+@pytest.mark.exhaustive
 def test_jax_grad_counts_a_reduced_table_once():
     def loss(table, ids):
         return MESH_READS["reduced bag"](table, ids).sum()

@@ -63,7 +63,21 @@ def decayed(module, mask):
     return optax.chain(optax.masked(module.adamw(0.1, weight_decay=0.5), mask), module.sgd(-1.0))
 
 
+@pytest.mark.parametrize(
+    ("tx", "remedy"),
+    [
+        (optax.masked(optim.adam(0.1), matrices), "on the parameters once"),
+        (optim.lazy(optax.apply_every(2)), "accumulate"),
+        (optim.lazy(optax.noisy_sgd(0.1, key=0)), "densify"),
+    ],
+)
+def test_what_would_train_wrongly_or_slowly_is_refused(tx, remedy):
+    with pytest.raises((TypeError, ValueError), match=remedy):
+        run(tx, *problem(1))
+
+
 @pytest.mark.parametrize(("build", "function"), [(partitioned, labels), (decayed, matrices)])
+@pytest.mark.exhaustive
 def test_labels_and_masks_from_a_function(build, function, model):
     params, grads = model
     with pytest.raises(TypeError, match=r"on the parameters once.*jaxops\.optim\.lazy"):
@@ -81,6 +95,7 @@ def test_labels_and_masks_from_a_function(build, function, model):
     ],
     ids=["schedule", "plateau"],
 )
+@pytest.mark.exhaustive
 def test_a_scaling_chained_after_an_optimizer(after, model):
     params, grads = model
     with pytest.raises(TypeError, match=r"jaxops\.optim\.lazy.*jaxops\.optim\.densify"):
@@ -98,6 +113,7 @@ def test_a_scaling_chained_after_an_optimizer(after, model):
     ],
     ids=["apply_every", "MultiSteps"],
 )
+@pytest.mark.exhaustive
 def test_lazy_refuses_an_accumulator(tx, model):
     params, grads = model
     with pytest.raises(ValueError, match=r"jaxops\.optim\.accumulate, with use_grad_mean=False"):
@@ -106,6 +122,7 @@ def test_lazy_refuses_an_accumulator(tx, model):
     trees_close(train(remedy, params, grads), train(tx, params, densified(grads)))
 
 
+@pytest.mark.exhaustive
 def test_lazy_takes_an_accumulator_and_noise_on_dense_leaves(model):
     params, grads = model
     rest = optax.chain(optax.apply_every(2), optax.noisy_sgd(0.1, key=0))
@@ -113,6 +130,7 @@ def test_lazy_takes_an_accumulator_and_noise_on_dense_leaves(model):
     trees_close(train(optim.lazy(tx), params, grads), train(tx, params, densified(grads)))
 
 
+@pytest.mark.exhaustive
 def test_lazy_refuses_noise_for_a_whole_table(model):
     (params, grads), tx = model, optax.noisy_sgd(0.1, key=0)
     with pytest.raises(ValueError, match=r"random numbers.*jaxops\.tree\.map.*densify"):
@@ -163,6 +181,7 @@ def skip_large(updates, step, params):
     ],
     ids=["sum", "dtype", "schedule", "not finite", "large"],
 )
+@pytest.mark.exhaustive
 def test_accumulate_has_the_options_of_multi_steps(every, options):
     params, gradients = problem(8)
     if "should_skip_update_fn" in options:

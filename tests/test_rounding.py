@@ -48,6 +48,7 @@ def test_a_float16_table_read_as_float32(name, backend):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int32", "float32", "complex64"])
+@pytest.mark.exhaustive
 def test_astype_is_that_of_the_dense_array(dtype):
     for g in (slots(TINY, "float32"), slots(0.25, "float32")):
         cast = g.astype(dtype)

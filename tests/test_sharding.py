@@ -62,11 +62,10 @@ def train(opt, loss, mesh=None, table_spec=None, batch_spec=None):
         first = params, state
         for ids in BATCHES:
             params, state, value = step(params, state, place(ids, batch_spec))
-    for x in jax.tree.leaves((first, params, state)):
-        if mesh and x.shape[:1] == (16,):
-            assert x.sharding.is_equivalent_to(
-                NamedSharding(mesh, P(*table_spec[: x.ndim])), x.ndim
-            )
+    with_rows = [x for x in jax.tree.leaves((first, params, state)) if x.shape[:1] == (16,)]
+    assert len(with_rows) >= 2
+    for x in with_rows if mesh else ():
+        assert x.sharding.is_equivalent_to(NamedSharding(mesh, P(*table_spec[: x.ndim])), x.ndim)
     return params, state, value
 
 

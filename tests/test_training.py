@@ -159,6 +159,12 @@ def test_copies_and_temporaries_are_seen_where_they_must_be():
     assert passes_over_the_table(optax.chain(optim.densify(), optax.adam(0.1)), regression)[1]
 
 
+def first_by_default(cases):
+    """The names of some cases, all but the first marked as exhaustive."""
+    first, *rest = cases
+    return [first, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in rest)]
+
+
 FROZEN = {"table": True, "w": False}
 FREEZINGS = {
     "partition": optax.partition({True: optax.set_to_zero(), False: optim.adam(0.1)}, FROZEN),
@@ -169,7 +175,7 @@ FREEZINGS = {
 }
 
 
-@pytest.mark.parametrize("name", FREEZINGS)
+@pytest.mark.parametrize("name", first_by_default(FREEZINGS))
 def test_a_frozen_table_stays_and_costs_the_batch(name):
     opt, params = FREEZINGS[name], {"table": ONES, "w": jnp.zeros(1)}
     assert passes_over_the_table(opt, regression) == (False, False)
@@ -201,7 +207,7 @@ NESTINGS = {
 }
 
 
-@pytest.mark.parametrize("name", NESTINGS)
+@pytest.mark.parametrize("name", first_by_default(NESTINGS))
 def test_control_flow_around_a_lookup_costs_the_batch(name):
     assert passes_over_the_table(optim.sgd(0.1), NESTINGS[name], (16, 16)) == (False, False)
 

@@ -34,7 +34,10 @@ def transformed(tx):
 ARITHMETIC = {
     "clip": mapped(lambda x: jnp.clip(x, -1, 1)),
     "clip with paths": lambda g, h: jax.tree.map_with_path(lambda _, x: x.clip(-1, 1), g),
-    "relu, which keeps the rows": mapped(lambda x: jnp.maximum(x, 0)),
+    "relu, which keeps the rows": mapped(jax.nn.relu),
+    "clip each example": lambda g, h: jax.vmap(
+        lambda ids: jax.tree.map(lambda x: x.clip(-1, 40), gradient(ids))
+    )(g.rows[None]),
     "threshold": mapped(lambda x: jnp.where(abs(x) > 7, 0, x)),
     "scale": mapped(lambda x: 2 * x),
     "scale and cast back": mapped(lambda x: (x / 2).astype(x.dtype)),
@@ -157,6 +160,7 @@ def test_map_gives_the_dense_result(jit, backend):
     close(jaxops.tree.map(jnp.add, a, a).to_dense(), 2 * x)
 
 
+@pytest.mark.exhaustive
 def test_map_keeps_empty_slots_empty_and_carries_batch_axes():
     (a, x), (b, y) = example(0), example(1)
     shifted = jaxops.tree.map(lambda v: v + 1, a)

@@ -172,6 +172,13 @@ CUMULATIVE = _exported("cumlogsumexp cummax cummin cumprod cumsum")
 COMBINING = _exported(
     "dot_general pmax pmin psum scatter_add scatter_max scatter_min scatter_mul sort"
 ) | {psum_invariant_p}
+# Calls whose value is that of a jaxpr, and the parameter that holds it.
+CALLS = {
+    primitives.jit_p: "jaxpr",
+    primitives.remat_p: "jaxpr",
+    primitives.custom_jvp_call_p: "call_jaxpr",
+    primitives.custom_vjp_call_p: "call_jaxpr",
+}
 # Every operand is a part of the result.
 JOINING = frozenset({primitives.concatenate_p, lax.stack_p})
 

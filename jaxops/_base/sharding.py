@@ -106,14 +106,17 @@ def automatic(fun: Callable[..., Any], mesh: AbstractMesh, results: Any) -> Call
     def call(*args: Any) -> Any:
         out = jax.tree.map(lambda x: PartitionSpec(*spec(x)), results)
         with jax.sharding.use_abstract_mesh(mesh):
-            plain = jax.tree.map(_without_reduced, args)
+            plain = jax.tree.map(without_reduced, args)
             return jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=out)(*plain)
 
     return call
 
 
-def _without_reduced(x: jax.Array) -> jax.Array:
-    """Through ``auto_axes``, the cotangent of a reduced array would count once on every device."""
+def without_reduced(x: jax.Array) -> jax.Array:
+    """``x`` with a sharding that is neither reduced nor unreduced.
+
+    Through ``auto_axes``, the cotangent of a reduced array would count once on every device.
+    """
     own = aval(x).sharding.spec
     return jax.sharding.reshard(x, PartitionSpec(*spec(x))) if own.reduced or own.unreduced else x
 

@@ -60,11 +60,24 @@ def origin(new: Leaves, sources: Sequence[Leaves], height: int) -> Origin:
     leaves = [*new, *(x for source in sources for x in source)]
     if all(map(_is_readable, leaves)):
         return _concrete_origin(jax.device_get(new), jax.device_get(list(sources)), height)
-    # Under an eager `vmap` or `jvp`, the axes of the rows need not line up with the values'.
-    if not np.any(rows):
-        return Origin.ZEROED if _is_readable(value) and not np.any(value) else Origin.MOVED
-    known = np.concatenate([np.zeros(1, int), *(np.ravel(x.rows) for x in old)])
-    return Origin.MOVED if np.isin(rows, known).all() else Origin.COMPUTED
+    # Under an eager `vmap` or `shard_map`, the axes of the rows need not line up with the values'.
+    rows, *old_rows = jax.device_get([rows, *(x.rows for x in old)])
+    if not rows.any():
+        if _is_readable(value) and not jax.device_get(value).any():
+            return Origin.ZEROED
+        return Origin.COMPUTED if all(x.any() for x in old_rows) else Origin.MOVED
+    return Origin.MOVED if _only_moved(rows, old_rows) else Origin.COMPUTED
+
+
+def _only_moved(new: np.ndarray, old: Sequence[np.ndarray]) -> bool:
+    """Whether each example has the rows of an old one, or if it changed length, some old rows."""
+
+    def examples(rows: np.ndarray) -> set[tuple[int, ...]]:
+        return {tuple(sorted(x)) for x in np.reshape(rows, (-1, rows.shape[-1])).tolist()}
+
+    if new.ndim and (as_long := [x for x in old if x.shape[-1:] == new.shape[-1:]]):
+        return not any(map(any, examples(new).difference(*map(examples, as_long))))
+    return bool(np.isin(new, np.concatenate([np.zeros(1, int), *map(np.ravel, old)])).all())
 
 
 def _is_readable(x: Any) -> bool:
@@ -122,6 +135,12 @@ def _resolve(x: Any) -> Any:
     return x
 
 
+def _called(eqn: JaxprEqn) -> compat.AnyJaxpr | None:
+    """The body of a call that has one result."""
+    name = compat.CALLS.get(compat.primitive_of(eqn))
+    return compat.params_of(eqn)[name] if name and len(eqn.outvars) == 1 else None
+
+
 def _output_of(closed: compat.AnyJaxpr, operands: Sequence[Any]) -> Any:
     """The only output of a jaxpr, in terms of its operands."""
     jaxpr, consts = compat.open_jaxpr(closed)
@@ -151,8 +170,8 @@ def _traced_origin(new: Any, old: Sequence[Any]) -> Origin:
             return join(operands[1:]) if _is_uniform(operands[0]) else Origin.COMPUTED
         if eqn.primitive in _ARITHMETIC or not operands or _casts_from_float(x):
             return Origin.COMPUTED
-        if len(eqn.outvars) == 1 and eqn.primitive is primitives.jit_p:
-            return follow(_output_of(eqn.params["jaxpr"], operands))
+        if body := _called(eqn):
+            return follow(_output_of(body, operands))
         if len(eqn.outvars) == 1 and eqn.primitive is primitives.cond_p:
             return join(_output_of(branch, operands[1:]) for branch in eqn.params["branches"])
         if eqn.primitive in compat.JOINING:
@@ -185,8 +204,8 @@ def _is_uniform(predicate: Any) -> bool:
     shape = array_type(eqn.outvars[0]).shape
     if shape[-1:] in ((), (1,)):
         return True
-    if len(eqn.outvars) == 1 and eqn.primitive is primitives.jit_p:
-        return _is_uniform(_output_of(eqn.params["jaxpr"], operands))
+    if body := _called(eqn):
+        return _is_uniform(_output_of(body, operands))
     if eqn.primitive is primitives.broadcast_in_dim_p:
         return len(shape) - 1 not in eqn.params["broadcast_dimensions"] or _is_uniform(operands[0])
     passes_on = compat.COPIES | compat.PLACEMENTS | compat.ELEMENTWISE

@@ -17,8 +17,6 @@ from jaxops._base.row_program import RowProgram, Source, SourceKind, Step
 Value: TypeAlias = Any
 
 _UNCHANGED = compat.COPIES | compat.PLACEMENTS
-# For each primitive that calls a jaxpr, the parameter that holds it.
-_CALLS = {primitives.jit_p: "jaxpr", primitives.custom_jvp_call_p: "call_jaxpr"}
 
 
 class Rows(NamedTuple):
@@ -148,8 +146,8 @@ def _apply(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         results = compat.rebind(eqn, [computed(x) for x in operands])
         is_random = any(isinstance(x, Noise) for x in operands) or any(map(_is_key, eqn.invars))
         return [Noise(x) for x in results] if is_random else results
-    if primitive in _CALLS:
-        return evaluate(compat.params_of(eqn)[_CALLS[primitive]], operands)
+    if primitive in compat.CALLS:
+        return evaluate(compat.params_of(eqn)[compat.CALLS[primitive]], operands)
     if primitive in _UNCHANGED:
         return operands
     if not _stays_in_rows(eqn):
