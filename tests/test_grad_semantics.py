@@ -37,7 +37,9 @@ def test_hessian_vector_products_of_random_losses(seed):
     trees_close(*jax.jit(lambda: (derivatives(jaxops), derivatives(jax)))(), 2e-3)
 
 
-@pytest.mark.parametrize("lookup", [lambda t, i: t[i], lambda t, i: jaxops.embedding(i, t)])
+@pytest.mark.parametrize(
+    "lookup", first_by_default([lambda t, i: t[i], lambda t, i: jaxops.embedding(i, t)])
+)
 def test_second_derivative_through_a_stop_gradient_for_some_examples(lookup):
     def loss(table):
         def read(trainable, i):
@@ -57,7 +59,7 @@ def test_a_fill_value_that_only_the_cast_table_holds():
     assert is_sparse(compare(loss, jnp.float16(TABLE)))
 
 
-@pytest.mark.parametrize("mode", ["max", "sum", "mean"])
+@pytest.mark.parametrize("mode", first_by_default(["max", "sum", "mean"]))
 def test_a_bag_pools_the_cast_rows_and_casts_no_others(mode):
     def loss(table, ids):
         def pool(ids):
@@ -73,7 +75,7 @@ def test_a_bag_pools_the_cast_rows_and_casts_no_others(mode):
     assert "bf16[5]" not in str(jax.make_jaxpr(jaxops.grad(loss))(table, ids))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize("dtype", first_by_default(["float32", "complex64"]))
 def test_the_sign_of_zero(dtype):
     table = -jnp.zeros(2, dtype)
     _, rows = jaxops.grad(lambda t: (t[IDS[1:2]].real.sum(), t[IDS[1:2]] * 1), has_aux=True)(table)

@@ -9,7 +9,7 @@ import pytest
 import jaxops
 from harness import close, same_bits
 from jaxops import SelectedRows, optim
-from test_training import step_of
+from test_training import first_by_default, step_of
 
 IDS = np.arange(4096) % 2
 # Each is below half of float16's least number, and their sum for a row is a normal one.
@@ -38,7 +38,7 @@ READS = {
 }
 
 
-@pytest.mark.parametrize("name", READS)
+@pytest.mark.parametrize("name", first_by_default(READS))
 def test_a_float16_table_read_as_float32(name, backend):
     def loss(table):
         return TINY * READS[name](table.astype("float32")).sum() + 0 * table[IDS[:1]].sum()

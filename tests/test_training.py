@@ -160,9 +160,9 @@ def test_copies_and_temporaries_are_seen_where_they_must_be():
 
 
 def first_by_default(cases):
-    """The names of some cases, all but the first marked as exhaustive."""
+    """Some cases, or their names, all but the first marked as exhaustive."""
     first, *rest = cases
-    return [first, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in rest)]
+    return [first, *(pytest.param(case, marks=pytest.mark.exhaustive) for case in rest)]
 
 
 FROZEN = {"table": True, "w": False}
