@@ -199,7 +199,16 @@ def primitive_of(eqn: JaxprEqn) -> Primitive:
 
 def params_of(eqn: JaxprEqn) -> Mapping[str, Any]:
     """The parameters that go with `primitive_of`."""
-    return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
+    if "_prim" not in eqn.params:
+        return eqn.params
+    params = eqn.params["_prim"].params
+    return params | {"call_jaxpr": params["traced"].jaxpr} if "traced" in params else params
+
+
+def name_for_checkpoint(x: jax.Array, name: str) -> jax.Array:
+    """``checkpoint_name``, which JAX 0.10 cannot ``vmap`` under `jax_remat3`, so it is left out."""
+    is_broken = jax.__version_info__ < (0, 11) and jax.config.values["jax_remat3"]
+    return x if is_broken else checkpoint_name(x, name)
 
 
 @functools.cache

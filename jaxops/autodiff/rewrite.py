@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from jax.interpreters import ad
@@ -131,7 +130,7 @@ def _look_up(
     found = lookup.rule.read(lookup.eqn, table.casts, *arrays)
     if table.gate is not None:  # An enclosing derivative sees the table, and must see the gate.
         found = _gated(found, table.gate, lookups.result_axes(lookup.eqn, lookup.batch_axes))
-    found = checkpoint_name(found, _LOOKED_UP)
+    found = compat.name_for_checkpoint(found, _LOOKED_UP)
     if delta is None:
         return [found], None
     del arrays[position]
