@@ -53,6 +53,8 @@ def refusal(
 
     def check(primitive: Primitive, *operands: jax.Array, **params: Any) -> jax.Array:
         result = primitive.bind(*operands, **params)
+        if params.get("accuracy") is not None or params.get("out_dtype") is not None:
+            reasons.append(f"the kernel does not take the options of {primitive}")
         reasons.append(row_steps.step_refusal(primitive, operands, result, row))
         return result
 

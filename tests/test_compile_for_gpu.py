@@ -9,8 +9,17 @@ import pytest
 
 import jaxops
 import ptx_machine
-from compile_for_gpu import GPUS, compile_for_gpu, needs_cuda_compiler, only_route, route_params
+from compile_for_gpu import (
+    GPUS,
+    absent_gpus,
+    compile_for_gpu,
+    needs_cuda_compiler,
+    only_route,
+    route_params,
+)
 from jaxops import optim
+from jaxops.kernels_gpu.runtime import gpu as gpu_model
+from jaxops.kernels_gpu.runtime import routes
 from jaxops.kernels_gpu.runtime.tiles import ELEMENTS
 from kernel_calls import CALLS, like
 
@@ -73,6 +82,38 @@ def test_each_route_compiles_for_other_gpus(gpu, route):
 def test_a_gpu_before_ampere_takes_the_xla_lowering(gpu):
     build = compile_for_gpu(_one_call_of_each_kernel, *call_types(), gpu=gpu)
     assert build.kernels and not ours(build)
+
+
+@pytest.mark.parametrize("name", route_params())
+def test_the_probe_compiles_for_the_oldest_gpu_in_the_machine(name, monkeypatch):
+    monkeypatch.setattr(gpu_model, "_local_gpus", lambda: absent_gpus("H100") + absent_gpus("L4"))
+    oldest = gpu_model.target_gpu()
+    assert oldest.capability == 89
+    assert routes.try_route(routes.ROUTES[name], oldest, None) is None
+
+
+def test_the_probe_finds_a_launcher_that_xla_lacks():
+    def missing(launch, *operands):
+        return jax.ffi.ffi_call("__gpu$xla.gpu.no_such_launcher", launch.results)(*operands)
+
+    assert "no_such_launcher" in routes.try_route(
+        missing, gpu_model.Gpu(90, *absent_gpus("H100")), None
+    )
+
+
+def test_a_fused_update_converts_between_any_floats(route):
+    def convert(g, params):
+        for dtype in ["bfloat16", "float64", "float16", "bfloat16", "float16", "float64"]:
+            g = g.astype(dtype) + (g > 0).astype(dtype)
+        return g
+
+    def update(table, ids, value):
+        opt = optim.lazy(optax.stateless(convert))
+        return opt.update(jaxops.SelectedRows(ids, len(table), value), opt.init(table))[0].value
+
+    with jax.enable_x64(True):
+        types = like(9, 8, dtype="float64"), like(4, dtype="int32"), like(4, 8, dtype="float64")
+        assert ours(compile_for_gpu(update, *types), "update_rows")
 
 
 def test_assignment_is_in_place_past_two_to_the_31_elements(route):

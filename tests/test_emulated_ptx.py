@@ -12,6 +12,7 @@ from jax import lax
 import jaxops
 from compile_for_gpu import needs_cuda_compiler, route_params
 from emulated_route import emulated
+from jaxops.kernels_gpu import strided  # noqa: F401 (it must see the real interpreter, not ours)
 from jaxops.kernels_gpu.runtime import pallas, routes
 from jaxops.kernels_gpu.runtime.launch import launch
 from kernel_calls import CALLS, arguments, check

@@ -71,6 +71,7 @@ def lazily(rule):
             (like(4, 2),),
             "does not handle float8",
         ),
+        (lazily(lambda g: lax.exp(g, accuracy=lax.AccuracyMode.HIGHEST)), (like(4, 2),), "options"),
         (lazily(lambda g: g - g.sum(2, keepdims=True)), (like(4, 2, 3),), "only whole rows"),
         (lazily(lambda g: g - g.sum(1, keepdims=True)), (like(4, 1025),), "more than 1024"),
         (lazily(lambda g: g * np.arange(2, dtype=np.float32)), (like(4, 2),), "neither a scalar"),
