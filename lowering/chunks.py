@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,8 @@ def for_chunks(
     body: Callable[[jax.Array, jax.Array, State], State],
     state: State,
     *,
-    first: Any,
-    end: Any,
+    first: jax.Array | int,
+    end: jax.Array | int,
     slots: int,
     size: int,
 ) -> State:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +78,7 @@ def _pool_fixed_length(
 
 
 def _pool_in_pieces(
-    read: Callable[[jax.Array, Any], jax.Array],
+    read: Callable[[jax.Array, jax.Array | None], jax.Array],
     ids: jax.Array,
     offsets: jax.Array,
     weights: jax.Array | None,

@@ -5,13 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxops._base.dtypes import accumulator
 from jaxops._base.ragged import clean_offsets, end_rows, segments, sizes
 from jaxops._base.rows import masked, per_row, scatter_add, take
+from jaxops._base.shapes import Dim
 
 
-def lowest(dtype: Any) -> Any:
+def lowest(dtype: DTypeLike) -> float:
     """The value that no maximum is below."""
     return -jnp.inf if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).min
 
@@ -26,7 +28,7 @@ def finish(total: jax.Array, size: jax.Array, mode: str) -> jax.Array:
     return total / (divisor if mode == "mean" else jnp.sqrt(divisor))
 
 
-def pool(rows: jax.Array, segment: jax.Array, runs: Any, mode: str) -> jax.Array:
+def pool(rows: jax.Array, segment: jax.Array, runs: Dim, mode: str) -> jax.Array:
     """Pool the rows of each segment in ``[0, runs)``. The first maximum takes the gradient."""
     shape = (runs, *rows.shape[1:])
     if mode != "max" or rows.shape[0] == 0:

@@ -1,6 +1,6 @@
 """Offsets that cut a flat list of items into segments: bags of ids, or sequences of rows."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,21 +8,22 @@ from jax import lax
 
 from jaxops._base.dtypes import saturate
 from jaxops._base.rows import names_row, scatter_add
+from jaxops._base.shapes import Dim
 
 
-def clean_offsets(offsets: jax.Array, count: Any) -> jax.Array:
+def clean_offsets(offsets: jax.Array, count: Dim) -> jax.Array:
     """Offsets within ``count`` items and never decreasing, which traced ones need not be."""
     return lax.cummax(jnp.clip(saturate(offsets), 0, count))
 
 
-def segments(offsets: jax.Array, count: Any) -> jax.Array:
+def segments(offsets: jax.Array, count: Dim) -> jax.Array:
     """For each item, its segment; -1 before the first, and one too many after the last."""
     ones = jnp.ones_like(offsets)
     begun = scatter_add(jnp.zeros_like(offsets, shape=(count,)), offsets, ones)
     return lax.cumsum(begun) - 1
 
 
-def sizes(segment: jax.Array, count: Any) -> jax.Array:
+def sizes(segment: jax.Array, count: Dim) -> jax.Array:
     """How many items each of ``count`` segments has."""
     return scatter_add(jnp.zeros_like(segment, shape=(count,)), segment, jnp.ones_like(segment))
 
@@ -59,7 +60,7 @@ class Bags(NamedTuple):
         return cls(ids, offsets, jnp.where((ids >= 0) & (bag < offsets.size - 1), bag, -1))
 
     @property
-    def size(self) -> Any:
+    def size(self) -> Dim:
         """The number of bags."""
         return self.offsets.size - 1
 

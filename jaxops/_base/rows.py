@@ -1,16 +1,15 @@
 """Reading and writing whole rows by number, and telling which numbers name a row."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops._base.dtypes import saturate
+from jaxops._base.shapes import Dim
 
 
-def is_live(rows: jax.Array, height: Any) -> jax.Array:
+def is_live(rows: jax.Array, height: Dim) -> jax.Array:
     """Which slots name a row of the table. The others are empty."""
     return (rows >= 0) & (rows < height)
 
@@ -20,7 +19,7 @@ def names_row(ids: jax.Array, padding_idx: int) -> jax.Array:
     return ids >= 0 if padding_idx < 0 else (ids >= 0) & (ids != padding_idx)
 
 
-def gradient_rows(ids: jax.Array, height: Any, padding_idx: int) -> jax.Array:
+def gradient_rows(ids: jax.Array, height: Dim, padding_idx: int) -> jax.Array:
     """The row that each id sends its gradient to, or ``height`` for none."""
     ids = saturate(ids)
     return jnp.where(names_row(ids, padding_idx) & (ids < height), ids, height)

@@ -1,7 +1,7 @@
 """How the slots of a row-sparse value are summed into distinct rows."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,10 @@ from jax.export import is_symbolic_dim
 
 from jaxops._base.dtypes import accumulator
 from jaxops._base.rows import per_row, scatter_set, take
+from jaxops._base.shapes import Dim
 
 
-def most_distinct_rows(slots: Any, height: Any) -> Any:
+def most_distinct_rows(slots: Dim, height: Dim) -> Dim:
     """How many slots are sure to hold the merged form of ``slots`` slots."""
     return slots if is_symbolic_dim(slots) or is_symbolic_dim(height) else min(slots, height)
 

@@ -9,6 +9,8 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from jaxops._base.shapes import Dim
+
 
 @dataclass(frozen=True)
 class Target:
@@ -27,7 +29,7 @@ class Target:
     platform: str | None = None
     backend: str = "xla"
     mesh: AbstractMesh | None = None
-    examples: Any = None
+    examples: Dim | None = None
     symbolic: bool = False
     exporting: bool = False
 

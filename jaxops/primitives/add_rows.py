@@ -50,7 +50,7 @@ def _add_rows_transpose(
 
 
 def _add_rows_shard_rule(
-    local: Callable[..., Any],
+    local: Callable[..., jax.Array],
     mesh: AbstractMesh,
     table: jax.Array,
     rows: jax.Array,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 from jax.core import ShapedArray
@@ -30,13 +29,17 @@ def _dequantize_log_reference(
 
 
 def _dequantize_log_batch_rule(
-    mapped: tuple[bool, bool], *operands: jax.Array, **params: Any
+    mapped: tuple[bool, bool], *operands: jax.Array, **params: bool
 ) -> jax.Array | None:
     return None if mapped[1] else dequantize_log_p(*operands, **params)
 
 
 def _dequantize_log_shard_rule(
-    local: Callable[..., Any], mesh: AbstractMesh, codes: Any, dictionary: Any, **params: Any
+    local: Callable[..., jax.Array],
+    mesh: AbstractMesh,
+    codes: jax.Array,
+    dictionary: jax.Array,
+    **params: bool,
 ) -> jax.Array:
     split = P(*spec(codes))
     return per_shard(partial(local, **params), mesh, (split, P()), split)(codes, dictionary)

@@ -42,7 +42,7 @@ def _embedding_abstract_eval(
 
 
 def _embedding_reference(
-    ids: jax.Array, table: jax.Array, dictionary: jax.Array, *, padding_idx: int, **_: Any
+    ids: jax.Array, table: jax.Array, dictionary: jax.Array, *, padding_idx: int, **_: bool
 ) -> jax.Array:
     """A quantized lookup, as a function that is linear in the dictionary."""
     rows = gradient_rows(ids, table.shape[0], padding_idx)
@@ -50,25 +50,25 @@ def _embedding_reference(
 
 
 def _embedding_transpose(
-    ct: jax.Array, ids: jax.Array, table: Any, dictionary: None, *, padding_idx: int, **_: Any
+    ct: jax.Array, ids: jax.Array, table: Any, dictionary: None, *, padding_idx: int, **_: bool
 ) -> tuple[None, jax.Array, None]:
     rows, value = gradient_slots(ids, ct, table.aval.shape[0], padding_idx)
     return None, add_rows.add_to_zeros(ad.zeros_like_aval(table.aval), rows, value), None
 
 
 def _embedding_batch_rule(
-    mapped: tuple[Any, ...], *operands: Any, **params: Any
+    mapped: tuple[bool | None, ...], *operands: jax.Array | None, **params: int
 ) -> jax.Array | None:
     return None if any(mapped[1:]) else embedding_p(*operands, **params)
 
 
 def _embedding_shard_rule(
-    local: Callable[..., Any],
+    local: Callable[..., jax.Array],
     mesh: AbstractMesh,
     ids: jax.Array,
     table: jax.Array,
     dictionary: jax.Array | None,
-    **params: Any,
+    **params: int,
 ) -> jax.Array:
     """Each shard reads the rows that it holds and zeros for the others, and these are summed."""
     row_axis, *columns = spec(table)

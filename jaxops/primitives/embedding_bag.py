@@ -10,6 +10,7 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
 
 from jaxops._base import checks, pooling
 from jaxops._base.dtypes import accumulator
@@ -56,7 +57,7 @@ def _embedding_bag_abstract_eval(
     return result_type(table, (bags, *table.shape[1:]), dtype, axes, beside=ids)
 
 
-def _kind(dtype: Any) -> int:
+def _kind(dtype: DTypeLike) -> int:
     """0 for integers, 1 for floats and 2 for complex numbers."""
     return jnp.issubdtype(dtype, jnp.inexact) + jnp.issubdtype(dtype, jnp.complexfloating)
 
@@ -105,7 +106,11 @@ def sparse_gradient(
     height, wide = table.shape[0], accumulator(table.dtype)
 
     def gradient(
-        ct: jax.Array, ids: jax.Array, table: jax.Array, offsets: Any, weights: Any
+        ct: jax.Array,
+        ids: jax.Array,
+        table: jax.Array,
+        offsets: jax.Array | None,
+        weights: jax.Array | None,
     ) -> tuple[jax.Array, Terms]:
         bags = Bags.of(ids, offsets, padding_idx)
         live = (bags.bag_of_id >= 0) & is_live(bags.ids, height)
@@ -127,14 +132,20 @@ def sparse_gradient(
 
 
 def _embedding_bag_shard_rule(
-    local: Callable[..., Any], mesh: AbstractMesh, *operands: Any, mode: str, padding_idx: int
+    local: Callable[..., jax.Array], mesh: AbstractMesh, *operands: Any, mode: str, padding_idx: int
 ) -> jax.Array:
     """Each shard pools the rows that it holds, and the partial results are combined."""
     ids, table, offsets, _, _ = operands
     row_axis, *columns = spec(table)
     bags = without(spec(ids)[:1], spec(table)) if offsets is None else (None,)
 
-    def body(ids: Any, table: Any, offsets: Any, weights: Any, dictionary: Any) -> jax.Array:
+    def body(
+        ids: jax.Array,
+        table: jax.Array,
+        offsets: jax.Array | None,
+        weights: jax.Array | None,
+        dictionary: jax.Array | None,
+    ) -> jax.Array:
         if row_axis is None:
             return local(
                 ids, table, offsets, weights, dictionary, mode=mode, padding_idx=padding_idx

@@ -30,7 +30,7 @@ def _embedding_grad_sparse_abstract_eval(
 
 def _embedding_grad_sparse_transpose(
     ct: jax.Array, rows: jax.Array, out_grad: Any, *, height: int
-) -> Any:
+) -> tuple[None, jax.Array]:
     return None, masked(rows < height, ct.reshape(out_grad.aval.shape))
 
 

@@ -6,13 +6,13 @@ then reuse the sort, and ``linear_transpose`` sees the rows as constants.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
+from jaxops._base.shapes import Dim
 from jaxops._base.sharding import per_shard, result_type
 from jaxops._base.summation import Summation, Terms
 from jaxops.primitives.core.define import define
@@ -20,7 +20,7 @@ from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
 
 
 def plan_sums(
-    rows: jax.Array, terms: Terms, height: Any, slots: Any
+    rows: jax.Array, terms: Terms, height: Dim, slots: Dim
 ) -> tuple[jax.Array, Summation]:
     """The distinct rows, ascending and padded with ``height``, and how to sum the terms of each.
 
@@ -37,7 +37,7 @@ def _find_runs_abstract_eval(
 
 
 def _find_runs_shard_rule(
-    local: Callable[..., Any], mesh: AbstractMesh, rows: jax.Array, **params: int
+    local: Callable[..., tuple[jax.Array, ...]], mesh: AbstractMesh, rows: jax.Array, **params: int
 ) -> tuple[jax.Array, ...]:
     """Every shard sorts all the rows."""
     return per_shard(partial(local, **params), mesh, (P(),), P())(rows)

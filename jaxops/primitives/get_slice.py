@@ -14,7 +14,9 @@ from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import PALLAS, XLA
 
 
-def _get_slice_abstract_eval(x: ShapedArray, starts: Any, *, window: Window) -> ShapedArray:
+def _get_slice_abstract_eval(
+    x: ShapedArray, starts: tuple[ShapedArray, ...], *, window: Window
+) -> ShapedArray:
     axes = (axis if s.covers(n) else None for axis, s, n in zip(spec(x), window, x.shape))
     return result_type(x, counts(window), x.dtype, tuple(axes))
 

@@ -20,7 +20,7 @@ from jaxops.primitives.embedding import read_rows
 
 
 def _merge_selected_rows_abstract_eval(
-    values: ShapedArray, summation: Any, *, slots: int
+    values: ShapedArray, summation: Summation, *, slots: int
 ) -> ShapedArray:
     run = summation.run
     if summation.picks is None and values.shape[:1] != run.shape:
@@ -44,7 +44,7 @@ def _merge_selected_rows_reference(
 
 def _merge_selected_rows_transpose(
     ct: jax.Array, values: Any, summation: Summation, *, slots: int
-) -> Any:
+) -> tuple[jax.Array, Summation]:
     values_ct = Terms(ct, summation.run_of_each_slot(), summation.weights).expand(read_rows)
     if summation.picks is not None:
         values_ct = add_to_zeros(ad.zeros_like_aval(values.aval), summation.picks, values_ct)
@@ -52,7 +52,12 @@ def _merge_selected_rows_transpose(
 
 
 def _merge_selected_rows_shard_rule(
-    local: Callable[..., Any], mesh: AbstractMesh, values: jax.Array, summation: Any, *, slots: int
+    local: Callable[..., jax.Array],
+    mesh: AbstractMesh,
+    values: jax.Array,
+    summation: Summation,
+    *,
+    slots: int,
 ) -> jax.Array:
     """Every shard sums its own columns of all the slots."""
     columns = P(None, *spec(values)[1:])

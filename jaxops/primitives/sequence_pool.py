@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 from jax.core import ShapedArray
@@ -24,7 +23,12 @@ def _sequence_pool_abstract_eval(x: ShapedArray, offsets: ShapedArray, *, mode: 
 
 
 def _sequence_pool_shard_rule(
-    local: Callable[..., Any], mesh: AbstractMesh, x: jax.Array, offsets: jax.Array, *, mode: str
+    local: Callable[..., jax.Array],
+    mesh: AbstractMesh,
+    x: jax.Array,
+    offsets: jax.Array,
+    *,
+    mode: str,
 ) -> jax.Array | None:
     """Each shard pools its own columns. Sequences that cross shards are left to XLA."""
     if spec(x)[0] is not None:

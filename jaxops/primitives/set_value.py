@@ -20,7 +20,7 @@ from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
 
 
 def _set_value_abstract_eval(
-    x: ShapedArray, value: ShapedArray, starts: Any, *, window: Window
+    x: ShapedArray, value: ShapedArray, starts: tuple[ShapedArray, ...], *, window: Window
 ) -> ShapedArray:
     check_assigned_value("set_value", x, value, counts(window))
     return result_type(x, x.shape, x.dtype, spec(x), beside=value)
@@ -38,7 +38,7 @@ def _set_value_transpose(
 
 
 def _set_value_shard_rule(
-    local: Callable[..., Any],
+    local: Callable[..., jax.Array],
     mesh: AbstractMesh,
     x: jax.Array,
     value: jax.Array,

@@ -67,7 +67,7 @@ def _update_rows_reference(
 
 
 def _update_rows_shard_rule(
-    local: Callable[..., Any],
+    local: Callable[..., Arrays],
     mesh: AbstractMesh,
     rows: jax.Array,
     grad: jax.Array,
@@ -90,7 +90,7 @@ def _update_rows_shard_rule(
     def body(
         rows: jax.Array,
         grad: jax.Array,
-        summation: Any,
+        summation: Summation | None,
         state: Arrays,
         read: Arrays,
         shared: Arrays,
