@@ -41,6 +41,7 @@ _ELEMENTWISE = {
     "neg": operator.neg,
     "not": operator.invert,
     "or": operator.or_,
+    "popc": np.bitwise_count,
     "rcp": lambda x: 1 / x,
     "rem": np.fmod,
     "rsqrt": lambda x: 1 / np.sqrt(x),
