@@ -27,14 +27,12 @@ def test_hessian_vector_products_of_random_losses(seed):
         {"a": normal(rng, 6, 3), "b": normal(rng, 6, 3), "scale": np.float32(0.7)} for _ in range(2)
     )
 
-    def derivatives(module):
-        return jax.jvp(
-            lambda p: densified(module.value_and_grad(loss)(p, jnp.abs(IDS) % 6)),
-            (params,),
-            (direction,),
-        )
+    def derivatives(module, params, direction):
+        both = module.value_and_grad(loss)
+        return jax.jvp(lambda p: densified(both(p, jnp.abs(IDS) % 6)), (params,), (direction,))
 
-    trees_close(*jax.jit(lambda: (derivatives(jaxops), derivatives(jax)))(), 2e-3)
+    compared = jax.jit(lambda *args: (derivatives(jaxops, *args), derivatives(jax, *args)))
+    trees_close(*compared(params, direction), 2e-3)
 
 
 @pytest.mark.parametrize(
