@@ -6,7 +6,17 @@ import os
 import subprocess
 import sys
 
-ON_CPU = ["step", "assignment", "quantization", "bags", "models", "traffic", "overhead"]
+ON_CPU = [
+    "step",
+    "scaling",
+    "tables",
+    "assignment",
+    "quantization",
+    "bags",
+    "models",
+    "traffic",
+    "overhead",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", help=f"gpu, or any of {ON_CPU} (the default is these)")

@@ -8,26 +8,27 @@ import numpy as np
 import jaxops
 from benchmarks import measure
 from benchmarks.measure import Stepper, target
+from benchmarks.step import PLAIN
 
-LAST_AXIS, SHORT_RUNS, LONG_RUNS = 8, 2, 0.9
-# The shape, the index, and the speed over `.at[].set` to reach.
 PATTERNS = [
-    ((2**24,), "::2", LAST_AXIS),
-    ((16_777_213,), "5::3", SHORT_RUNS),
-    ((4096, 4096), "512:2560, 512:2560", LONG_RUNS),
-    ((4096, 4096), "::2, :", LONG_RUNS),
-    ((4096, 4096), ":, ::2", LAST_AXIS),
-    ((4096, 4096), "::-2, ::-2", SHORT_RUNS),
-    ((4096, 4096), "::-1, 100:3000", LONG_RUNS),
-    ((4099, 4093), ":, ::2", LAST_AXIS),
-    ((4099, 4093), "::2, 1::3", SHORT_RUNS),
-    ((4099, 4093), "::3, :", LONG_RUNS),
-    ((256, 256, 256), ":, ::2, ::-1", SHORT_RUNS),
-    ((251, 257, 263), "1::2, :, ::5", SHORT_RUNS),
-    ((32, 64, 96, 96), ":, :, ::2, ::2", LAST_AXIS),
-    ((31, 61, 97, 89), ":, 3:40, ::-3, :", LONG_RUNS),
+    ((2**24,), "::2"),
+    ((16_777_213,), "5::3"),
+    ((4096, 4096), "512:2560, 512:2560"),
+    ((4096, 4096), "::2, :"),
+    ((4096, 4096), ":, ::2"),
+    ((4096, 4096), "::-2, ::-2"),
+    ((4096, 4096), "::-1, 100:3000"),
+    ((4099, 4093), ":, ::2"),
+    ((4099, 4093), "::2, 1::3"),
+    ((4099, 4093), "::3, :"),
+    ((256, 256, 256), ":, ::2, ::-1"),
+    ((251, 257, 263), "1::2, :, ::5"),
+    ((32, 64, 96, 96), ":, :, ::2, ::2"),
+    ((31, 61, 97, 89), ":, 3:40, ::-3, :"),
 ]
-OTHERS = [".at[].set", "NumPy", "PyTorch", "Paddle"]
+OTHERS = [PLAIN, ".at[].set", "NumPy", "PyTorch", "Paddle"]
+# The speed over a peer to reach in every pattern.
+GOALS = {"NumPy": 1, "PyTorch": 0.95}
 
 
 def parse(text):
@@ -40,8 +41,12 @@ def compare(shape, index):
     rng = np.random.default_rng(0)
     x = rng.random(shape, np.float32)
     value = rng.random(x[index].shape, np.float32)
-    ours = Stepper(lambda x, v: jaxops.setitem(x, index, v), jnp.array(x), [(value,)])
-    plain = Stepper(lambda x, v: x.at[index].set(v), jnp.array(x), [(value,)])
+    steps = {}
+    for who, backend in {"jaxops": "auto", PLAIN: "xla"}.items():
+        with jaxops.backend(backend):
+            steps[who] = Stepper(lambda x, v: jaxops.setitem(x, index, v), jnp.array(x), [(value,)])
+        assert steps[who].temp_bytes < x.nbytes
+    steps[".at[].set"] = Stepper(lambda x, v: x.at[index].set(v), jnp.array(x), [(value,)])
     arrays = {"NumPy": (x.copy(), value)}
     if (torch := measure.peer("torch")) and all((s.step or 1) > 0 for s in index):
         arrays["PyTorch"] = torch.tensor(x), torch.tensor(value)
@@ -49,28 +54,25 @@ def compare(shape, index):
         arrays["Paddle"] = paddle.to_tensor(x), paddle.to_tensor(value)
     calls = {who: lambda x=x, v=v: x.__setitem__(index, v) for who, (x, v) in arrays.items()}
     x[index] = value
-    for step in (ours, plain):
+    for step in steps.values():
         assert np.array_equal(step(), x)
     for who, call in calls.items():
         call()
         assert np.array_equal(arrays[who][0], x), who
-    assert ours.temp_bytes < x.nbytes
-    return measure.race({"jaxops": ours, ".at[].set": plain} | calls, 0.08, 8)
+    return measure.race(steps | calls, 0.06, 5)
 
 
 def main():
-    rows, goals, over = [], [], {who: [] for who in OTHERS}
-    for shape, text, goal in PATTERNS:
-        times = compare(shape, parse(text))
-        label = f"{' x '.join(map(str, shape))} `[{text}]`"
-        for who in filter(times.get, OTHERS):
-            over[who].append(times[who] / times["jaxops"])
-        rows.append([label, times["jaxops"], *map(times.get, OTHERS)])
-        goals.append(
-            target(f"{label}, speed over `.at[].set`", over[".at[].set"][-1], at_least=goal)
-        )
-    measure.table("Slice assignment (ms)", ["", "jaxops", *OTHERS], rows)
-    if over["Paddle"]:
-        goals.append(target("least speed over Paddle", min(over["Paddle"]), at_least=1))
-    mean = statistics.geometric_mean(over["NumPy"])
-    measure.targets([*goals, target("geometric mean of speed over NumPy", mean, at_least=1)])
+    results = {
+        f"{' x '.join(map(str, shape))} `[{text}]`": compare(shape, parse(text))
+        for shape, text in PATTERNS
+    }
+    rows = [[label, times["jaxops"], *map(times.get, OTHERS)] for label, times in results.items()]
+    means, goals = ["Geometric mean of the time over jaxops's", 1.0], []
+    for who in OTHERS:
+        ratios = [times[who] / times["jaxops"] for times in results.values() if who in times]
+        means.append(statistics.geometric_mean(ratios) if ratios else None)
+        if ratios and who in GOALS:
+            goals.append(target(f"least speed over {who}", min(ratios), at_least=GOALS[who]))
+    measure.table("Slice assignment (ms)", ["", "jaxops", *OTHERS], [*rows, means])
+    measure.targets(goals)

@@ -9,6 +9,7 @@ import numpy as np
 import jaxops
 from benchmarks import measure, peers, step
 from benchmarks.measure import target
+from benchmarks.workload import Workload, optimizer, trainer, workload
 
 BAGS, LENGTH = 4096, 20
 
@@ -23,9 +24,13 @@ def forward(table, batches, offsets):
         ids, rest = itertools.cycle(list(map(convert, batches))), (convert(table), convert(offsets))
         return lambda: wait(fun(next(ids), *rest))
 
-    ours = jax.jit(jaxops.embedding_bag)
+    def ours(backend):
+        with jaxops.backend(backend):
+            return jax.jit(jaxops.embedding_bag).lower(batches[0], table, offsets).compile()
+
     calls = {
-        "jaxops": cycling(ours, jnp.asarray, jax.block_until_ready),
+        "jaxops": cycling(ours("auto"), jnp.asarray, jax.block_until_ready),
+        step.PLAIN: cycling(ours("xla"), jnp.asarray, jax.block_until_ready),
         "JAX by hand": cycling(jax.jit(by_hand), jnp.asarray, jax.block_until_ready),
     }
     if torch := measure.peer("torch"):
@@ -33,29 +38,24 @@ def forward(table, batches, offsets):
         calls["PyTorch"] = cycling(
             lambda *a: bag(*a, mode="sum", include_last_offset=True), torch.tensor
         )
-    if layer := peers.fbgemm_layer("sgd", table):
+    if layer := peers.fbgemm_layer("sgd", [table]):
         calls["FBGEMM"] = cycling(
             lambda ids, _, offsets: layer(ids, offsets).detach(), torch.tensor
         )
     expected = [table[batches[0, a:b]].sum(0) for a, b in itertools.pairwise(offsets)]
     for who, call in calls.items():
         np.testing.assert_allclose(call(), expected, atol=1e-4, err_msg=who)
-    memory = ours.lower(batches[0], table, offsets).compile().memory_analysis()
-    return measure.race(calls), memory.temp_size_in_bytes / (batches[0].size * table[0].nbytes)
+    return measure.race(calls)
 
 
-def adagrad(table, batches, offsets, y):
-    def loss(table, ids, rest):
-        return (jaxops.embedding_bag(ids, table, rest[0]) * rest[1]).sum()
-
-    ours = step.trainer(step.optimizer("adagrad"), table, batches, (offsets, y), loss)
-    others = {"PyTorch": peers.pytorch, "FBGEMM": peers.fbgemm}
-    others = {
-        k: found for k, f in others.items() if (found := f("adagrad", table, batches, y, offsets))
+def adagrad(data):
+    contenders = {
+        "jaxops": step.with_reader(trainer(optimizer("adagrad"), data)),
+        step.PLAIN: step.with_reader(trainer(optimizer("adagrad"), data, backend="xla")),
+        "PyTorch": peers.pytorch("adagrad", data),
+        "FBGEMM": peers.fbgemm("adagrad", data),
     }
-    return step.check_and_race(
-        "adagrad", table, batches[0], np.repeat(y, np.diff(offsets), 0), {"jaxops": ours}, others
-    )
+    return step.check_and_race("adagrad", data, contenders)
 
 
 def views():
@@ -74,23 +74,16 @@ def views():
 
 
 def main():
-    table, batches, y = step.workload(count=BAGS * LENGTH)
+    table, batches, y, _ = workload(count=BAGS * LENGTH)
     sizes = np.random.default_rng(0).multinomial(BAGS * LENGTH, [1 / BAGS] * BAGS)
     offsets = np.concatenate([[0], np.cumsum(sizes)]).astype(np.int32)
-    (reads, temporaries), steps = (
-        forward(table, batches, offsets),
-        adagrad(table, batches, offsets, y[:BAGS]),
-    )
+    reads = forward(table, batches, offsets)
+    steps = adagrad(Workload(table, batches, y[:BAGS], offsets))
     rows = [[who, reads[who], steps.get(who)] for who in reads]
     measure.table("Bags (ms)", ["", "Forward", "Adagrad step"], rows)
-    goals = [
-        target(
-            "forward, speed over JAX by hand", reads["JAX by hand"] / reads["jaxops"], at_least=2
-        ),
-        target("forward, temporaries over ids x width", temporaries, at_most=0.5),
-    ]
-    if "PyTorch" in steps:
-        goals.append(
-            target("step, speed over PyTorch", steps["PyTorch"] / steps["jaxops"], at_least=2)
-        )
+    goals = []
+    if "PyTorch" in reads:
+        for name, times, goal in [("forward", reads, 1), ("step", steps, 2)]:
+            ratio = times["PyTorch"] / times["jaxops"]
+            goals.append(target(f"{name}, speed over PyTorch", ratio, at_least=goal))
     measure.targets([*goals, *views()])

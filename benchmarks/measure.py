@@ -1,9 +1,12 @@
 """Timing contenders side by side, and printing the results."""
 
 import importlib
+import json
 import os
 import platform
 import statistics
+import subprocess
+import sys
 import time
 from importlib import metadata, util
 from pathlib import Path
@@ -17,7 +20,7 @@ def peer(name):
     return importlib.import_module(name) if util.find_spec(name) else None
 
 
-def race(contenders, seconds=0.12, rounds=12):
+def race(contenders, seconds=0.12, rounds=10):
     """Milliseconds for a call of each function: the best of several rounds' medians.
 
     The contenders take turns, so that a slow spell of the machine falls on them all. Each must
@@ -35,6 +38,17 @@ def race(contenders, seconds=0.12, rounds=12):
                 times.append(time.perf_counter() - start)
             best[name] = min(best[name], 1000 * statistics.median(times))
     return best
+
+
+def in_fresh_process(function, *args, environment=None, cores=None):
+    """``function(*args)`` with nothing compiled yet, on at most so many cores."""
+    limit = f"os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{cores}])" if cores else ""
+    script = f"""import json, os
+{limit}
+from {function.__module__} import {function.__name__} as function
+print(json.dumps(function(*{args})))"""
+    command, env = [sys.executable, "-c", script], os.environ | (environment or {})
+    return json.loads(subprocess.check_output(command, env=env).splitlines()[-1])
 
 
 class Stepper:
@@ -89,7 +103,7 @@ def describe_machine():
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
     installed = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions()}
-    wanted = ["jax", "optax", "numpy", "torch", "paddlepaddle", "fbgemm-gpu-cpu"]
+    wanted = ["jax", "optax", "numpy", "numba", "torch", "paddlepaddle", "fbgemm-gpu-cpu"]
     versions = ", ".join(f"{name} {installed[name]}" for name in wanted if name in installed)
     cpu = names[0] if names else platform.processor()
     return f"{cpu}, {os.cpu_count()} cores; device {jax.devices()[0].device_kind}; {versions}"

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from benchmarks import measure, step
+from benchmarks import measure
 from benchmarks.measure import target
+from benchmarks.workload import optimizer, training_step, workload
 
 
 def eager():
@@ -43,9 +44,9 @@ def eager():
 
 
 def long_run():
-    table, batches, y = step.workload(height=100_000, count=1024)
-    opt, compiles = step.optimizer("adam"), []
-    fun = jax.jit(step.training_step(opt), donate_argnums=0)
+    table, batches, y, _ = workload(height=100_000, count=1024)
+    opt, compiles = optimizer("adam"), []
+    fun = jax.jit(training_step(opt), donate_argnums=0)
     carry, y = (jnp.array(table), opt.init(table), jnp.zeros((), jnp.float32)), jnp.asarray(y)
 
     def train(carry, steps):

@@ -1,14 +1,17 @@
 """Decoding, encoding and looking up log-quantized tables."""
 
+import itertools
 import time
 import tracemalloc
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from benchmarks import measure, step
+from benchmarks import measure
 from benchmarks.measure import jitted, target
+from benchmarks.workload import workload
 
 TOKEN_TABLES = {
     "sentence-transformers/all-MiniLM-L6-v2": "embeddings.word_embeddings.weight",
@@ -32,16 +35,15 @@ def decoding(rng):
 
 
 def lookup():
-    table, batches, _ = step.workload()
+    table, batches, *_ = workload()
     tables = {"quantized": jaxops.quantize_log(table), "float32": jnp.asarray(table)}
     np.testing.assert_allclose(
-        jaxops.embedding(batches[0], tables["quantized"]), table[batches[0]], atol=0.2
+        jaxops.embedding(batches[0], tables["quantized"]), table[batches[0]], atol=0.02
     )
 
     def looker(table):
-        ids = iter(np.resize(np.arange(len(batches)), 10**6))
-        calls = [jitted(jaxops.embedding, batch, table) for batch in batches]
-        return lambda: calls[next(ids)]()
+        look_up, ids = jax.jit(jaxops.embedding), itertools.cycle(jax.device_put(list(batches)))
+        return lambda: look_up(next(ids), table).block_until_ready()
 
     times = measure.race({name: looker(table) for name, table in tables.items()})
     name = f"quantized lookup ({times['quantized']:.2f} ms), time over float32"

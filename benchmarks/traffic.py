@@ -10,7 +10,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from benchmarks import measure, step
+from benchmarks import measure
+from benchmarks.workload import COUNT, HEIGHT, WIDTH, squared_error, training_step
 
 _COLLECTIVE = re.compile(
     r"= (.*?) (?:all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-done)?\("
@@ -33,17 +34,17 @@ def cost(module, value_and_grad, kind, table_spec):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
 
     def loss(table, ids, y):
-        return ((table[ids] if module is optax else jaxops.embedding(ids, table)) * y).sum()
+        return squared_error(table[ids] if module is optax else jaxops.embedding(ids, table), y)
 
-    table = jax.ShapeDtypeStruct((step.HEIGHT, step.WIDTH), jnp.float32)
+    table = jax.ShapeDtypeStruct((HEIGHT, WIDTH), jnp.float32)
     carry = (table, jax.eval_shape(opt.init, table), jax.ShapeDtypeStruct((), jnp.float32))
     carry = jax.tree.map(lambda x: like(x.shape, x.dtype, table_spec if x.ndim else P()), carry)
     batch = (
-        like((step.COUNT,), jnp.int32, P("x")),
-        like((step.COUNT, step.WIDTH), "float32", P("x")),
+        like((COUNT,), jnp.int32, P("x")),
+        like((COUNT, WIDTH), "float32", P("x")),
     )
     with jax.set_mesh(mesh):
-        fun = jax.jit(step.training_step(opt, loss, value_and_grad), donate_argnums=0)
+        fun = jax.jit(training_step(opt, loss, value_and_grad), donate_argnums=0)
         compiled = fun.lower(carry, *batch).compile()
     memory = compiled.memory_analysis()
     sizes = collective_bytes(compiled), memory.argument_size_in_bytes, memory.temp_size_in_bytes

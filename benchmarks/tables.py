@@ -1,0 +1,80 @@
+"""Many tables of bags, as in a recommender, and the time until a first step has run."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxops
+from benchmarks import measure, oracle, peers
+from benchmarks.measure import target
+from benchmarks.workload import (
+    Workload,
+    optimizer,
+    random_table,
+    squared_error,
+    trainer,
+    workload,
+)
+
+TABLES, BAGS, LENGTH, WIDTH = 26, 2048, 5, 32
+
+
+def many_tables(count):
+    """Tables of 10^3 to 10^6 rows, no two of one height."""
+    rng, heights = np.random.default_rng(0), np.geomspace(1e3, 1e6, count).astype(int)
+    batches = np.stack([measure.zipf_ids(rng, n, (8, BAGS, LENGTH)) for n in heights], 1)
+    y = rng.standard_normal((BAGS, count * WIDTH), np.float32)
+    return Workload([random_table(rng, n, WIDTH) for n in heights], batches, y)
+
+
+def loss(tables, ids, y):
+    pooled = [jaxops.embedding_bag(bags, table) for bags, table in zip(ids, tables)]
+    return squared_error(jnp.concatenate(pooled, 1), y)
+
+
+def first_step_seconds(count):
+    """Tracing, importing Numba, compiling the kernels and the program, and one step."""
+    step = trainer(optimizer("adagrad"), many_tables(count), loss)
+    start = time.perf_counter()
+    step()
+    return step.compile_seconds + time.perf_counter() - start
+
+
+def kernel_seconds():
+    """What the first compilation of the reference Adam step takes more than a second one."""
+    data = workload(height=100_000)
+    jax.jit(jnp.sin)(1.0)  # XLA's own first compilation is slow too
+    first, second = (trainer(optimizer("adam"), data).compile_seconds for _ in range(2))
+    return first - second
+
+
+def race():
+    data = many_tables(TABLES)
+    ours = trainer(optimizer("adagrad"), data, loss)
+    contenders = {"jaxops": (ours, lambda number: ours.state[0][number])}
+    offsets = np.arange(0, TABLES * BAGS * LENGTH + 1, LENGTH)
+    flat = data._replace(batches=data.batches.reshape(len(data.batches), -1), offsets=offsets)
+    if found := peers.fbgemm("adagrad", flat):
+        contenders["FBGEMM"] = found
+    n = TABLES // 2
+    columns = data.y[:, n * WIDTH : (n + 1) * WIDTH]
+    one = Workload(data.table[n], data.batches[:, n], columns, offsets[: BAGS + 1])
+    for who, (step, read) in contenders.items():
+        expected = oracle.expected_rows("adagrad", one)
+        oracle.check(who, step, lambda read=read: read(n), one.table, expected)
+    return measure.race({who: step for who, (step, _) in contenders.items()})
+
+
+def main():
+    times, goals = race(), []
+    measure.table(f"{TABLES} tables of bags, Adagrad (ms)", list(times), [times.values()])
+    if "FBGEMM" in times:
+        goals.append(target("speed over FBGEMM", times["FBGEMM"] / times["jaxops"], at_least=2))
+    for count, goal in {TABLES: 8, 4 * TABLES: 16}.items():
+        seconds = measure.in_fresh_process(first_step_seconds, count)
+        goals.append(target(f"first step with {count} tables (s)", seconds, at_most=goal))
+    seconds = measure.in_fresh_process(kernel_seconds)
+    goals.append(target("compiling the kernels of the reference step (s)", seconds, at_most=4))
+    measure.targets(goals)
