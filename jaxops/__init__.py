@@ -7,9 +7,12 @@ from jaxops.collectives import pmean, psum
 from jaxops.dense_tensor import DenseTensor
 from jaxops.log_quantized import LogQuantized
 from jaxops.ops.dequantize_log import dequantize_log
-from jaxops.ops.embedding import embedding, embedding_bag, embedding_grad_sparse
+from jaxops.ops.embedding import embedding
+from jaxops.ops.embedding_bag import embedding_bag
+from jaxops.ops.embedding_grad_sparse import embedding_grad_sparse
+from jaxops.ops.get_tensor_from_selected_rows import get_tensor_from_selected_rows
+from jaxops.ops.merge_selected_rows import merge_selected_rows
 from jaxops.ops.quantize_log import quantize_log
-from jaxops.ops.selected_rows import get_tensor_from_selected_rows, merge_selected_rows
 from jaxops.ops.sequence_pool import sequence_pool
 from jaxops.ops.set_value import set_value, set_value_with_tensor, setitem
 from jaxops.ops.share_data import share_data

@@ -8,8 +8,6 @@ from jaxops._frontend.arguments import as_ids
 from jaxops._frontend.input_types import IntegerInput
 from jaxops.dense_tensor import DenseTensor, elements_of, tensor_like
 from jaxops.ops._tables import TableInput, as_table
-from jaxops.ops.embedding_bag import embedding_bag as embedding_bag
-from jaxops.ops.embedding_grad_sparse import embedding_grad_sparse as embedding_grad_sparse
 from jaxops.primitives.embedding import embedding_p
 
 
