@@ -16,7 +16,8 @@ def is_widened(x: jax.Array, target: Target) -> bool:
 
 def put(table: jax.Array, rows: jax.Array, value: jax.Array, target: Target) -> jax.Array:
     """`scatter_set`, but with no widened copy of the table."""
-    if not (target.plain_cpu and is_widened(table, target) and table.size):
+    one_known_example = target.examples is None and not target.symbolic
+    if not (one_known_example and is_widened(table, target) and table.size):
         return scatter_set(table, rows, value)
     # One pass over the bits, in place. LLVM skips the rows that keep their value.
     count = rows.shape[0]

@@ -250,3 +250,34 @@ def test_plain_jax_grad_of_a_sharded_table(kind):
     with jax.set_mesh(mesh):
         placed = jax.device_put((params, BATCHES[0]), ({"table": P("x"), "scale": P()}, P("x")))
         trees_close(jax.jit(jax.grad(loss))(*placed), expected)
+
+
+@kinds
+def test_the_shards_of_a_bag_are_summed_before_they_are_rounded(kind):
+    by_rows = NamedSharding(make_mesh((4, 1), kind), P("x"))
+    table = jax.device_put(np.float16([4e4, 4e4, -4e4, -4e4, 1, 0, 0, 0]), by_rows)
+    close(jaxops.embedding_bag(np.array([[0, 1, 2, 3, 4]]), table), [1])
+    close(jaxops.embedding_bag(jnp.array([[4, 8], [4, -1]]), table, mode="mean"), [np.nan, 1])
+
+
+def test_a_bfloat16_table_on_an_automatic_mesh_is_not_widened():
+    mesh, opt = make_mesh((4, 1), "auto"), OPTIMIZERS["adam"]
+
+    def placed(x):
+        sharding = NamedSharding(mesh, P("x") if x.ndim else P())
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    table, ids = jax.ShapeDtypeStruct((10**6, 64), jnp.bfloat16), jnp.zeros(256, int)
+    step = jax.jit(step_of(opt, lambda t, i: jnp.sin(t[i]).sum()), donate_argnums=(0, 1))
+    with jax.set_mesh(mesh):
+        args = jax.tree.map(placed, (table, jax.eval_shape(opt.init, table), ids))
+        assert step.lower(*args).compile().memory_analysis().temp_size_in_bytes < 3.2e6
+
+
+def test_jax_grad_of_a_lookup_in_a_reduced_table():
+    def loss(table, ids):
+        return jaxops.embedding(ids, jax.reshard(table, P(None, reduced={"x"}))).sum()
+
+    with jax.set_mesh(make_mesh((4, 1), "explicit")):
+        ids = jax.device_put(np.array([1, 2, 2, 3]), P("x"))
+        close(jax.jit(jax.grad(loss))(jnp.ones(4), ids), [0, 1, 2, 1])

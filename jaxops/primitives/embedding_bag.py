@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jaxops._base import checks, pooling
-from jaxops._base.dtypes import accumulator
+from jaxops._base.dtypes import accumulator, is_narrow_float
 from jaxops._base.ragged import Bags
 from jaxops._base.rows import is_live, masked
 from jaxops._base.sharding import automatic, mesh_of, per_shard, result_type, spec, without
@@ -153,6 +153,14 @@ def _embedding_bag_shard_rule(
 
         own = shards.local_ids(ids, table.shape[0], row_axis, padding_idx)
         partial_mode = "max" if mode == "max" else "sum"
+        if mode != "max" and dictionary is None and is_narrow_float(table.dtype):
+            # A shard's sum must not be rounded to 16 bits before the others are added to it.
+            own_bags = Bags.of(own, offsets, -1)
+            counted = jnp.where(own_bags.bag_of_id >= 0, own_bags.ids, -1)
+            rows = embedding_p(counted, table, None, padding_idx=-1, nan_past_end=True)
+            part = _pool(own_bags, weights, "sum", rows.astype(accumulator(table.dtype)))
+            lengths = Bags.of(ids, offsets, padding_idx).lengths
+            return pooling.finish(shards.combine(part, row_axis), lengths, mode).astype(table.dtype)
         part = local(own, table, offsets, weights, dictionary, mode=partial_mode, padding_idx=-1)
         wide = part.astype(accumulator(part.dtype))
         if mode == "max":

@@ -84,6 +84,8 @@ class Operator:
         if jax.sharding.get_abstract_mesh().manual_axes:
             axes = sharding.varying(leaves)
             leaves = [sharding.vary_over(x, axes) for x in leaves]
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            leaves = [sharding.without_reduced(x) for x in leaves]
         call = Call(tree, backend.choice.value, ())
         results = self.primitive.bind(*leaves, call=call, **params)
         return results[0] if len(results) == 1 else tuple(results)
