@@ -34,9 +34,14 @@ def loss(tables, ids, y):
     return squared_error(jnp.concatenate(pooled, 1), y)
 
 
+def our_step(data):
+    """Each table's ids are an array of their own, as FBGEMM's are one flat array."""
+    return trainer(optimizer("adagrad"), data._replace(batches=map(list, data.batches)), loss)
+
+
 def first_step_seconds(count):
     """Tracing, importing Numba, compiling the kernels and the program, and one step."""
-    step = trainer(optimizer("adagrad"), many_tables(count), loss)
+    step = our_step(many_tables(count))
     start = time.perf_counter()
     step()
     return step.compile_seconds + time.perf_counter() - start
@@ -52,7 +57,7 @@ def kernel_seconds():
 
 def race():
     data = many_tables(TABLES)
-    ours = trainer(optimizer("adagrad"), data, loss)
+    ours = our_step(data)
     contenders = {"jaxops": (ours, lambda number: ours.state[0][number])}
     offsets = np.arange(0, TABLES * BAGS * LENGTH + 1, LENGTH)
     flat = data._replace(batches=data.batches.reshape(len(data.batches), -1), offsets=offsets)

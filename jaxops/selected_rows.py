@@ -13,7 +13,7 @@ from jaxops._base import sharding
 from jaxops._base.checks import check_height
 from jaxops._base.dtypes import accumulator, is_narrow_float, saturate
 from jaxops._base.rows import is_live, masked
-from jaxops._base.summation import Terms
+from jaxops._base.summation import Slots, Terms
 from jaxops._frontend import display, map_guard
 from jaxops._frontend.arguments import as_array, as_ids, as_int
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
@@ -58,7 +58,7 @@ class SelectedRows:
         Array([ 0.,  1., -1.,  1.], dtype=float32)
     """
 
-    __slots__ = ("_height", "_merged", "_rows", "_terms", "_value")
+    __slots__ = ("_height", "_merged", "_rows", "_slots", "_value")
     # Makes NumPy leave `ndarray + a` to us.
     __array_ufunc__ = None
 
@@ -75,10 +75,10 @@ class SelectedRows:
         self._rows: jax.Array = rows
         self._height = height
         self._value: jax.Array = value
-        # Two hints, which flattening forgets. `_merged` saves a sort. `_terms` is a cheaper way to
-        # the live values: under `jit`, if all that follows is a merge, `value` is never made.
+        # Two hints, which flattening forgets. `_merged` saves a sort. `_slots` is a cheaper form of
+        # both leaves: under `jit`, if all that follows is a merge, neither is ever made.
         self._merged = False
-        self._terms: Terms | None = None
+        self._slots: Slots | None = None
 
     @property
     def rows(self) -> jax.Array:
@@ -200,7 +200,7 @@ class SelectedRows:
             merged, summation = plan_sums(rows, terms, x.height, rows.size)
             return merged, merge_selected_rows_p(terms.values, summation, slots=rows.size)
 
-        rows, value = over_batch(merge, x)(x.rows, terms_of(x))
+        rows, value = over_batch(merge, x)(*slots_of(x))
         return assemble(rows, x.height, value, merged=True)
 
     def astype(self, dtype: DTypeLike) -> "SelectedRows":
@@ -272,7 +272,7 @@ class SelectedRows:
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         for name in _PICKLED:  # Format 1 also has `_unmasked`, a second copy of the values.
             setattr(self, name, state[1][name])
-        self._terms = None
+        self._slots = None
 
     # The leaves are arrays but for JAX's transformations, which put any object in their place.
 
@@ -298,7 +298,7 @@ def assemble(
     """A `SelectedRows` of these leaves, unchecked."""
     x = object.__new__(SelectedRows)
     x._rows, x._height, x._value, x._merged = rows, height, value, merged
-    x._terms = None
+    x._slots = None
     return x
 
 
@@ -316,7 +316,7 @@ def checked(op: str, x: object) -> SelectedRows:
             f"{op}: the rows of a SelectedRows must be integers, got {dtype}. Like jax.tree.map, "
             f"code that flattens it computes on its rows as well as its values. {map_guard.REMEDY}"
         )
-    is_ours = x._merged or x._terms is not None
+    is_ours = x._merged or x._slots is not None
     return x if is_ours else SelectedRows(x.rows, x.height, x.value)
 
 
@@ -328,17 +328,18 @@ def over_batch(fun: Callable[..., Any], x: SelectedRows) -> Callable[..., Any]:
 
 
 def from_terms(rows: jax.Array, height: int, terms: Terms) -> SelectedRows:
-    """A `SelectedRows` with zeros in its empty slots, which remembers ``terms``."""
+    """A `SelectedRows` with its empty slots in the usual form, which remembers its arguments."""
     value = terms.expand(read_rows).astype(terms.values.dtype)
-    x = assemble(rows, height, masked(is_live(rows, height), value))
+    live = is_live(rows, height)
+    x = assemble(jnp.where(live, rows, height), height, masked(live, value))
     # Outside a trace `value` exists by now, and the terms would only hold on to more memory.
-    x._terms = terms if isinstance(x.value, jax.core.Tracer) else None
+    x._slots = (rows, terms) if isinstance(x.value, jax.core.Tracer) else None
     return x
 
 
-def terms_of(x: SelectedRows) -> Terms:
-    """The cheapest form of the values of the live slots."""
-    return x._terms or Terms(x.value)
+def slots_of(x: SelectedRows) -> Slots:
+    """The cheapest form of the rows and the values."""
+    return x._slots or (x.rows, Terms(x.value))
 
 
 def map_values(fun: Callable[[jax.Array], jax.Array], x: SelectedRows) -> SelectedRows:
@@ -355,7 +356,8 @@ def wide_sums(x: SelectedRows) -> SelectedRows:
     if wide == x.dtype:
         return x.merge()
     widened = assemble(x.rows, x.height, x.value.astype(wide), merged=x._merged)
-    widened._terms = x._terms and x._terms._replace(values=x._terms.values.astype(wide))
+    rows, terms = slots_of(x)
+    widened._slots = rows, terms._replace(values=terms.values.astype(wide))
     return widened.merge()
 
 

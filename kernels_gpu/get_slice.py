@@ -4,8 +4,9 @@ import jax
 
 from jaxops._base.positions import Starts
 from jaxops._base.slices import Window, counts
+from jaxops._base.strided import Walk
 from jaxops.kernels_gpu.runtime.program import FLOATS, INTEGERS, Route
-from jaxops.kernels_gpu.strided import move, window_axes, window_refusal
+from jaxops.kernels_gpu.strided import move, window_refusal
 
 DTYPES = FLOATS | INTEGERS | {"bool"}
 
@@ -15,5 +16,5 @@ def refusal(x: jax.Array, *operands: object, window: Window) -> str | None:
 
 
 def get_slice(x: jax.Array, starts: Starts, *, window: Window, route: Route) -> jax.Array:
-    selection = window_axes(x, starts, window, counts(window))
-    return move("get_slice", x.ravel(), None, *selection, route).reshape(counts(window))
+    walk = Walk.of_window(x, starts, window, counts(window))
+    return move("get_slice", x.ravel(), None, walk, route).reshape(counts(window))

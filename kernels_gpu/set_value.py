@@ -4,8 +4,9 @@ import jax
 
 from jaxops._base.positions import Starts
 from jaxops._base.slices import Window, counts
+from jaxops._base.strided import Walk
 from jaxops.kernels_gpu.runtime.program import FLOATS, INTEGERS, Route
-from jaxops.kernels_gpu.strided import move, window_axes, window_refusal
+from jaxops.kernels_gpu.strided import move, window_refusal
 
 DTYPES = FLOATS | INTEGERS | {"bool"}
 
@@ -19,5 +20,5 @@ def set_value(
 ) -> jax.Array:
     if 0 in counts(window):
         return x
-    selection = window_axes(x, starts, window, value.shape)
-    return move("set_value", x.ravel(), value, *selection, route).reshape(x.shape)
+    walk = Walk.of_window(x, starts, window, value.shape)
+    return move("set_value", x.ravel(), value, walk, route).reshape(x.shape)

@@ -3,8 +3,9 @@
 import jax
 
 from jaxops._base.slices import View
+from jaxops._base.strided import Walk
 from jaxops.kernels_gpu.runtime.program import FLOATS, INTEGERS, Route
-from jaxops.kernels_gpu.strided import move, view_axes
+from jaxops.kernels_gpu.strided import move
 
 DTYPES = FLOATS | INTEGERS | {"bool"}
 
@@ -12,4 +13,4 @@ DTYPES = FLOATS | INTEGERS | {"bool"}
 def write_view(holder: jax.Array, value: jax.Array, *, view: View, route: Route) -> jax.Array:
     if 0 in view.dims:
         return holder
-    return move("write_view", holder, value, view_axes(view, value.shape), view.offset, None, route)
+    return move("write_view", holder, value, Walk.of_view(view, value.shape), route)

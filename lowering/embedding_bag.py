@@ -32,7 +32,8 @@ def embedding_bag(
 ) -> jax.Array:
     if offsets is None and not target.cpu:
         return _pool_fixed_length(ids, table, weights, dictionary, mode, padding_idx, target)
-    ids, offsets, bag = Bags.of(ids, offsets, padding_idx)
+    flat = Bags.of(ids, offsets, padding_idx)
+    ids, offsets, bag = flat.ids, flat.offsets, flat.bag_of_id
     weights = None if weights is None else weights.ravel()
     dtype, bags = (table if dictionary is None else dictionary).dtype, offsets.size - 1
 

@@ -13,10 +13,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jaxops.kernels_gpu.runtime import pallas
-
 # The real kernels where they can run, and the interpreter elsewhere.
-KERNELS = "auto" if jax.default_backend() == "gpu" and pallas.AVAILABLE else "interpret"
+KERNELS = "auto" if jax.default_backend() == "gpu" else "interpret"
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from test_native_kernels import kernels_in
 ROOT = Path(__file__).parents[1]
 PREAMBLE = """
 import os, sys, warnings, jax, jax.numpy as jnp, numpy as np, optax, jaxops
-table, ids = np.arange(640.0, dtype="f").reshape(10, 64), np.arange(4096) % 10
+table, ids = np.arange(640.0, dtype="f").reshape(10, 64), np.arange(20_000) % 10
 """
 
 
@@ -92,7 +92,7 @@ def test_python_threads_compile_and_call_at_once():
         table = normal(rng, 50 + seed, 24)
         with jax.default_device(jax.devices("cpu")[0]):
             for ids in rng.integers(0, 50, (30, 5000)):
-                same_bits(jaxops.embedding(ids, table), table[ids])
+                same_bits(jax.jit(jaxops.embedding)(ids, table), table[ids])
 
     with ThreadPoolExecutor(6) as pool:
         assert len(list(pool.map(work, range(6)))) == 6
@@ -100,7 +100,8 @@ def test_python_threads_compile_and_call_at_once():
 
 def test_a_small_call_does_not_import_numba():
     script = """
-jaxops.embedding(ids[:100], table) + jaxops.SelectedRows(ids[:9], 100, table[:9])
+jaxops.embedding(ids[:5000], table) + jaxops.SelectedRows(ids[:9], 5000, table[:9])
+jax.jit(jaxops.embedding)(ids[:100], table)
 print("numba" in sys.modules)
 jaxops.embedding(ids, table)
 print("numba" in sys.modules)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._base.dtypes import saturate
-from jaxops._base.rows import names_row, scatter_add
+from jaxops._base.rows import scatter_add, without_padding
 from jaxops._base.shapes import Dim
 
 
@@ -38,26 +38,30 @@ class Bags(NamedTuple):
     """Bags of ids in one form, whether they came as a matrix or with offsets.
 
     Attributes:
-        ids: Flat int32 ids, with -1 for padding and for negative ones.
+        ids: Flat int32 ids, which are negative where they name no row.
         offsets: Clean offsets into ``ids``.
-        bag_of_id: The bag that counts each id, or -1 if none does.
+        segment: As from `segments`.
     """
 
     ids: jax.Array
     offsets: jax.Array
-    bag_of_id: jax.Array
+    segment: jax.Array
 
     @classmethod
     def of(cls, ids: jax.Array, offsets: jax.Array | None, padding_idx: int) -> "Bags":
         if offsets is None:
             offsets = lax.iota(jnp.int32, ids.shape[0] + 1) * ids.shape[1]
-            bag = lax.broadcasted_iota(jnp.int32, ids.shape, 0).ravel()
+            segment = lax.broadcasted_iota(jnp.int32, ids.shape, 0).ravel()
         else:
             offsets = clean_offsets(offsets, ids.size)
-            bag = segments(offsets, ids.size)
+            segment = segments(offsets, ids.size)
         ids = saturate(ids).ravel()
-        ids = jnp.where(names_row(ids, padding_idx), ids, -1)
-        return cls(ids, offsets, jnp.where((ids >= 0) & (bag < offsets.size - 1), bag, -1))
+        return cls(without_padding(ids, padding_idx), offsets, segment)
+
+    @property
+    def bag_of_id(self) -> jax.Array:
+        """The bag that counts each id, or -1 if none does."""
+        return jnp.where((self.ids >= 0) & (self.segment < self.size), self.segment, -1)
 
     @property
     def size(self) -> Dim:

@@ -19,6 +19,11 @@ def names_row(ids: jax.Array, padding_idx: int) -> jax.Array:
     return ids >= 0 if padding_idx < 0 else (ids >= 0) & (ids != padding_idx)
 
 
+def without_padding(ids: jax.Array, padding_idx: int) -> jax.Array:
+    """int32 ids with -1 in place of padding."""
+    return ids if padding_idx < 0 else jnp.where(ids == padding_idx, -1, ids)
+
+
 def gradient_rows(ids: jax.Array, height: Dim, padding_idx: int) -> jax.Array:
     """The row that each id sends its gradient to, or ``height`` for none."""
     ids = saturate(ids)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxops._base.positions import Starts, first_positions, index_dtype, wide_indices
+from jaxops._base.positions import Starts, first_positions, wide_indices
 from jaxops._base.slices import View, Window, row_major
 
 
@@ -75,7 +75,7 @@ class Walk(NamedTuple):
             axes[i] = axes[i]._replace(traced=start)
         with wide_indices(x):
             firsts = first_positions(x, starts, window)
-            vector = jnp.stack([firsts[i] for i in traced]).astype(index_dtype(x))
+            vector = jnp.stack([firsts[i] for i in traced])
         return cls(_joined(axes), view.offset, vector)
 
 

@@ -41,6 +41,10 @@ class Terms(NamedTuple):
         return rows.astype(accumulator(rows.dtype)) * per_row(self.weights, rows.ndim)
 
 
+# Row numbers, and the term that each adds to its row. A slot whose row is out of range is empty.
+Slots = tuple[jax.Array, Terms]
+
+
 class Summation(NamedTuple):
     """Which terms go into each sum. A run is a stretch of equal rows among the sorted slots.
 

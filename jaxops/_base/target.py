@@ -24,6 +24,7 @@ class Target:
         examples: How many examples the enclosing ``vmap`` calls have together. None outside any.
         symbolic: Whether any dimension is symbolic.
         exporting: Whether this is for ``jax.export``, which takes only stable operations.
+        eager: Whether the call is outside ``jit``, where it may well run only once.
     """
 
     platform: str | None = None
@@ -32,6 +33,7 @@ class Target:
     examples: Dim | None = None
     symbolic: bool = False
     exporting: bool = False
+    eager: bool = False
 
     @property
     def cpu(self) -> bool:

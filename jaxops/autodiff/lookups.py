@@ -13,14 +13,12 @@ from jax.extend.core import JaxprEqn
 from jaxops._base import compat, sharding
 from jaxops._base.compat import array_type, primitives
 from jaxops._base.dtypes import saturate
-from jaxops._base.rows import gradient_rows, names_row
-from jaxops._base.summation import Terms
+from jaxops._base.rows import gradient_rows, is_live, names_row, without_padding
+from jaxops._base.summation import Slots, Terms
 from jaxops.primitives.core import backend, batching
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p, sparse_gradient
 
-# Row numbers of any shape, and the term that each adds to its row.
-Slots: TypeAlias = tuple[jax.Array, Terms]
 # The dtypes that the loss casts a table to before it reads it, in order.
 Casts: TypeAlias = Sequence[np.dtype]
 
@@ -31,8 +29,8 @@ class LookupRule(NamedTuple):
     Attributes:
         table_position: Which operand is the table.
         read: ``(eqn, casts, *operands)`` to the result.
-        gradient: ``(eqn, casts, cotangent, *operands)`` to `Slots`. A slot that gets no gradient
-            has the height for its row, and any term.
+        gradient: ``(eqn, casts, cotangent, *operands)`` to `Slots` of any shape. A slot that gets
+            no gradient has any row that is out of range, and any term.
         is_slicing: Ordinary parameters are sliced too, so slicing does not make a leaf a table.
             But neither does it make a table dense.
     """
@@ -93,7 +91,7 @@ def _read_then_cast(eqn: JaxprEqn, casts: Casts, *operands: jax.Array) -> jax.Ar
 def _embedding_gradient(
     eqn: JaxprEqn, casts: Casts, ct: jax.Array, ids: jax.Array, table: jax.Array
 ) -> Slots:
-    return gradient_rows(ids, table.shape[0], eqn.params["padding_idx"]), Terms(ct)
+    return without_padding(saturate(ids), eqn.params["padding_idx"]), Terms(ct)
 
 
 def _for_each_example(
@@ -143,7 +141,7 @@ def _bag_gradient(eqn: JaxprEqn, casts: Casts, ct: jax.Array, *operands: jax.Arr
         positions, terms = sparse_gradient(ct, *own, *rest, mode=mode, padding_idx=-1)
         height = table.shape[0]
         rows = gradient_rows(sharding.unsplit(ids, ids.ndim).ravel(), height, padding_idx)
-        return jnp.where(positions < ids.size, rows, height), terms
+        return jnp.where(is_live(positions, ids.size), rows, height), terms
 
     return _for_each_example(eqn, gradient, ct, *operands, extra=1)
 

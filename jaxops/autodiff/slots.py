@@ -13,8 +13,7 @@ from jax import lax
 from jaxops._base import sharding
 from jaxops._base.compat import primitives
 from jaxops._base.dtypes import accumulator
-from jaxops._base.summation import Terms
-from jaxops.autodiff.lookups import Slots
+from jaxops._base.summation import Slots, Terms
 from jaxops.autodiff.plan import Lookup, Nested, Plan
 from jaxops.autodiff.rewrite import PerLookup, Record
 from jaxops.selected_rows import SelectedRows, from_terms
@@ -78,7 +77,7 @@ def _slots_of_lookup(lookup: Lookup, table: jax.Array, ct: jax.Array, record: Re
     has_gradient = record.has_gradient
     if lookup.table.batch:
         has_gradient = lax.broadcast_in_dim(has_gradient, rows.shape, lookup.batch_axes)
-    return jnp.where(has_gradient, rows, table.shape[0]), terms
+    return jnp.where(has_gradient, rows, -1), terms
 
 
 def _gather_replicas(table: jax.Array, rows: jax.Array, terms: Terms) -> Slots:

@@ -21,7 +21,7 @@ from jaxops.optim._row_tracing import ProgramBuilder, Rows, computed, evaluate
 from jaxops.optim._trees import params_of
 from jaxops.primitives.find_runs import plan_sums
 from jaxops.primitives.update_rows import update_rows_p
-from jaxops.selected_rows import SelectedRows, assemble, checked, is_sparse, terms_of
+from jaxops.selected_rows import SelectedRows, assemble, checked, is_sparse, slots_of
 
 # For each leaf of a tree, the builder of the table whose rows its first axis runs over, if any.
 Owners: TypeAlias = list[ProgramBuilder | None]
@@ -158,8 +158,8 @@ def _distinct_rows(g: SelectedRows) -> tuple[jax.Array, jax.Array, Summation | N
     """The first operands of `update_rows`: merged rows, values, and how to sum those if need be."""
     if g._merged:
         return g.rows, g.value, None
-    terms = terms_of(g)
-    rows, summation = plan_sums(g.rows, terms, g.height, most_distinct_rows(g.rows.size, g.height))
+    rows, terms = slots_of(g)
+    rows, summation = plan_sums(rows, terms, g.height, most_distinct_rows(rows.size, g.height))
     return rows, terms.values, summation
 
 

@@ -101,7 +101,8 @@ def sparse_gradient(
 ) -> tuple[jax.Array, Terms]:
     """The table's cotangent, with one slot for each id: its rows, and their terms.
 
-    Only a maximum needs a row for each id. In the other modes the ids of a bag share one.
+    Only a maximum needs a row for each id. In the other modes the ids of a bag share one. An id
+    without a gradient has some row that is out of range.
     """
     height, wide = table.shape[0], accumulator(table.dtype)
 
@@ -114,13 +115,13 @@ def sparse_gradient(
     ) -> tuple[jax.Array, Terms]:
         bags = Bags.of(ids, offsets, padding_idx)
         live = (bags.bag_of_id >= 0) & is_live(bags.ids, height)
-        rows = jnp.where(live, bags.ids, height)
+        rows = bags.ids if offsets is None else jnp.where(live, bags.ids, -1)
         if mode == "max":
             _, pullback = jax.vjp(partial(_pool, bags, weights, mode), _look_up(bags, table, None))
             return rows, Terms(*pullback(ct.astype(table.dtype)))
         shared = pooling.finish(ct.astype(wide), bags.lengths, mode).astype(table.dtype)
         factors = None if weights is None else masked(live, weights.ravel()).astype(wide)
-        return rows, Terms(shared, bags.bag_of_id, factors)
+        return rows, Terms(shared, bags.segment, factors)
 
     # On an explicit mesh, every device gets all the slots, and its own columns of the values.
     like = jax.typeof(table)

@@ -16,8 +16,9 @@ from jaxops._base.slices import counts
 from jaxops._base.target import Answer, Request, Target
 from jaxops.lowering.native.runtime import ffi
 
-# A smaller call would save microseconds, and take about a second to compile.
-_LEAST_ELEMENTS = 2**16
+# A kernel takes about a second to compile. A smaller call would not repay that in a training run,
+# or, outside `jit`, in a few hundred calls.
+_LEAST_ELEMENTS, _LEAST_EAGER_ELEMENTS = 2**14, 2**20
 # Sorting a row takes XLA about as long as moving this many elements.
 _ELEMENTS_FOR_A_SORTED_ROW = 64
 
@@ -57,7 +58,8 @@ def find(request: Request) -> Answer:
     if reason := _target_refusal(target) or _array_refusal(operands, results):
         return reason
     elements = _ELEMENTS[name](*operands, **params) * (target.examples or 1)
-    if target.backend == "auto" and elements < _LEAST_ELEMENTS:
+    least = _LEAST_EAGER_ELEMENTS if target.eager else _LEAST_ELEMENTS
+    if target.backend == "auto" and elements < least:
         return "the call is too small to repay compiling a kernel"
     if reason := _installation_refusal():
         return reason

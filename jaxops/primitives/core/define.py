@@ -20,7 +20,7 @@ def define(name: str, **rules: Any) -> Operator:
     op = Operator(Primitive(f"jaxops_{name}"), **rules)
     primitive = op.primitive
     primitive.multiple_results = True
-    primitive.def_impl(partial(xla.apply_primitive, primitive))
+    primitive.def_impl(partial(_run_eagerly, primitive))
     primitive.def_abstract_eval(lambda *avals, call, **params: op.result_types(avals, call, params))
     ad.primitive_jvps[primitive] = partial(derivatives.jvp, op)
     ad.primitive_transposes[primitive] = partial(derivatives.transpose, op)
@@ -29,6 +29,11 @@ def define(name: str, **rules: Any) -> Operator:
     for platform in ("cpu", "cuda"):
         mlir.register_lowering(primitive, partial(lower, op, platform), platform=platform)
     return op
+
+
+def _run_eagerly(primitive: Primitive, *operands: Any, call: Call, **params: Any) -> list[Any]:
+    eager = Call(call.operands, call.backend, call.levels, eager=True)
+    return xla.apply_primitive(primitive, *operands, call=eager, **params)
 
 
 def _batch(

@@ -66,6 +66,7 @@ def _target(ctx: Any, platform: str | None, call: Call) -> Target:
         examples=batching.count_examples(call.levels, ctx.avals_out),
         symbolic=any(is_symbolic_dim(size) for x in avals for size in x.shape),
         exporting=compat.is_exporting(ctx),
+        eager=call.eager,
     )
 
 

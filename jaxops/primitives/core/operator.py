@@ -24,11 +24,13 @@ class Call:
         backend: The user's choice when the call was traced. It is a parameter so that no cache
             can outlive it.
         levels: Which operands each enclosing ``vmap`` maps.
+        eager: Whether the call is being compiled on its own, outside ``jit``.
     """
 
     operands: Any
     backend: str
     levels: batching.Levels
+    eager: bool = False
 
     def flat(self, rule: Rule, params: dict[str, Any]) -> Callable[..., list[Any]]:
         """``rule`` as a function from flat operands to flat results."""

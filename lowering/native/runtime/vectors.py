@@ -18,6 +18,8 @@ from jaxops.lowering.native.runtime.pointers import WORD
 
 BIT, INT32, FLOAT32, FLOAT64 = ir.IntType(1), ir.IntType(32), ir.FloatType(), ir.DoubleType()
 _MOST_LANES = 64
+# Narrow rows that need a mask anyway share one kernel.
+_LEAST_MASKED_LANES = 16
 
 
 class Banding(NamedTuple):
@@ -36,7 +38,8 @@ class Banding(NamedTuple):
         """Bands that fit in registers, or with ``whole`` one band for the row."""
         lanes = 1 << (width - 1).bit_length()
         lanes = lanes if whole else min(lanes, _MOST_LANES)
-        return cls(lanes, width % lanes != 0)
+        ragged = width % lanes != 0
+        return cls(max(lanes, _LEAST_MASKED_LANES) if ragged else lanes, ragged)
 
 
 def constant(element: ir.Type, value: Any, lanes: int) -> ir.Constant:
