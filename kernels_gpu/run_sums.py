@@ -58,7 +58,9 @@ def segment_length(count: int) -> int:
 
 def prepare(values: jax.Array, summation: Summation, route: Route) -> Runs[jax.Array]:
     """Sum the carries."""
-    runs = Runs(as_matrix(values), *summation)
+    runs = Runs(
+        as_matrix(values), summation.order, summation.run, summation.picks, summation.weights
+    )
     count, width = summation.run.size, runs.values.shape[1]
     segment = segment_length(count)
     if count <= segment:

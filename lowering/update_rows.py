@@ -7,7 +7,7 @@ from jaxops._base.row_program import Arrays, RowProgram
 from jaxops._base.rows import is_live, masked, take
 from jaxops._base.summation import Summation
 from jaxops._base.target import Target
-from jaxops.lowering import chunks
+from jaxops.lowering import chunks, small_tables
 from jaxops.lowering.fence import fence
 from jaxops.lowering.merge_selected_rows import merge_selected_rows
 from jaxops.lowering.narrow_floats import is_widened, put
@@ -33,7 +33,9 @@ def update_rows(
         update, *fresh = fence([masked(is_live(rows, height), update), *fresh], target)
         return update, *(put(x, rows, new, target) for x, new in zip(state, fresh))
 
-    if summation is not None:
+    if summation is not None and small_tables.sums_without_sorting(summation, height, target):
+        grad = small_tables.sums(rows, grad, summation, height)
+    elif summation is not None:
         grad = merge_selected_rows(grad, summation, slots=rows.size, target=target)
     rows, grad = target.on_every_device(rows), target.on_every_device(grad)
     size = chunks.rows_in_chunk(grad.shape) if target.plain_cpu else None
@@ -41,9 +43,7 @@ def update_rows(
     if size is None or not in_place or any(is_widened(x, target) for x in state):
         return run(rows, grad, state)
 
-    # Updates overwrite the gradient, and the slots that no chunk reaches must be zero.
-    grad = masked(is_live(rows, height), grad)
-
+    # Updates overwrite the gradient, whose empty slots are zero already.
     def chunk(start: jax.Array, pending: jax.Array, carry: Arrays) -> Arrays:
         before = chunks.read(carry[0], start, size)
         some = jnp.where(pending, chunks.read(rows, start, size), height)

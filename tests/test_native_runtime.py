@@ -20,7 +20,7 @@ from test_native_kernels import kernels_in
 ROOT = Path(__file__).parents[1]
 PREAMBLE = """
 import os, sys, warnings, jax, jax.numpy as jnp, numpy as np, optax, jaxops
-table, ids = np.arange(640.0, dtype="f").reshape(10, 64), np.arange(20_000) % 10
+table, ids = np.arange(12_800.0, dtype="f").reshape(200, 64), np.arange(20_000) % 10
 """
 
 
@@ -44,10 +44,11 @@ def _on_a_cpu():
 
 
 def test_auto_takes_a_kernel_for_a_large_call_or_batch():
-    table, many, few = like(10, 131), like(1000, dtype="int32"), like(10, dtype="int32")
+    table, many, few = like(100, 131), like(1000, dtype="int32"), like(10, dtype="int32")
     assert kernels_in(jaxops.embedding, many, table) == 1
     assert kernels_in(jaxops.embedding, few, table) == 0
-    assert kernels_in(jax.vmap(jaxops.embedding, (None, 0)), few, like(100, 10, 131)) == 1
+    assert kernels_in(jax.vmap(jaxops.embedding, (None, 0)), few, like(100, 100, 131)) == 1
+    assert kernels_in(jaxops.embedding, many, like(10, 131)) == 0
     with jaxops.backend("xla"):
         assert kernels_in(jaxops.embedding, many, table) == 0
 
@@ -74,14 +75,14 @@ def test_auto_falls_back_where_native_raises(fun, x, reason):
 
 
 def test_an_exported_program_holds_no_kernel():
-    table, ids = normal(np.random.default_rng(0), 10, 131), np.arange(1000, dtype=np.int32) % 10
+    table, ids = normal(np.random.default_rng(0), 100, 131), np.arange(1000, dtype=np.int32) % 10
     exported = jax.export.export(jax.jit(jaxops.embedding), platforms=["cpu"])(ids, table)
     assert "jaxops_lookup" not in exported.mlir_module()
     same_bits(exported.call(ids, table), table[ids])
 
 
 def test_another_platform_never_gets_a_kernel():
-    traced = jax.jit(jaxops.embedding).trace(like(1000, dtype="int32"), like(10, 131))
+    traced = jax.jit(jaxops.embedding).trace(like(1000, dtype="int32"), like(100, 131))
     assert "@jaxops_lookup" in traced.lower(lowering_platforms=("cpu",)).as_text()
     assert "@jaxops_lookup" not in traced.lower(lowering_platforms=("tpu",)).as_text()
 
@@ -89,7 +90,7 @@ def test_another_platform_never_gets_a_kernel():
 def test_python_threads_compile_and_call_at_once():
     def work(seed):
         rng = np.random.default_rng(seed)
-        table = normal(rng, 50 + seed, 24)
+        table = normal(rng, 500 + seed, 24)
         with jax.default_device(jax.devices("cpu")[0]):
             for ids in rng.integers(0, 50, (30, 5000)):
                 same_bits(jax.jit(jaxops.embedding)(ids, table), table[ids])
@@ -156,14 +157,14 @@ hits = []
 jax.monitoring.register_event_listener(lambda event, **_: hits.append("cache_hits" in event))
 rng, opt = np.random.default_rng(0), jaxops.optim.rowwise_adagrad(0.1)
 scales = 10.0 ** rng.integers(-42, 2, (20000, 1))  # down to subnormal numbers
-ids, value = rng.zipf(1.3, 20000) % 999, np.float32(rng.standard_normal((20000, 64)) * scales)
+ids, value = rng.zipf(1.3, 20000) % 9999, np.float32(rng.standard_normal((20000, 64)) * scales)
 
 @jax.jit
 def step(table, ids, value):
-    grad = jaxops.SelectedRows(ids, 999, value)
+    grad = jaxops.SelectedRows(ids, 9999, value)
     return table + opt.update(grad, opt.init(table))[0], jaxops.embedding_bag(ids[:, None], value)
 
-results = {hashlib.sha256(np.vstack(step(value[:999], ids, value))).hexdigest() for _ in range(20)}
+results = {hashlib.sha256(np.vstack(step(value[:9999], ids, value))).hexdigest() for _ in range(20)}
 print(any(hits), *results)
 """
     cache = dict(
@@ -198,15 +199,15 @@ def _copy_kernel(row):
         bands.store(out, 0, band_at(0), bands.load(x, row, band_at(0)))
     return kernel
 
-for row in (9, 10, -1):
+for row in (199, 200, -1):
     print(row, flush=True)
     launch.launch(
         _copy_kernel, (row,), (table,), (jnp.zeros((1, 64)),), items=1, elements=1, target=Target()
     )[0].block_until_ready()
 """
     assert run(script, NUMBA_BOUNDSCHECK="1").split() == [
-        "9",
-        "10",
+        "199",
+        "200",
         "IndexError",
         "-1",
         "IndexError",

@@ -54,12 +54,14 @@ class Summation(NamedTuple):
             of slots instead.
         picks: As in `Terms`.
         weights: As in `Terms`.
+        rows: The row of each slot, if it is known. With it a small table needs no sort.
     """
 
     order: jax.Array
     run: jax.Array
     picks: jax.Array | None = None
     weights: jax.Array | None = None
+    rows: jax.Array | None = None
 
     def terms(self, values: jax.Array) -> Terms:
         return Terms(values, self.picks, self.weights)

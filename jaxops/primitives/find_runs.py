@@ -27,7 +27,7 @@ def plan_sums(
     ``slots`` is the length of the result. It must be at least the number of distinct rows.
     """
     merged, order, run = find_runs_p(rows, height=height, slots=slots)
-    return merged, Summation(order, run, terms.picks, terms.weights)
+    return merged, Summation(order, run, terms.picks, terms.weights, rows)
 
 
 def _find_runs_abstract_eval(

@@ -97,10 +97,13 @@ def _update_rows_shard_rule(
     ) -> Arrays:
         own = (*state, *read)[0].shape[0] if tables else height
         rows = shards.local_rows(rows, own, row_axis)
+        if summation is not None:
+            summation = summation._replace(rows=shards.local_rows(summation.rows, own, row_axis))
         update, *fresh = local(
             rows, grad, summation, state, read, shared, height=own, program=program
         )
-        return shards.combine(update, row_axis), *fresh
+        # The slots of other shards' rows are empty here, but their gradient is not zero.
+        return shards.combine(masked(is_live(rows, own), update), row_axis), *fresh
 
     def like_table(group: Arrays) -> tuple[P, ...]:
         return tuple(P(row_axis, *columns[: x.ndim - 1]) for x in group)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._base.target import Target
+from jaxops.lowering import small_tables
 from jaxops.lowering.native.runtime.buffers import Buffer
 from jaxops.lowering.native.runtime.launch import Words, launch
 
@@ -73,7 +74,7 @@ def find_runs(
     passes = -(-bits // _MOST_DIGIT_BITS)
     digit_bits = -(-bits // passes)
     lengths = (slots, *[rows.size] * 4, 2**digit_bits)
-    return launch(
+    merged, order, run, *_ = launch(
         _sort_kernel,
         (),
         (Words([height, passes, digit_bits]), rows),
@@ -81,4 +82,7 @@ def find_runs(
         items=1,
         elements=rows.size,
         target=target,
-    )[:3]
+    )
+    if small_tables.is_small(height, rows.size, target):
+        merged = small_tables.distinct_rows(rows, height, slots)
+    return merged, order, run

@@ -47,7 +47,8 @@ def _pool_kernel(banding: Banding, mode: str) -> Callable[..., None]:
         else:
             end = 0
             for bag in range(start + 1):
-                end = min(max(end, offsets[bag]), members)
+                end = max(end, offsets[bag])
+            end = min(end, members)
 
         for bag in range(start, stop):
             first = end

@@ -19,6 +19,8 @@ from jaxops.lowering.native.runtime import ffi
 # A kernel takes about a second to compile. A smaller call would not repay that in a training run,
 # or, outside `jit`, in a few hundred calls.
 _LEAST_ELEMENTS, _LEAST_EAGER_ELEMENTS = 2**14, 2**20
+# A table of this size fits the first-level cache.
+_CACHED_ELEMENTS = 2**13
 # Sorting a row takes XLA about as long as moving this many elements.
 _ELEMENTS_FOR_A_SORTED_ROW = 64
 
@@ -32,6 +34,11 @@ def _written(x: Any, elements: int) -> int:
     return max(x.size, elements) if cpu_widens_writes(x.dtype) else elements
 
 
+def _lookup_elements(ids: Any, table: Any, dictionary: Any, **_: Any) -> int:
+    """A small table is read from the cache, and XLA fuses that into what follows."""
+    return 0 if table.size <= _CACHED_ELEMENTS else ids.size * _row_size(table)
+
+
 def _update_elements(rows: Any, grad: Any, summation: Any, state: Any, *_: Any, **__: Any) -> int:
     slots = rows.size if summation is None else summation.run.size
     return max(_written(x, slots * _row_size(grad)) for x in (grad, *state))
@@ -41,7 +48,7 @@ def _update_elements(rows: Any, grad: Any, summation: Any, state: Any, *_: Any, 
 _ELEMENTS: dict[str, Callable[..., int]] = {
     "add_rows": lambda table, rows, value, **_: _written(table, value.size),
     "dequantize_log": lambda codes, *_, **__: codes.size,
-    "embedding": lambda ids, table, *_, **__: ids.size * _row_size(table),
+    "embedding": _lookup_elements,
     "embedding_bag": lambda ids, table, *_, **__: ids.size * _row_size(table),
     "find_runs": lambda rows, **_: rows.size * _ELEMENTS_FOR_A_SORTED_ROW,
     "merge_selected_rows": lambda values, summation, **_: summation.run.size * _row_size(values),

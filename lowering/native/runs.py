@@ -127,11 +127,16 @@ def apply_to_runs(
 ) -> tuple[jax.Array, Arrays]:
     """The update of each of the distinct ``rows``, which is zero if it is empty, and the state."""
     items = rows.size if summation is None else summation.run.size
+    sorted_terms = (
+        ()
+        if summation is None
+        else (summation.order, summation.run, summation.picks, summation.weights)
+    )
     as_rows = tuple(Matrix(x, 1) for x in shared)
     return launch(
         _merged_kernel if summation is None else _summing_kernel,
         (code,),
-        (Words([height]), rows, values, *(summation or ()), tuple(read), as_rows),
+        (Words([height]), rows, values, *sorted_terms, tuple(read), as_rows),
         (update, tuple(state)),
         items=items,
         elements=items * math.prod(values.shape[1:]),

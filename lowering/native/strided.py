@@ -9,14 +9,19 @@ from numba import njit
 
 from jaxops._base.strided import Axis, Walk
 from jaxops._base.target import Target
-from jaxops.lowering.native.runtime.buffers import Buffer, copy_elements
+from jaxops.lowering.native.runtime.buffers import (
+    CACHE_LINE,
+    Buffer,
+    copy_cache_line,
+    prefetch_element,
+)
 from jaxops.lowering.native.runtime.launch import Words, launch
 
 # The words that describe each axis: those of `Axis`, then those of its `TracedStart`. The number
 # of a start that is not traced is -1.
 _SIZE, _STRIDE, _VALUE_STRIDE, _START, _STEP, _LENGTH, _PITCH, _AXIS_WORDS = range(8)
-# A shorter contiguous line is not worth a call of memcpy.
-_SHORTEST_COPY = 32
+# The processor's own prefetcher stops at each page, and cannot guess where the next line starts.
+_LOOKAHEAD_BYTES = 4096
 
 
 @njit(error_model="numpy")
@@ -30,16 +35,17 @@ def _clip(axes: Buffer, axis: int, starts: Buffer) -> tuple[int, int, int]:
     return low, high, first * axes[axis + _PITCH]
 
 
-def _write_kernel() -> Callable[..., None]:
+def _write_kernel(per_cache_line: int) -> Callable[..., None]:
     def kernel(
         start: int,
         stop: int,
-        offset: Buffer,
+        offsets: Buffer,
         axes: Buffer,
         starts: Buffer,
         value: Buffer,
         x: Buffer,
     ) -> None:
+        offset, ahead, value_ahead = offsets[0], offsets[1], offsets[2]
         # The last two axes make planes of lines. Only a new plane costs any division.
         inner, middle = axes.size - _AXIS_WORDS, axes.size - 2 * _AXIS_WORDS
         columns, lines = axes[inner + _SIZE], axes[middle + _SIZE]
@@ -48,7 +54,7 @@ def _write_kernel() -> Callable[..., None]:
         first_line, end_line, line_shift = _clip(axes, middle, starts)
 
         for plane in range(start // (lines * columns), (stop - 1) // (lines * columns) + 1):
-            corner, value_corner, inside = offset[0] + line_shift + column_shift, 0, True
+            corner, value_corner, inside = offset + line_shift + column_shift, 0, True
             rest = plane
             for axis in range(middle - _AXIS_WORDS, -1, -_AXIS_WORDS):
                 rest, i = divmod(rest, axes[axis + _SIZE])
@@ -66,16 +72,29 @@ def _write_kernel() -> Callable[..., None]:
                 count = min(end_column, end - line * columns) - low
                 to = corner + line * axes[middle + _STRIDE] + low * stride
                 source = value_corner + line * axes[middle + _VALUE_STRIDE] + low * value_stride
-                if stride == value_stride == 1 and count >= _SHORTEST_COPY:
-                    copy_elements(x, to, value, source, count)
-                elif stride == 1 and value_stride == 0:  # apart, so that LLVM vectorises it
+                copied = count - count % per_cache_line if stride == value_stride == 1 else 0
+                for i in range(0, copied, per_cache_line):
+                    prefetch_element(x, to + i + ahead)
+                    prefetch_element(value, source + i + value_ahead)
+                    copy_cache_line(x, to + i, value, source + i)
+                if stride == 1 and value_stride == 0:  # apart, so that LLVM vectorises it
                     for i in range(count):
                         x[to + i] = value[source]
-                else:
-                    for i in range(count):
-                        x[to + i * stride] = value[source + i * value_stride]
+                    continue
+                for i in range(max(copied, 0), count):
+                    prefetch_element(x, to + i * stride + ahead)
+                    x[to + i * stride] = value[source + i * value_stride]
 
     return kernel
+
+
+def _lookahead(lines: Axis, columns: Axis, itemsize: int) -> tuple[int, int]:
+    """How many elements ahead to fetch the array and the value: on this line, or on a later one."""
+    steps = max(16, _LOOKAHEAD_BYTES // (itemsize * max(1, abs(columns.stride))))
+    axis, steps = (
+        (columns, steps) if columns.size > 4 * steps else (lines, -(-steps // columns.size))
+    )
+    return steps * axis.stride, steps * axis.value_stride
 
 
 def write(x: jax.Array, value: jax.Array, walk: Walk, target: Target) -> jax.Array:
@@ -86,5 +105,18 @@ def write(x: jax.Array, value: jax.Array, walk: Walk, target: Target) -> jax.Arr
         words += [axis.size, axis.stride, axis.value_stride, *(axis.traced or (-1, 0, 0, 0))]
     starts = np.zeros(1, np.int32) if walk.starts is None else walk.starts
     size = math.prod(axis.size for axis in axes)
-    inputs = (Words([walk.offset]), Words(words), starts, value)
-    return launch(_write_kernel, (), inputs, (x,), items=size, elements=size, target=target)[0]
+    inputs = (
+        Words([walk.offset, *_lookahead(*axes[-2:], x.dtype.itemsize)]),
+        Words(words),
+        starts,
+        value,
+    )
+    return launch(
+        _write_kernel,
+        (CACHE_LINE // x.dtype.itemsize,),
+        inputs,
+        (x,),
+        items=size,
+        elements=size,
+        target=target,
+    )[0]

@@ -7,6 +7,7 @@ import jax
 from jaxops._base.row_program import Arrays, RowProgram
 from jaxops._base.summation import Summation
 from jaxops._base.target import Target
+from jaxops.lowering import small_tables
 from jaxops.lowering.native.runs import apply_to_runs
 from jaxops.lowering.native.runtime import row_code
 from jaxops.lowering.native.runtime.floats import float_refusal
@@ -35,6 +36,8 @@ def update_rows(
     program: RowProgram,
     target: Target,
 ) -> Arrays:
+    if summation is not None and small_tables.sums_without_sorting(summation, height, target):
+        grad, summation = small_tables.sums(rows, grad, summation, height), None
     update, fresh = apply_to_runs(
         _code(program, grad, state, read, shared),
         rows,

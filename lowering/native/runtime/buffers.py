@@ -27,7 +27,7 @@ from jaxops.lowering.native.runtime.pointers import WORD, emits
 Buffer = Any
 
 _FIELDS = ("address", "rows", "width", "size")
-_CACHE_LINE = 64
+CACHE_LINE = 64
 # Past this many bytes of a row, the processor's own prefetcher has caught on.
 _PREFETCHED_BYTES = 1024
 
@@ -118,19 +118,31 @@ def _write_element(context: Any, builder: ir.IRBuilder, signature: Any, argument
 
 
 @intrinsic
-def copy_elements(_: Any, to: Any, at: Any, source: Any, start: Any, count: Any) -> Any:
-    """``to[at : at + count] = source[start : start + count]``, for a positive count."""
+def copy_cache_line(_: Any, to: Any, at: Any, source: Any, start: Any) -> Any:
+    """Copy ``CACHE_LINE`` bytes from element ``start`` of ``source`` to element ``at`` of ``to``."""
+    count = CACHE_LINE // to.element.itemsize
 
-    def emit(context: Any, builder: ir.IRBuilder, *arguments: Any) -> None:
-        *ends, count = arguments
+    def emit(context: Any, builder: ir.IRBuilder, *ends: Any) -> None:
         pointers = []
         for kind, x, first in ((to, *ends[:2]), (source, *ends[2:])):
             memory = Memory.of(context, builder, kind, x)
-            memory.check(builder.add(first, builder.sub(count, WORD(1))), memory.size)
+            memory.check(builder.add(first, WORD(count - 1)), memory.size)
             pointers.append(memory.pointer(first))
-        cgutils.raw_memcpy(builder, *pointers, count, to.element.itemsize)
+        cgutils.raw_memcpy(builder, *pointers, WORD(count), to.element.itemsize)
 
-    return emits(types.void(to, types.int64, source, types.int64, types.int64), emit)
+    return emits(types.void(to, types.int64, source, types.int64), emit)
+
+
+@intrinsic
+def prefetch_element(_: Any, buffer: Any, index: Any) -> Any:
+    """Start to fetch ``buffer[index]``. This is only a hint, so the element need not exist."""
+
+    def emit(context: Any, builder: ir.IRBuilder, x: Any, index: Any) -> None:
+        memory = Memory.of(context, builder, buffer, x)
+        offset = builder.mul(index, WORD(memory.dtype.itemsize))
+        _emit_prefetch(builder, builder.add(memory.address, offset))
+
+    return emits(types.void(buffer, types.int64), emit)
 
 
 @intrinsic
@@ -143,8 +155,8 @@ def prefetch_row(_: Any, buffers: Any, row: Any) -> Any:
             start = builder.add(memory.address, builder.mul(row, row_bytes))
             is_short = builder.icmp_signed("<", row_bytes, WORD(_PREFETCHED_BYTES))
             end = builder.add(start, builder.select(is_short, row_bytes, WORD(_PREFETCHED_BYTES)))
-            first_line = builder.and_(start, WORD(-_CACHE_LINE))
-            with cgutils.for_range_slice(builder, first_line, end, WORD(_CACHE_LINE)) as (line, _):
+            first_line = builder.and_(start, WORD(-CACHE_LINE))
+            with cgutils.for_range_slice(builder, first_line, end, WORD(CACHE_LINE)) as (line, _):
                 _emit_prefetch(builder, line)
 
     return emits(types.void(buffers, types.int64), emit)
