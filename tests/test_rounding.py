@@ -76,3 +76,10 @@ def test_a_sum_past_the_range_of_float16_is_still_clipped():
     close(optim.global_norm(g), 2.0**17 * np.sqrt(2))
     clipped, _ = optim.clip_by_global_norm(np.sqrt(2)).update(g, optax.EmptyState())
     same_bits(clipped.to_dense(), both_rows(1))
+
+
+def test_a_wide_cotangent_of_a_sixteen_bit_table():
+    ids, table = np.array([-1, *IDS]), jax.ShapeDtypeStruct((2,), jnp.float16)
+    g = jaxops.embedding_grad_sparse(ids, table, np.full(ids.size, TINY, np.float32))
+    assert g.rows.tolist() == [2, *IDS]
+    same_bits(g.to_dense(), np.float16([TOTAL, TOTAL]))

@@ -6,14 +6,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._base.checks import check_table
+from jaxops._base.dtypes import accumulator
 from jaxops._base.shapes import ShapeAndDtype
+from jaxops._base.summation import Terms
 from jaxops._frontend.arguments import as_array, as_ids, as_padding
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
 from jaxops._frontend.values import cast
 from jaxops.dense_tensor import DenseTensor, elements_of
 from jaxops.log_quantized import LogQuantized
 from jaxops.ops._tables import TableInput
+from jaxops.primitives.embedding import read_rows
 from jaxops.primitives.embedding_grad_sparse import gradient_slots
+from jaxops.primitives.find_runs import plan_sums
+from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
 from jaxops.selected_rows import SelectedRows, assemble
 
 
@@ -34,7 +39,9 @@ def embedding_grad_sparse(
 
     Returns:
         A `SelectedRows` of the table's shape and dtype, with one slot for each id, in order. An id
-        that gets no gradient leaves an empty slot. That includes padding, which Paddle keeps.
+        that gets no gradient leaves an empty slot. That includes padding, which Paddle keeps. If
+        the table is 16-bit and ``out_grad`` is wider, the first slot of each row has the row's sum
+        and its others are zero, so that nothing is rounded before it is summed.
 
     Raises:
         IndexError: As for `embedding`.
@@ -59,8 +66,19 @@ def embedding_grad_sparse(
     dtype = jax.dtypes.canonicalize_dtype(table.dtype)
     if not jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(f"{op}: weight must be floating or complex to have a gradient, got {dtype}")
-    rows, value = gradient_slots(ids, cast(op, out_grad, dtype), height, padding_idx)
+    wide = dtype if out_grad.dtype == dtype else accumulator(dtype)
+    rows, value = gradient_slots(ids, cast(op, out_grad, wide), height, padding_idx)
+    if wide != dtype:
+        value = _summed_into_first_slots(rows, value, height).astype(dtype)
     return assemble(rows, height, value)
+
+
+def _summed_into_first_slots(rows: jax.Array, value: jax.Array, height: int) -> jax.Array:
+    _, summation = plan_sums(rows, Terms(value), height, rows.size)
+    sums = merge_selected_rows_p(value, summation, slots=rows.size)
+    starts_run = jnp.diff(summation.run, prepend=-1) != 0
+    only_starts = summation._replace(run=jnp.where(starts_run, summation.run, -1))
+    return read_rows(sums, only_starts.run_of_each_slot())
 
 
 def _table_type(op: str, weight: Any) -> ShapeAndDtype:
