@@ -9,7 +9,8 @@ import jaxops
 
 files = {str(path) for path in metadata.files("jaxops")}
 assert {name.split("/")[0] for name in files if ".dist-info" not in name} == {"jaxops"}
-assert {"jaxops/py.typed", "jaxops/kernels_gpu/runtime/pallas.py"} <= files
+deepest = ["py.typed", "kernels_gpu/runtime/pallas.py", "lowering/native/runtime/bridge.py"]
+assert {f"jaxops/{name}" for name in deepest} <= files
 assert "site-packages" in jaxops.__file__
 
 opt, table = jaxops.optim.adam(0.1), jnp.ones(4)

@@ -76,7 +76,8 @@ def step_time(value_and_grad, opt, params, batch):
         start = time.perf_counter()
         params, state, _ = jax.block_until_ready(step(params, state, batch))
         times.append(time.perf_counter() - start)
-    return f"{1000 * np.median(times):.1f} ms"
+    kernels = step.lower(params, state, batch).as_text().count("custom_call @jaxops_")
+    return f"{1000 * np.median(times):.1f} ms" + f" ({kernels} native kernel calls)" * bool(kernels)
 
 
 def main():

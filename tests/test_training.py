@@ -226,6 +226,13 @@ def test_a_step_is_a_lookup_a_sort_an_update_and_a_write(read):
     assert "gather" not in live
 
 
+@pytest.fixture(params=["auto", "xla"])
+def with_and_without_kernels(request):
+    with jaxops.backend(request.param):
+        yield
+
+
+@pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_reference_step_copies_no_table_and_needs_little_memory(name):
     table, y = (jax.ShapeDtypeStruct((n, 64), jnp.float32) for n in (1_000_000, 16_384))
@@ -237,7 +244,8 @@ def test_the_reference_step_copies_no_table_and_needs_little_memory(name):
     assert compiled.memory_analysis().temp_size_in_bytes <= 3 * y.size * 4
 
 
-@pytest.mark.parametrize("slots", [64, 4096])
+@pytest.mark.usefixtures("with_and_without_kernels")
+@pytest.mark.parametrize("slots", first_by_default([4096, 64]))
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("name", ["sgd", "adam", "accumulate"])
 def test_tables_that_depend_on_each_other_are_not_copied(name, dtype, slots):

@@ -89,7 +89,7 @@ def _write_kernel(per_cache_line: int) -> Callable[..., None]:
 
 
 def _lookahead(lines: Axis, columns: Axis, itemsize: int) -> tuple[int, int]:
-    """How many elements ahead to fetch the array and the value: on this line, or on a later one."""
+    """How many elements ahead to fetch the array and the value: on this line or a later one."""
     steps = max(16, _LOOKAHEAD_BYTES // (itemsize * max(1, abs(columns.stride))))
     axis, steps = (
         (columns, steps) if columns.size > 4 * steps else (lines, -(-steps // columns.size))

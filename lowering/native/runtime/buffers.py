@@ -119,7 +119,7 @@ def _write_element(context: Any, builder: ir.IRBuilder, signature: Any, argument
 
 @intrinsic
 def copy_cache_line(_: Any, to: Any, at: Any, source: Any, start: Any) -> Any:
-    """Copy ``CACHE_LINE`` bytes from element ``start`` of ``source`` to element ``at`` of ``to``."""
+    """Copy ``CACHE_LINE`` bytes, from ``source[start]`` on to ``to[at]`` on."""
     count = CACHE_LINE // to.element.itemsize
 
     def emit(context: Any, builder: ir.IRBuilder, *ends: Any) -> None:
