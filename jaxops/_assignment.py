@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxops._base.compat import DynamicSlice
 from jaxops._base.shapes import Shape
-from jaxops._base.slices import View, simplified
+from jaxops._base.slices import View, without_unused_steps
 from jaxops._frontend.holders import check_unbatched
 from jaxops._frontend.input_types import ArrayInput, Index
 from jaxops._frontend.selection import Selection, index_items
@@ -36,7 +36,7 @@ def assign(
     meta describes.
     """
     aligned = _align(op, cast(op, value, x.dtype if meta is None else meta.dtype), selection)
-    window, traced_starts = simplified(selection.window), selection.traced_starts
+    window, traced_starts = without_unused_steps(selection.window), selection.traced_starts
     if meta is None:
         return set_value_p(x, aligned, traced_starts, window=window)
     check_unbatched(op, x)

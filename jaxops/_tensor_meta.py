@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxops._base.checks import check_inside
+from jaxops._base.checks import check_view_in_holder
 from jaxops._base.slices import View, row_major
 from jaxops._frontend.arguments import as_int, as_ints
 from jaxops._frontend.input_types import StaticInts
@@ -117,5 +117,5 @@ def checked_meta(op: str, meta: object, holder: jax.Array) -> DenseTensorMeta:
         raise TypeError(f"{op}: meta must be a DenseTensorMeta, got {type(meta).__name__}")
     if jax.dtypes.canonicalize_dtype(meta.dtype) != holder.dtype:
         raise TypeError(f"{op}: meta must have the holder's dtype {holder.dtype}, got {meta.dtype}")
-    check_inside(op, holder.shape, view_of(meta))
+    check_view_in_holder(op, holder.shape, view_of(meta))
     return meta if meta.dtype == holder.dtype else replace(meta, dtype=holder.dtype)

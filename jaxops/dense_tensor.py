@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops._assignment import assign
-from jaxops._base.checks import check_inside
+from jaxops._base.checks import check_view_in_holder
 from jaxops._frontend import display
 from jaxops._frontend.arguments import as_array, as_axes
 from jaxops._frontend.holders import StorageProperties, check_unbatched, is_same_storage, storage_of
@@ -186,7 +186,7 @@ class DenseTensor:
             ValueError: If the view leaves the holder, or there is not one stride for each axis.
         """
         meta = with_view(self.meta, dims, strides, offset)
-        check_inside("as_strided", self.holder.shape[-1:], view_of(meta))
+        check_view_in_holder("as_strided", self.holder.shape[-1:], view_of(meta))
         return self._view(meta, keep_lod=False)
 
     def contiguous(self) -> "DenseTensor":

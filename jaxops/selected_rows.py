@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base import sharding
 from jaxops._base.checks import check_height
-from jaxops._base.dtypes import accumulator, is_narrow_float, saturate
+from jaxops._base.dtypes import accumulator_dtype, is_narrow_float, saturate_to_int32
 from jaxops._base.rows import is_live, masked
 from jaxops._base.summation import Slots, Terms
 from jaxops._frontend import display, map_guard
@@ -65,7 +65,7 @@ class SelectedRows:
     def __init__(self, rows: IntegerInput, height: int, value: ArrayInput) -> None:
         height = as_int("SelectedRows", "height", height)
         check_height("SelectedRows", height)
-        rows = saturate(jnp.asarray(as_ids("SelectedRows", "rows", rows)))
+        rows = saturate_to_int32(jnp.asarray(as_ids("SelectedRows", "rows", rows)))
         value = as_array("SelectedRows", "value", value)
         if rows.ndim == 0 or value.shape[: rows.ndim] != rows.shape:
             raise ValueError(
@@ -352,7 +352,7 @@ def map_values(fun: Callable[[jax.Array], jax.Array], x: SelectedRows) -> Select
 
 def wide_sums(x: SelectedRows) -> SelectedRows:
     """``x`` merged, with the sums of 16-bit values left in float32."""
-    wide = accumulator(x.dtype)
+    wide = accumulator_dtype(x.dtype)
     if wide == x.dtype:
         return x.merge()
     widened = assemble(x.rows, x.height, x.value.astype(wide), merged=x._merged)
@@ -416,5 +416,5 @@ def _scale(
     if not (is_narrow_float(x.dtype) and jnp.result_type(x.value, scalar) == x.dtype):
         return map_values(lambda value: fun(value, scalar), x)
     # Scaled one at a time, 16-bit duplicates could each round to zero.
-    factor = jnp.asarray(scalar, accumulator(x.dtype))
+    factor = jnp.asarray(scalar, accumulator_dtype(x.dtype))
     return map_values(lambda value: fun(value, factor).astype(x.dtype), wide_sums(x))

@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxops._base.dtypes import accumulator, saturate
+from jaxops._base.dtypes import accumulator_dtype, saturate_to_int32
 from jaxops._base.rows import is_live
 from jaxops._base.summation import Summation
 from jaxops.kernels_gpu import run_sums
@@ -30,13 +30,15 @@ def add_rows(
     route: Route,
 ) -> jax.Array:
     add = _add_distinct_rows if merged else _sum_and_add_rows
-    return add(as_matrix(table), saturate(rows), as_matrix(value), route).reshape(table.shape)
+    return add(as_matrix(table), saturate_to_int32(rows), as_matrix(value), route).reshape(
+        table.shape
+    )
 
 
 def _add_distinct_rows(
     table: jax.Array, rows: jax.Array, value: jax.Array, route: Route
 ) -> jax.Array:
-    (height, width), wide = table.shape, accumulator(table.dtype)
+    (height, width), wide = table.shape, accumulator_dtype(table.dtype)
     tiling = Tiling.of(rows.size, width)
 
     def kernel(program: Program, inputs: tuple[Ref, Ref], table: Ref) -> None:
@@ -53,7 +55,7 @@ def _add_distinct_rows(
 def _sum_and_add_rows(
     table: jax.Array, rows: jax.Array, value: jax.Array, route: Route
 ) -> jax.Array:
-    (height, width), wide, count = table.shape, accumulator(table.dtype), rows.size
+    (height, width), wide, count = table.shape, accumulator_dtype(table.dtype), rows.size
     tiling = run_sums.tile_positions(count, width)
 
     def kernel(program: Program, inputs: tuple[Ref, run_sums.Runs[Ref]], table: Ref) -> None:
@@ -67,7 +69,7 @@ def _sum_and_add_rows(
         program.store(table, (rows, columns), old + total, live)
 
     merged_rows, order, run = find_runs(rows, height=height, slots=count, route=route)
-    value = value if accumulator(value.dtype) == wide else value.astype(wide)
+    value = value if accumulator_dtype(value.dtype) == wide else value.astype(wide)
     inputs = merged_rows, run_sums.prepare(value, Summation(order, run), route)
     return launch(
         "add_rows", kernel, tiling.programs, inputs, [table], route=route, warps=run_sums.WARPS

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._base.log_codes import LEVELS, padded
+from jaxops._base.log_codes import LEVELS, padded_dictionary
 from jaxops.kernels_gpu.runtime.launch import launch
 from jaxops.kernels_gpu.runtime.program import FLOATS, Program, Ref, Route, position_dtype
 from jaxops.kernels_gpu.runtime.tiles import Tiling
@@ -34,7 +34,7 @@ def dequantize_log(
         found = program.load(inputs[0], (where,), inside)
         program.store(out, (where,), decode(program, found, inputs[1]), inside)
 
-    inputs = (codes.ravel(), padded(dictionary, nan_past_end))
+    inputs = (codes.ravel(), padded_dictionary(dictionary, nan_past_end))
     out = jax.ShapeDtypeStruct((codes.size,), dictionary.dtype)
     (flat,) = launch("dequantize_log", kernel, tiling.programs, inputs, [out], route=route)
     return flat.reshape(codes.shape)

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from jaxops._base.dtypes import missing, saturate
-from jaxops._base.log_codes import padded
+from jaxops._base.dtypes import past_end_value, saturate_to_int32
+from jaxops._base.log_codes import padded_dictionary
 from jaxops._base.rows import names_row
 from jaxops.kernels_gpu.dequantize_log import decode
 from jaxops.kernels_gpu.runtime.launch import launch
@@ -34,7 +34,7 @@ def read_tile(
     if dictionary is not None:
         tile = decode(program, tile, dictionary)
     zero = jnp.zeros((), tile.dtype)
-    other = jnp.where(asked, missing(tile.dtype), zero) if nan_past_end else zero
+    other = jnp.where(asked, past_end_value(tile.dtype), zero) if nan_past_end else zero
     return jnp.where(found, tile, other)
 
 
@@ -59,8 +59,8 @@ def embedding(
         tile = read_tile(program, table, entries, rows, columns, asked, nan_past_end)
         program.store(out, (slots, columns), tile, inside & (columns < tiling.width))
 
-    entries = None if dictionary is None else padded(dictionary, nan_past_end)
-    inputs = (saturate(ids).ravel(), matrix, entries)
+    entries = None if dictionary is None else padded_dictionary(dictionary, nan_past_end)
+    inputs = (saturate_to_int32(ids).ravel(), matrix, entries)
     out = jax.ShapeDtypeStruct(tiling[:2], (table if entries is None else entries).dtype)
     (rows,) = launch("embedding", kernel, tiling.programs, inputs, [out], route=route)
     return rows.reshape(ids.shape + table.shape[1:])

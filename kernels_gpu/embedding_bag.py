@@ -2,8 +2,8 @@
 
 import jax
 
-from jaxops._base.dtypes import saturate
-from jaxops._base.log_codes import padded
+from jaxops._base.dtypes import saturate_to_int32
+from jaxops._base.log_codes import padded_dictionary
 from jaxops._base.ragged import clean_offsets
 from jaxops.kernels_gpu.pooling import pool
 from jaxops.kernels_gpu.runtime.program import FLOATS, INTEGERS, Route
@@ -40,9 +40,9 @@ def embedding_bag(
         "embedding_bag",
         table,
         None if offsets is None else clean_offsets(offsets, ids.size),
-        ids=saturate(ids),
+        ids=saturate_to_int32(ids),
         weights=weights,
-        dictionary=None if dictionary is None else padded(dictionary, nan_past_end=True),
+        dictionary=None if dictionary is None else padded_dictionary(dictionary, nan_past_end=True),
         padding_idx=padding_idx,
         mode=mode,
         route=route,

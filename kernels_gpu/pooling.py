@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._base import pooling
-from jaxops._base.dtypes import accumulator
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.rows import names_row
 from jaxops.kernels_gpu.embedding import read_tile
 from jaxops.kernels_gpu.runtime.launch import launch
@@ -58,7 +58,7 @@ def pool(
     else:
         segments = offsets.size - 1
     tiling = Tiling.of(segments, matrix.shape[1], _COLUMNS, rows=1)
-    wide, neutral = accumulator(dtype), -jnp.inf if mode == "max" else 0
+    wide, neutral = accumulator_dtype(dtype), -jnp.inf if mode == "max" else 0
 
     def kernel(program: Program, inputs: _Inputs, out: Ref) -> None:
         segment, columns = tiling.band(program.number), tiling.column_numbers(program.number)

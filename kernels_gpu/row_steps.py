@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
-from jaxops._base.dtypes import accumulator
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops.kernels_gpu.runtime.program import FLOATS, INTEGERS
 
 DTYPES = FLOATS | INTEGERS | {"bool"}
@@ -98,7 +98,7 @@ def apply(
         is_column = math.prod(params["shape"][1:]) == 1
         return jnp.broadcast_to(x, (height, 1 if is_column else in_row.size))
     # Triton lacks some 16-bit arithmetic, so compute in float32 and round, as XLA does.
-    wide = [jnp.asarray(x).astype(accumulator(x.dtype)) for x in operands]
+    wide = [jnp.asarray(x).astype(accumulator_dtype(x.dtype)) for x in operands]
     if primitive in _REDUCTIONS:
         return _reduce_rows(primitive, wide[0], in_row).astype(x.dtype)
     if primitive is lax.convert_element_type_p:

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._base.dtypes import accumulator
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.summation import Summation
 from jaxops.kernels_gpu.runtime.launch import launch
 from jaxops.kernels_gpu.runtime.program import Program, Ref, Route
@@ -78,7 +78,7 @@ def prepare(values: jax.Array, summation: Summation, route: Route) -> Runs[jax.A
             carries, (tiling.row_numbers(program.number), columns), carry, columns < width
         )
 
-    out = jax.ShapeDtypeStruct((tiling.height, width), accumulator(values.dtype))
+    out = jax.ShapeDtypeStruct((tiling.height, width), accumulator_dtype(values.dtype))
     (carries,) = launch(
         "sum_carries", kernel, tiling.programs, runs, [out], route=route, warps=_CARRY_WARPS
     )
@@ -143,7 +143,7 @@ def _read_terms(
     if runs.picks is not None:
         picks = jnp.minimum(jnp.maximum(program.load(runs.picks, (slots,), wanted), 0), height - 1)
     terms = program.load(runs.values, (picks, columns), wanted & (columns < width))
-    terms = terms.astype(accumulator(terms.dtype))
+    terms = terms.astype(accumulator_dtype(terms.dtype))
     if runs.weights is None:
         return terms
     return terms * program.load(runs.weights, (slots,), wanted).astype(terms.dtype)
@@ -167,7 +167,7 @@ def _sum_terms(
     def read(positions: jax.Array) -> jax.Array:
         return _read_terms(program, runs, positions, columns, belongs(positions))
 
-    zeros = jnp.zeros(columns.shape, accumulator(runs.values.dtype))
+    zeros = jnp.zeros(columns.shape, accumulator_dtype(runs.values.dtype))
     return _sum_while(belongs, read, first, depth, zeros)
 
 

@@ -3,7 +3,7 @@
 import jax
 
 from jaxops._base.positions import Starts
-from jaxops._base.slices import Window, counts
+from jaxops._base.slices import Window, window_shape
 from jaxops._base.strided import Walk
 from jaxops.kernels_gpu.runtime.program import FLOATS, INTEGERS, Route
 from jaxops.kernels_gpu.strided import move, window_refusal
@@ -18,7 +18,7 @@ def refusal(x: jax.Array, *operands: object, window: Window) -> str | None:
 def set_value(
     x: jax.Array, value: jax.Array, starts: Starts, *, window: Window, route: Route
 ) -> jax.Array:
-    if 0 in counts(window):
+    if 0 in window_shape(window):
         return x
     walk = Walk.of_window(x, starts, window, value.shape)
     return move("set_value", x.ravel(), value, walk, route).reshape(x.shape)

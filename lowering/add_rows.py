@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxops._base.dtypes import accumulator, is_narrow_float
+from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.rows import scatter_add, take
 from jaxops._base.summation import Summation, most_distinct_rows
 from jaxops._base.target import Target
@@ -23,7 +23,7 @@ def add_rows(
 ) -> jax.Array:
     height, narrow = table.shape[0], is_narrow_float(table.dtype)
     rows = target.on_every_device(rows)
-    value = target.on_every_device(value).astype(accumulator(table.dtype))
+    value = target.on_every_device(value).astype(accumulator_dtype(table.dtype))
     scatter_sums_well = onto_zeros and target.cpu and not narrow
     if not merged and not scatter_sums_well:
         slots = most_distinct_rows(rows.size, height)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._base.log_codes import LEVELS, padded
+from jaxops._base.log_codes import LEVELS, padded_dictionary
 from jaxops._base.rows import take
 from jaxops._base.target import Target
 
@@ -17,7 +17,7 @@ def dequantize_log(
     width = 8 * dictionary.dtype.itemsize
     unsigned = np.dtype(f"uint{width}")
     codes = lax.bitcast_convert_type(codes, jnp.uint8)
-    entries = lax.bitcast_convert_type(padded(dictionary, nan_past_end), unsigned)
+    entries = lax.bitcast_convert_type(padded_dictionary(dictionary, nan_past_end), unsigned)
     magnitude = take(entries, (codes & (LEVELS - 1)).astype(jnp.int32))
     sign = (codes & LEVELS).astype(unsigned) << (width - 8)
     return lax.bitcast_convert_type(magnitude ^ sign, dictionary.dtype)

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxops._base.dtypes import missing, saturate
+from jaxops._base.dtypes import past_end_value, saturate_to_int32
 from jaxops._base.rows import masked, names_row, take
 from jaxops._base.target import Target
 from jaxops.lowering.dequantize_log import dequantize_log
@@ -18,10 +18,10 @@ def embedding(
     nan_past_end: bool,
     target: Target,
 ) -> jax.Array:
-    ids = saturate(ids)
+    ids = saturate_to_int32(ids)
     asked = names_row(ids, padding_idx)
     rows = take(table, ids)
     if dictionary is not None:
         rows = dequantize_log(rows, dictionary, nan_past_end=nan_past_end, target=target)
-    blank = masked(asked, jnp.full(rows.shape, missing(rows.dtype))) if nan_past_end else 0
+    blank = masked(asked, jnp.full(rows.shape, past_end_value(rows.dtype))) if nan_past_end else 0
     return masked(asked & (ids < table.shape[0]), rows, blank)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._base import pooling
-from jaxops._base.dtypes import missing, saturate
+from jaxops._base.dtypes import past_end_value, saturate_to_int32
 from jaxops._base.ragged import Bags, segments, sizes
 from jaxops._base.rows import masked, names_row, scatter_add, take
 from jaxops._base.target import Target
@@ -48,7 +48,7 @@ def embedding_bag(
     else:
         pooled = pooling.pool(read(ids, weights), bag, bags, mode)
         stray = sizes(jnp.where(ids >= table.shape[0], bag, -1), bags)
-    return masked(stray == 0, pooled.astype(dtype), missing(dtype))
+    return masked(stray == 0, pooled.astype(dtype), past_end_value(dtype))
 
 
 def _pool_fixed_length(
@@ -61,7 +61,7 @@ def _pool_fixed_length(
     target: Target,
 ) -> jax.Array:
     """A gather and a reduction, which a GPU runs as one launch and with no atomics."""
-    ids = saturate(ids)
+    ids = saturate_to_int32(ids)
     counted = names_row(ids, padding_idx)
     rows = embedding(
         ids, table, dictionary, padding_idx=padding_idx, nan_past_end=True, target=target
@@ -75,7 +75,7 @@ def _pool_fixed_length(
     pooled = pooling.finish(total, counted.sum(1, jnp.int32), mode).astype(rows.dtype)
     if jnp.issubdtype(rows.dtype, jnp.floating):  # An id past the end has made its bag NaN.
         return pooled
-    return masked((ids < table.shape[0]).all(1), pooled, missing(rows.dtype))
+    return masked((ids < table.shape[0]).all(1), pooled, past_end_value(rows.dtype))
 
 
 def _pool_in_pieces(

@@ -6,14 +6,14 @@ from jax import lax
 
 from jaxops._base.dtypes import from_bits, to_bits
 from jaxops._base.positions import Starts, first_positions, index_dtype, wide_indices
-from jaxops._base.slices import Span, Window, counts
+from jaxops._base.slices import Span, Window, window_shape
 from jaxops._base.target import Target
 
 
 def get_slice(x: jax.Array, starts: Starts, *, window: Window, target: Target) -> jax.Array:
     """The elements of the window, with zeros for positions outside ``x``."""
-    if 0 in counts(window) or 0 in x.shape:
-        return jnp.zeros(counts(window), x.dtype)
+    if 0 in window_shape(window) or 0 in x.shape:
+        return jnp.zeros(window_shape(window), x.dtype)
     with wide_indices(x):
         firsts = first_positions(x, starts, window)
         static = [Span(0, n) if span.start is None else span for span, n in zip(window, x.shape)]

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._base.dtypes import accumulator
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.rows import masked, per_row, scatter_add, take
 from jaxops._base.summation import Summation
 from jaxops._base.target import Target
@@ -17,7 +17,7 @@ def merge_selected_rows(
     if slots == 0:
         return jnp.zeros(shape, values.dtype)
     terms = summation.terms(target.on_every_device(values)).expand()
-    terms = terms.astype(accumulator(values.dtype))
+    terms = terms.astype(accumulator_dtype(values.dtype))
     if target.cpu or target.symbolic:
         total = scatter_add(jnp.zeros_like(terms, shape=shape), summation.run_of_each_slot(), terms)
     else:

@@ -9,7 +9,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxops._base.positions import index_dtype, positions, wide_indices
 from jaxops._base.rows import take
-from jaxops._base.slices import Span, View, counts
+from jaxops._base.slices import Span, View, window_shape
 from jaxops._base.target import Target
 from jaxops.lowering.get_slice import get_slice
 
@@ -31,5 +31,5 @@ def read_view(holder: jax.Array, *, view: View, target: Target) -> jax.Array:
         # Fused with the reshape, a transposition takes XLA:CPU three times as long.
         base = with_layout_constraint(base, Layout(tuple(range(base.ndim))))
     block = get_slice(base, (), window=window, target=target)
-    block = block.reshape(counts(window)[: len(axes)]).transpose(np.argsort(axes).tolist())
+    block = block.reshape(window_shape(window)[: len(axes)]).transpose(np.argsort(axes).tolist())
     return lax.broadcast_in_dim(block, view.dims, sorted(axes))

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxops._base.dtypes import from_bits, to_bits
 from jaxops._base.positions import Starts, first_positions, index_dtype, positions, wide_indices
-from jaxops._base.slices import Span, View, Window, counts, row_major
+from jaxops._base.slices import Span, View, Window, row_major, window_shape
 from jaxops._base.target import Target
 from jaxops.lowering import chunks
 from jaxops.lowering.narrow_floats import is_widened
@@ -25,7 +25,7 @@ def set_value(
     x: jax.Array, value: jax.Array, starts: Starts, *, window: Window, target: Target
 ) -> jax.Array:
     """``value`` has the rank of ``x``, and on each axis the span's count or length one."""
-    if 0 in counts(window) or 0 in x.shape:
+    if 0 in window_shape(window) or 0 in x.shape:
         return x
     with wide_indices(x):
         firsts = first_positions(x, starts, window)
@@ -53,7 +53,7 @@ def choose_form(x: jax.Array, window: Window, target: Target) -> Form:
     if not traced and all(x.shape[axis] % window[axis].step == 0 for axis in strided):
         return split_axes
     box = math.prod(min(span.extent, n) for span, n in zip(window, x.shape))
-    selected = math.prod(counts(window))
+    selected = math.prod(window_shape(window))
     moving = [span for span in window if span.count > 1]
     inner_step = moving[-1].step if moving else 1
     # A scatter moves whole runs only if no contiguous axis lies outside a strided one.
@@ -66,14 +66,14 @@ def choose_form(x: jax.Array, window: Window, target: Target) -> Form:
 
 
 def update_slice(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
-    return _put_box(x, jnp.broadcast_to(value, counts(window)), firsts)
+    return _put_box(x, jnp.broadcast_to(value, window_shape(window)), firsts)
 
 
 def split_axes(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
     """Split each axis into ``(length / step, step)``, where the window is a plain slice."""
     shape = [n for length, s in zip(x.shape, window) for n in (length // s.step, s.step)]
     corner = [i for span in window for i in divmod(span.start, span.step)]
-    block = lax.expand_dims(jnp.broadcast_to(value, counts(window)), range(1, len(shape), 2))
+    block = lax.expand_dims(jnp.broadcast_to(value, window_shape(window)), range(1, len(shape), 2))
     return _put_box(x.reshape(shape), block, corner).reshape(x.shape)
 
 
@@ -148,7 +148,7 @@ def scatter(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -
         inserted_window_dims=tuple(stepped),
         scatter_dims_to_operand_dims=tuple(indexed),
     )
-    blocks = jnp.broadcast_to(value, counts(window)).transpose(*stepped, *whole)
+    blocks = jnp.broadcast_to(value, window_shape(window)).transpose(*stepped, *whole)
     return lax.scatter(x, jnp.stack(columns, -1), blocks, numbers, unique_indices=True, mode="drop")
 
 

@@ -7,7 +7,7 @@ height. Nothing then uses the sort, and XLA drops it.
 import jax
 import jax.numpy as jnp
 
-from jaxops._base.dtypes import accumulator
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.rows import is_live, masked, scatter_add, scatter_set, take
 from jaxops._base.summation import Summation
 from jaxops._base.target import Target
@@ -35,7 +35,7 @@ def distinct_rows(rows: jax.Array, height: int, slots: int) -> jax.Array:
 def sums(rows: jax.Array, values: jax.Array, summation: Summation, height: int) -> jax.Array:
     """The sum for each of the distinct ``rows``."""
     assert summation.rows is not None
-    terms = summation.terms(values).expand().astype(accumulator(values.dtype))
+    terms = summation.terms(values).expand().astype(accumulator_dtype(values.dtype))
     zeros = jnp.zeros_like(terms, shape=(height, *values.shape[1:]))
     found = take(scatter_add(zeros, summation.rows, terms), rows)
     return masked(is_live(rows, height), found).astype(values.dtype)

@@ -83,7 +83,7 @@ def check_assigned_value(op: str, x: ShapedArray, value: ShapedArray, shape: Sha
         raise ValueError(f"{op}: value must broadcast to shape {shape}, got {value.shape}")
 
 
-def check_inside(op: str, holder_shape: Shape, view: View) -> None:
+def check_view_in_holder(op: str, holder_shape: Shape, view: View) -> None:
     """Every element of the view must lie in the holder, which must be flat."""
     if len(holder_shape) != 1:
         raise ValueError(f"{op}: the holder must be flat, got shape {holder_shape}")

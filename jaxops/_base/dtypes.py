@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxops._base.compat import CPU_WIDENS_BFLOAT16_SCATTER
 
 
-def accumulator(dtype: DTypeLike) -> np.dtype:
+def accumulator_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype in which values of ``dtype`` are summed: float32 for the narrower floats."""
     dtype = np.dtype(dtype)
     return np.dtype("float32") if is_narrow_float(dtype) else dtype
@@ -27,7 +27,7 @@ def cpu_widens_writes(dtype: DTypeLike) -> bool:
     return is_narrow_float(dtype) and dtype != jnp.float16
 
 
-def missing(dtype: DTypeLike) -> np.ndarray:
+def past_end_value(dtype: DTypeLike) -> np.ndarray:
     """What an index past the end reads: NaN, or zero if ``dtype`` has no NaN."""
     return np.array(np.nan if jnp.issubdtype(dtype, jnp.inexact) else 0, dtype)
 
@@ -44,7 +44,7 @@ def from_bits(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
 
 
-def saturate(ids: jax.Array) -> jax.Array:
+def saturate_to_int32(ids: jax.Array) -> jax.Array:
     """Integers as int32. One that does not fit becomes the nearest that does; it never wraps."""
     info, limit = jnp.iinfo(ids.dtype), jnp.iinfo(jnp.int32)
     if info.max > limit.max:

@@ -5,15 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._base.dtypes import accumulator, missing
+from jaxops._base.dtypes import accumulator_dtype, past_end_value
 from jaxops._base.rows import take
 
 LEVELS = 128
 
 
-def padded(dictionary: jax.Array, nan_past_end: bool) -> jax.Array:
+def padded_dictionary(dictionary: jax.Array, nan_past_end: bool) -> jax.Array:
     """The dictionary lengthened to `LEVELS` entries, with NaN or zeros, for any code to index."""
-    fill = missing(dictionary.dtype) if nan_past_end else np.zeros((), dictionary.dtype)
+    fill = past_end_value(dictionary.dtype) if nan_past_end else np.zeros((), dictionary.dtype)
     return lax.pad(dictionary, fill, [(0, LEVELS - dictionary.shape[0], 0)])
 
 
@@ -22,6 +22,8 @@ def decode(codes: jax.Array, dictionary: jax.Array) -> jax.Array:
 
     A narrow dictionary is widened first, so that the gradient of an entry is summed in float32.
     """
-    entries = padded(dictionary, nan_past_end=False).astype(accumulator(dictionary.dtype))
+    entries = padded_dictionary(dictionary, nan_past_end=False).astype(
+        accumulator_dtype(dictionary.dtype)
+    )
     magnitude = take(entries, codes.astype(jnp.int32) & jnp.int32(LEVELS - 1))
     return jnp.where(codes < 0, -magnitude, magnitude).astype(dictionary.dtype)

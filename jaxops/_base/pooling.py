@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxops._base.dtypes import accumulator
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.ragged import clean_offsets, end_rows, segments, sizes
 from jaxops._base.rows import masked, per_row, scatter_add, take
 from jaxops._base.shapes import Dim
@@ -45,7 +45,7 @@ def pool(rows: jax.Array, segment: jax.Array, runs: Dim, mode: str) -> jax.Array
 
 def weigh(rows: jax.Array, weights: jax.Array | None, counted: jax.Array) -> jax.Array:
     """Rows in the dtype of their sum, times their weights. Rows not counted have weight zero."""
-    rows = rows.astype(accumulator(rows.dtype))
+    rows = rows.astype(accumulator_dtype(rows.dtype))
     if weights is None:
         return rows
     return rows * per_row(masked(counted, weights), rows.ndim).astype(rows.dtype)
@@ -58,4 +58,6 @@ def pool_sequences(x: jax.Array, offsets: jax.Array, *, mode: str) -> jax.Array:
         rows = end_rows(offsets, mode)
         return masked(rows >= 0, take(x, rows))
     segment = segments(offsets, x.shape[0])
-    return pool(x.astype(accumulator(x.dtype)), segment, offsets.size - 1, mode).astype(x.dtype)
+    return pool(x.astype(accumulator_dtype(x.dtype)), segment, offsets.size - 1, mode).astype(
+        x.dtype
+    )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxops._base.dtypes import saturate
+from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.shapes import Dim
 from jaxops._base.slices import View, Window
 
@@ -28,7 +28,7 @@ def first_positions(x: jax.Array, starts: Starts, window: Window) -> list[Dim | 
             firsts.append(span.start)
             continue
         start = next(traced)
-        start = start if index_dtype(x) == jnp.int64 else saturate(start)
+        start = start if index_dtype(x) == jnp.int64 else saturate_to_int32(start)
         firsts.append(jnp.clip(start.astype(index_dtype(x)), -span.extent, length + span.extent))
     return firsts
 

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._base.dtypes import saturate
+from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.rows import scatter_add, without_padding
 from jaxops._base.shapes import Dim
 
 
 def clean_offsets(offsets: jax.Array, count: Dim) -> jax.Array:
     """Offsets within ``count`` items and never decreasing, which traced ones need not be."""
-    return lax.cummax(jnp.clip(saturate(offsets), 0, count))
+    return lax.cummax(jnp.clip(saturate_to_int32(offsets), 0, count))
 
 
 def segments(offsets: jax.Array, count: Dim) -> jax.Array:
@@ -55,7 +55,7 @@ class Bags(NamedTuple):
         else:
             offsets = clean_offsets(offsets, ids.size)
             segment = segments(offsets, ids.size)
-        ids = saturate(ids).ravel()
+        ids = saturate_to_int32(ids).ravel()
         return cls(without_padding(ids, padding_idx), offsets, segment)
 
     @property

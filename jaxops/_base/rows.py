@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxops._base.dtypes import saturate
+from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.shapes import Dim
 
 
@@ -26,7 +26,7 @@ def without_padding(ids: jax.Array, padding_idx: int) -> jax.Array:
 
 def gradient_rows(ids: jax.Array, height: Dim, padding_idx: int) -> jax.Array:
     """The row that each id sends its gradient to, or ``height`` for none."""
-    ids = saturate(ids)
+    ids = saturate_to_int32(ids)
     return jnp.where(names_row(ids, padding_idx) & (ids < height), ids, height)
 
 

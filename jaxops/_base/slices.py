@@ -55,12 +55,12 @@ def span_of(start: Dim | None, stop: Dim | None, step: int, length: Dim) -> Span
     return Span(start, max_dim(0, distance + abs(step) - 1) // abs(step), step)
 
 
-def simplified(window: Window) -> Window:
+def without_unused_steps(window: Window) -> Window:
     """The same positions, with step 1 on each span that is too short to take a step."""
     return tuple(span._replace(step=1) if span.count in (0, 1) else span for span in window)
 
 
-def counts(window: Window) -> Shape:
+def window_shape(window: Window) -> Shape:
     """The shape of what a window selects."""
     return tuple(span.count for span in window)
 
@@ -81,7 +81,7 @@ class View(NamedTuple):
     def of(cls, window: Window, strides: Sequence[Dim], offset: Dim = 0) -> "View":
         """The view that a static window selects from an array with these strides."""
         offset += sum(span.start * stride for span, stride in zip(window, strides))
-        return cls(counts(window), tuple(s.step * n for s, n in zip(window, strides)), offset)
+        return cls(window_shape(window), tuple(s.step * n for s, n in zip(window, strides)), offset)
 
     @property
     def bounds(self) -> tuple[int, int]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.export import is_symbolic_dim
 
-from jaxops._base.dtypes import accumulator
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.rows import per_row, scatter_set, take
 from jaxops._base.shapes import Dim
 
@@ -38,7 +38,7 @@ class Terms(NamedTuple):
         rows = self.values if self.picks is None else read(self.values, self.picks)
         if self.weights is None:
             return rows
-        return rows.astype(accumulator(rows.dtype)) * per_row(self.weights, rows.ndim)
+        return rows.astype(accumulator_dtype(rows.dtype)) * per_row(self.weights, rows.ndim)
 
 
 # Row numbers, and the term that each adds to its row. A slot whose row is out of range is empty.

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._base.checks import check_offsets
-from jaxops._base.dtypes import saturate
+from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.shapes import Dim, Shape
 from jaxops._frontend.arguments import as_ids, host_integers, is_on_device
 
@@ -52,5 +52,5 @@ def as_lod(op: str, lod: object, dims: Shape) -> Lod:
         level = as_offsets(op, name, given[number], total, exact=True)
         if level.size == 1:
             raise ValueError(f"{op}: {name} must have at least two entries, got one")
-        levels.insert(0, saturate(jnp.asarray(level)))
+        levels.insert(0, saturate_to_int32(jnp.asarray(level)))
     return tuple(levels)

@@ -10,7 +10,7 @@ from jax.export import is_symbolic_dim
 
 from jaxops._base.checks import MAX_HEIGHT, check_integer
 from jaxops._base.compat import DynamicSlice
-from jaxops._base.dtypes import saturate
+from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.shapes import Dim, Shape
 from jaxops._base.slices import Span, Window, span_of
 from jaxops._frontend.arguments import as_axes, as_int, as_ints
@@ -175,7 +175,7 @@ def _as_traced_position(op: str, position: jax.Array) -> jax.Array:
     check_integer(op, "a traced index", position)
     if position.ndim:
         raise ValueError(f"{op}: the start of jax.ds must be a scalar, got shape {position.shape}")
-    return position if position.dtype == jnp.int64 else saturate(position)
+    return position if position.dtype == jnp.int64 else saturate_to_int32(position)
 
 
 def _as_step(op: str, step: object) -> int:

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxops._base import compat, sharding
 from jaxops._base.compat import array_type, primitives
-from jaxops._base.dtypes import saturate
+from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.rows import gradient_rows, is_live, names_row, without_padding
 from jaxops._base.summation import Slots, Terms
 from jaxops.primitives.core import backend, batching
@@ -91,7 +91,7 @@ def _read_then_cast(eqn: JaxprEqn, casts: Casts, *operands: jax.Array) -> jax.Ar
 def _embedding_gradient(
     eqn: JaxprEqn, casts: Casts, ct: jax.Array, ids: jax.Array, table: jax.Array
 ) -> Slots:
-    return without_padding(saturate(ids), eqn.params["padding_idx"]), Terms(ct)
+    return without_padding(saturate_to_int32(ids), eqn.params["padding_idx"]), Terms(ct)
 
 
 def _for_each_example(
@@ -112,7 +112,7 @@ def _cast_own_rows(
     ids: jax.Array, table: jax.Array, casts: Casts, padding_idx: int
 ) -> tuple[jax.Array, jax.Array]:
     """Ids into a table that has a cast row for each id, and that table."""
-    ids = saturate(sharding.unsplit(ids, ids.ndim))
+    ids = saturate_to_int32(sharding.unsplit(ids, ids.ndim))
     rows = embedding_p(ids.ravel(), table, None, padding_idx=-1, nan_past_end=True)
     positions = lax.iota(jnp.int32, ids.size).reshape(ids.shape)
     return jnp.where(names_row(ids, padding_idx), positions, -1), cast(rows, casts)
@@ -172,7 +172,7 @@ def _read_gather(eqn: JaxprEqn, casts: Casts, table: jax.Array, indices: jax.Arr
 
 def _gathered_rows(eqn: JaxprEqn, height: int, indices: jax.Array, *, clip: bool) -> jax.Array:
     """The row of each slice. Without ``clip``, the height for one out of range on any axis."""
-    indices = saturate(sharding.unsplit(indices, indices.ndim))
+    indices = saturate_to_int32(sharding.unsplit(indices, indices.ndim))
     axes = eqn.params["dimension_numbers"].start_index_map
     starts = {axis: indices[..., i] for i, axis in enumerate(axes)}
     rows = starts.pop(0)
@@ -199,7 +199,7 @@ def _dynamic_slice_gradient(
     eqn: JaxprEqn, casts: Casts, ct: jax.Array, table: jax.Array, start: jax.Array, *_: jax.Array
 ) -> Slots:
     count = ct.shape[0]
-    first = jnp.clip(saturate(jnp.asarray(start)), 0, table.shape[0] - count)
+    first = jnp.clip(saturate_to_int32(jnp.asarray(start)), 0, table.shape[0] - count)
     return first + lax.iota(jnp.int32, count), Terms(ct)
 
 

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxops._base import sharding
 from jaxops._base.compat import primitives
-from jaxops._base.dtypes import accumulator
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.summation import Slots, Terms
 from jaxops.autodiff.plan import Lookup, Nested, Plan
 from jaxops.autodiff.rewrite import PerLookup, Record
@@ -41,12 +41,14 @@ def _gradient(table: jax.Array, parts: list[Slots]) -> SelectedRows:
 
 
 def _cast_terms(terms: Terms, dtype: jnp.dtype) -> Terms:
-    weights = None if terms.weights is None else terms.weights.astype(accumulator(dtype))
+    weights = None if terms.weights is None else terms.weights.astype(accumulator_dtype(dtype))
     return Terms(terms.values.astype(dtype), terms.picks, weights)
 
 
 def _holding_both(a: jnp.dtype, b: jnp.dtype) -> jnp.dtype:
-    return a if a == b else max(accumulator(a), accumulator(b), key=lambda x: x.itemsize)
+    return (
+        a if a == b else max(accumulator_dtype(a), accumulator_dtype(b), key=lambda x: x.itemsize)
+    )
 
 
 def _slots_of_lookups(
@@ -117,7 +119,7 @@ def _join(parts: Sequence[Slots]) -> Slots:
     starts = itertools.accumulate((terms.values.shape[0] for terms in all_terms), initial=0)
     picks, weights = [], []
     for (rows, terms), start in zip(parts, starts):
-        wide = accumulator(terms.values.dtype)
+        wide = accumulator_dtype(terms.values.dtype)
         picks.append(
             start + (lax.iota(jnp.int32, rows.size) if terms.picks is None else terms.picks)
         )

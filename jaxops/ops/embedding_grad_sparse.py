@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._base.checks import check_table
-from jaxops._base.dtypes import accumulator
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.shapes import ShapeAndDtype
 from jaxops._base.summation import Terms
 from jaxops._frontend.arguments import as_array, as_ids, as_padding
@@ -66,7 +66,7 @@ def embedding_grad_sparse(
     dtype = jax.dtypes.canonicalize_dtype(table.dtype)
     if not jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(f"{op}: weight must be floating or complex to have a gradient, got {dtype}")
-    wide = dtype if out_grad.dtype == dtype else accumulator(dtype)
+    wide = dtype if out_grad.dtype == dtype else accumulator_dtype(dtype)
     rows, value = gradient_slots(ids, cast(op, out_grad, wide), height, padding_idx)
     if wide != dtype:
         value = _summed_into_first_slots(rows, value, height).astype(dtype)

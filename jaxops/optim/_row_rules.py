@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base import sharding
-from jaxops._base.dtypes import accumulator
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.pytrees import PyTree
 from jaxops._base.rows import per_row
 
@@ -29,7 +29,7 @@ def scale_by_rss(
     def init(params: PyTree) -> optax.ScaleByRssState:
         def start(p: jax.Array) -> jax.Array:
             if rowwise:
-                return _one_per_row(p, initial, accumulator(jnp.result_type(p)))
+                return _one_per_row(p, initial, accumulator_dtype(jnp.result_type(p)))
             return jnp.full_like(p, initial)
 
         return optax.ScaleByRssState(jax.tree.map(start, params))
@@ -70,7 +70,7 @@ def scale_by_adam_per_row(
         return ScaleByAdamPerRowState(counts, moments.mu, moments.nu)
 
     def unbiased(moment: jax.Array, decay: ArrayLike, count: jax.Array) -> jax.Array:
-        wide = accumulator(moment.real.dtype)
+        wide = accumulator_dtype(moment.real.dtype)
         bias = 1 - jnp.asarray(decay, wide) ** count.astype(wide)
         return moment / per_row(bias, moment.ndim).astype(moment.dtype)
 

@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base import sharding
-from jaxops._base.dtypes import accumulator, from_bits, to_bits
+from jaxops._base.dtypes import accumulator_dtype, from_bits, to_bits
 from jaxops.selected_rows import SelectedRows, assemble, is_sparse, map_values, wide_sums
 
 Gradient: TypeAlias = jax.Array | SelectedRows
@@ -42,7 +42,7 @@ class Store(NamedTuple):
         if not isinstance(g, SelectedRows):
             if not is_unused:
                 return self
-            dtype = accumulator(jnp.result_type(g)) if sum_dtype is None else sum_dtype
+            dtype = accumulator_dtype(jnp.result_type(g)) if sum_dtype is None else sum_dtype
             return Store(jnp.zeros(1, jnp.int32), jnp.zeros_like(dense_like, dtype))
         store = self
         if is_unused:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxops._base import sharding
-from jaxops._base.dtypes import accumulator, is_narrow_float
+from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.pytrees import PyTree
 from jaxops.optim._trees import params_of
 from jaxops.primitives.embedding import read_rows
@@ -54,7 +54,9 @@ def global_norm(tree: PyTree) -> jax.Array:
         Array(7., dtype=float32)
     """
     arrays = [g.value if is_sparse(g) else g for g in jax.tree.leaves(_summed(tree), is_sparse)]
-    sums = [jnp.square(jnp.abs(x).astype(accumulator(jnp.abs(x).dtype))).sum() for x in arrays]
+    sums = [
+        jnp.square(jnp.abs(x).astype(accumulator_dtype(jnp.abs(x).dtype))).sum() for x in arrays
+    ]
     with jax.numpy_dtype_promotion("standard"):
         return jnp.sqrt(sum(sums))
 
@@ -83,7 +85,7 @@ def clip_by_global_norm(max_norm: jax.typing.ArrayLike) -> optax.GradientTransfo
         factor = jnp.where(norm < max_norm, 1, jnp.asarray(max_norm, norm.dtype) / norm)
 
         def scale(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
-            wide = accumulator(dtype)
+            wide = accumulator_dtype(dtype)
             return (jnp.asarray(x, wide) * factor.astype(wide)).astype(dtype)
 
         def clip(total: PyTree, g: PyTree) -> PyTree:

@@ -15,7 +15,7 @@ from jax.interpreters import ad
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
-from jaxops._base.dtypes import saturate
+from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.sharding import per_shard, spec
 from jaxops.primitives import embedding
 from jaxops.primitives.core import shards
@@ -61,7 +61,7 @@ def _add_rows_shard_rule(
     row_axis, *columns = spec(table)
 
     def body(table: jax.Array, rows: jax.Array, value: jax.Array) -> jax.Array:
-        rows = shards.local_rows(saturate(rows), table.shape[0], row_axis)
+        rows = shards.local_rows(saturate_to_int32(rows), table.shape[0], row_axis)
         return local(table, rows, value, **params)
 
     whole = P(*spec(table))

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jaxops._base import checks, pooling
-from jaxops._base.dtypes import accumulator, is_narrow_float
+from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.ragged import Bags
 from jaxops._base.rows import is_live, masked
 from jaxops._base.sharding import automatic, mesh_of, per_shard, result_type, spec, without
@@ -104,7 +104,7 @@ def sparse_gradient(
     Only a maximum needs a row for each id. In the other modes the ids of a bag share one. An id
     without a gradient has some row that is out of range.
     """
-    height, wide = table.shape[0], accumulator(table.dtype)
+    height, wide = table.shape[0], accumulator_dtype(table.dtype)
 
     def gradient(
         ct: jax.Array,
@@ -159,11 +159,11 @@ def _embedding_bag_shard_rule(
             own_bags = Bags.of(own, offsets, -1)
             counted = jnp.where(own_bags.bag_of_id >= 0, own_bags.ids, -1)
             rows = embedding_p(counted, table, None, padding_idx=-1, nan_past_end=True)
-            part = _pool(own_bags, weights, "sum", rows.astype(accumulator(table.dtype)))
+            part = _pool(own_bags, weights, "sum", rows.astype(accumulator_dtype(table.dtype)))
             lengths = Bags.of(ids, offsets, padding_idx).lengths
             return pooling.finish(shards.combine(part, row_axis), lengths, mode).astype(table.dtype)
         part = local(own, table, offsets, weights, dictionary, mode=partial_mode, padding_idx=-1)
-        wide = part.astype(accumulator(part.dtype))
+        wide = part.astype(accumulator_dtype(part.dtype))
         if mode == "max":
             wide = masked(Bags.of(own, offsets, -1).lengths > 0, wide, pooling.lowest(wide.dtype))
             total = lax.all_gather(wide, row_axis).max(0)  # unlike pmax, this keeps NaN

@@ -8,7 +8,7 @@ from jax.interpreters import ad
 
 from jaxops._base.positions import Starts
 from jaxops._base.sharding import result_type, spec
-from jaxops._base.slices import Window, counts
+from jaxops._base.slices import Window, window_shape
 from jaxops.primitives import set_value
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import PALLAS, XLA
@@ -18,7 +18,7 @@ def _get_slice_abstract_eval(
     x: ShapedArray, starts: tuple[ShapedArray, ...], *, window: Window
 ) -> ShapedArray:
     axes = (axis if s.covers(n) else None for axis, s, n in zip(spec(x), window, x.shape))
-    return result_type(x, counts(window), x.dtype, tuple(axes))
+    return result_type(x, window_shape(window), x.dtype, tuple(axes))
 
 
 def _get_slice_transpose(ct: jax.Array, x: Any, starts: Starts, *, window: Window) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from jaxops._base.checks import check_height, check_inside
+from jaxops._base.checks import check_height, check_view_in_holder
 from jaxops._base.positions import positions
 from jaxops._base.sharding import result_type
 from jaxops._base.slices import View
@@ -19,7 +19,7 @@ from jaxops.primitives.core.dispatch import PALLAS, XLA
 
 
 def _read_view_abstract_eval(holder: ShapedArray, *, view: View) -> ShapedArray:
-    check_inside("read_view", holder.shape, view)
+    check_view_in_holder("read_view", holder.shape, view)
     return result_type(holder, view.dims, holder.dtype)
 
 

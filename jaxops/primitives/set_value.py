@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jaxops._base.checks import check_assigned_value
 from jaxops._base.positions import Starts
 from jaxops._base.sharding import per_shard, result_type, spec
-from jaxops._base.slices import Span, Window, counts
+from jaxops._base.slices import Span, Window, window_shape
 from jaxops.primitives import get_slice
 from jaxops.primitives.core.broadcasting import unbroadcast, zero_for
 from jaxops.primitives.core.define import define
@@ -22,7 +22,7 @@ from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
 def _set_value_abstract_eval(
     x: ShapedArray, value: ShapedArray, starts: tuple[ShapedArray, ...], *, window: Window
 ) -> ShapedArray:
-    check_assigned_value("set_value", x, value, counts(window))
+    check_assigned_value("set_value", x, value, window_shape(window))
     return result_type(x, x.shape, x.dtype, spec(x), beside=value)
 
 

@@ -6,7 +6,7 @@ import jax
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from jaxops._base.checks import check_assigned_value, check_inside
+from jaxops._base.checks import check_assigned_value, check_view_in_holder
 from jaxops._base.sharding import result_type, spec
 from jaxops._base.slices import View
 from jaxops.primitives import read_view
@@ -18,7 +18,7 @@ from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
 def _write_view_abstract_eval(
     holder: ShapedArray, value: ShapedArray, *, view: View
 ) -> ShapedArray:
-    check_inside("write_view", holder.shape, view)
+    check_view_in_holder("write_view", holder.shape, view)
     check_assigned_value("write_view", holder, value, view.dims)
     if view.overlaps():
         raise ValueError(

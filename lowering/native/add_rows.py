@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxops._base.dtypes import accumulator
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.row_program import Arrays
 from jaxops._base.summation import Summation, most_distinct_rows
 from jaxops._base.target import Target
@@ -19,7 +19,7 @@ def refusal(table: jax.Array, rows: jax.Array, value: jax.Array, **_: Any) -> st
 
 
 def _add(total: jax.Array, state: Arrays, *_: Any) -> jax.Array:
-    wide = accumulator(state[0].dtype)
+    wide = accumulator_dtype(state[0].dtype)
     return state[0].astype(wide) + total.astype(wide)
 
 
@@ -34,7 +34,7 @@ def add_rows(
 ) -> jax.Array:
     height, summation = table.shape[0], None
     if value.dtype != table.dtype:
-        value = value.astype(accumulator(table.dtype))
+        value = value.astype(accumulator_dtype(table.dtype))
     if not merged:
         slots = most_distinct_rows(rows.size, height)
         rows, order, run = find_runs(rows, height=height, slots=slots, target=target)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxops._base.dtypes import missing, saturate
+from jaxops._base.dtypes import past_end_value, saturate_to_int32
 from jaxops._base.target import Target
 from jaxops.lowering.native.dequantize_log import decoding_table
 from jaxops.lowering.native.runtime.bands import band_maker, decode, load, repeat, store
@@ -60,13 +60,13 @@ def embedding(
 ) -> jax.Array:
     width, dtype = math.prod(table.shape[1:]), (table if dictionary is None else dictionary).dtype
     # What an id reads if it names no row, and if it is past the end.
-    blanks = np.array([0, missing(dtype) if nan_past_end else 0], dtype)
+    blanks = np.array([0, past_end_value(dtype) if nan_past_end else 0], dtype)
     decoding = decoding_table(dictionary, nan_past_end)
     out = jax.ShapeDtypeStruct(ids.shape + table.shape[1:], dtype)
     return launch(
         _lookup_kernel,
         (Banding.of(width),),
-        (Words([padding_idx]), saturate(ids), table, decoding, blanks),
+        (Words([padding_idx]), saturate_to_int32(ids), table, decoding, blanks),
         (Matrix(out, ids.size),),
         items=ids.size,
         elements=ids.size * width,

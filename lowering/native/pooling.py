@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax
 
-from jaxops._base.dtypes import accumulator, saturate
+from jaxops._base.dtypes import accumulator_dtype, saturate_to_int32
 from jaxops._base.target import Target
 from jaxops.lowering.native.embedding import LOOKAHEAD
 from jaxops.lowering.native.runtime import bands
@@ -100,8 +100,8 @@ def pool(
     width, dtype = math.prod(table.shape[1:]), (table if decoding is None else decoding).dtype
     members = table if ids is None else ids
     bags = len(members) if offsets is None else offsets.size - 1
-    ids, offsets = jax.tree.map(saturate, (ids, offsets))
-    weights = None if weights is None else weights.astype(accumulator(dtype))
+    ids, offsets = jax.tree.map(saturate_to_int32, (ids, offsets))
+    weights = None if weights is None else weights.astype(accumulator_dtype(dtype))
     (out,) = launch(
         _pool_kernel,
         (Banding.of(width), mode),

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._base.dtypes import cpu_widens_writes
-from jaxops._base.slices import counts
+from jaxops._base.slices import window_shape
 from jaxops._base.target import Answer, Request, Target
 from jaxops.lowering.native.runtime import ffi
 
@@ -53,7 +53,7 @@ _ELEMENTS: dict[str, Callable[..., int]] = {
     "find_runs": lambda rows, **_: rows.size * _ELEMENTS_FOR_A_SORTED_ROW,
     "merge_selected_rows": lambda values, summation, **_: summation.run.size * _row_size(values),
     "sequence_pool": lambda x, *_, **__: x.size,
-    "set_value": lambda x, *_, window: _written(x, math.prod(counts(window))),
+    "set_value": lambda x, *_, window: _written(x, math.prod(window_shape(window))),
     "update_rows": _update_elements,
     "write_view": lambda holder, value, *, view: _written(holder, math.prod(view.dims)),
 }

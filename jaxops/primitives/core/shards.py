@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._base.dtypes import saturate
+from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.rows import names_row
 
 
@@ -17,7 +17,7 @@ def local_rows(rows: jax.Array, height: int, axis: Any) -> jax.Array:
 
 def local_ids(ids: jax.Array, height: int, axis: Any, padding_idx: int) -> jax.Array:
     """Ids for this shard, or -1. The last shard keeps those past the end, and reads their NaN."""
-    ids = saturate(ids)
+    ids = saturate_to_int32(ids)
     ids = local_rows(jnp.where(names_row(ids, padding_idx), ids, -1), height, axis)
     if axis is None:
         return ids

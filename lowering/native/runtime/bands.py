@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
 
-from jaxops._base.dtypes import accumulator
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops.lowering.native.runtime import vectors
 from jaxops.lowering.native.runtime.buffers import Memory, bits_type
 from jaxops.lowering.native.runtime.pointers import WORD, emits
@@ -95,7 +95,7 @@ def repeat(_: Any, buffer: Any, index: Any, band: Any) -> Any:
 @intrinsic
 def filled(_: Any, buffer: Any, band: Any, number: Any) -> Any:
     """A number in every lane, in the dtype in which the buffer's elements are summed."""
-    result = LanesType(accumulator(buffer.element), band.banding.lanes)
+    result = LanesType(accumulator_dtype(buffer.element), band.banding.lanes)
 
     def emit(context: Any, builder: ir.IRBuilder, x: Any, column: Any, number: Any) -> ir.Value:
         bits = vectors.to_memory(builder, vectors.spread(builder, number, 1), result.element)
@@ -121,7 +121,7 @@ def _arithmetic(operation: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value
 
     @intrinsic
     def apply(_: Any, left: Any, right: Any) -> Any:
-        result = LanesType(accumulator(left.element), left.count)
+        result = LanesType(accumulator_dtype(left.element), left.count)
 
         def emit(context: Any, builder: ir.IRBuilder, x: Any, y: Any) -> ir.Value:
             x = vectors.to_working(builder, x, left.element)
