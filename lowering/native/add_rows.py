@@ -11,7 +11,7 @@ from jaxops._base.target import Target
 from jaxops.lowering.native.find_runs import find_runs
 from jaxops.lowering.native.runs import apply_to_runs
 from jaxops.lowering.native.runtime import row_code
-from jaxops.lowering.native.runtime.floats import float_refusal
+from jaxops.lowering.native.runtime.processor import float_refusal
 
 
 def refusal(table: jax.Array, rows: jax.Array, value: jax.Array, **_: Any) -> str | None:

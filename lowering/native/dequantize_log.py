@@ -3,31 +3,22 @@
 from collections.abc import Callable
 
 import jax
-import numpy as np
 
+from jaxops._base.log_codes import padded_dictionary
 from jaxops._base.target import Target
-from jaxops.lowering import dequantize_log as xla
 from jaxops.lowering.native.runtime.bands import band_maker, decode, load, store
 from jaxops.lowering.native.runtime.buffers import Buffer
 from jaxops.lowering.native.runtime.launch import Matrix, launch
 from jaxops.lowering.native.runtime.vectors import Banding
 
 
-def decoding_table(dictionary: jax.Array | None, nan_past_end: bool) -> jax.Array | None:
-    """What each of the 256 bytes decodes to, or None if there is no dictionary."""
-    if dictionary is None:
-        return None
-    every_code = jax.numpy.asarray(np.arange(256, dtype=np.uint8).view(np.int8))
-    return xla.dequantize_log(every_code, dictionary, nan_past_end=nan_past_end, target=Target())
-
-
 def _decode_kernel(banding: Banding) -> Callable[..., None]:
     band_at, lanes = band_maker(banding), banding.lanes
 
-    def kernel(start: int, stop: int, codes: Buffer, decoding: Buffer, out: Buffer) -> None:
+    def kernel(start: int, stop: int, codes: Buffer, entries: Buffer, out: Buffer) -> None:
         for number in range(start, stop):
             band = band_at(number * lanes)
-            store(out, 0, band, decode(load(codes, 0, band), decoding))
+            store(out, 0, band, decode(load(codes, 0, band), entries))
 
     return kernel
 
@@ -41,7 +32,7 @@ def dequantize_log(
     return launch(
         _decode_kernel,
         (banding,),
-        (Matrix(codes, 1), decoding_table(dictionary, nan_past_end)),
+        (Matrix(codes, 1), padded_dictionary(dictionary, nan_past_end)),
         (Matrix(out, 1),),
         items=-(-codes.size // banding.lanes),
         elements=codes.size,

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxops._base.dtypes import past_end_value, saturate_to_int32
+from jaxops._base.log_codes import padded_dictionary
 from jaxops._base.target import Target
-from jaxops.lowering.native.dequantize_log import decoding_table
 from jaxops.lowering.native.runtime.bands import band_maker, decode, load, repeat, store
 from jaxops.lowering.native.runtime.buffers import Buffer, prefetch_row
 from jaxops.lowering.native.runtime.launch import Matrix, Words, launch
@@ -27,7 +27,7 @@ def _lookup_kernel(banding: Banding) -> Callable[..., None]:
         padding: Buffer,
         ids: Buffer,
         table: Buffer,
-        decoding: Buffer,
+        entries: Buffer,
         blanks: Buffer,
         out: Buffer,
     ) -> None:
@@ -43,7 +43,7 @@ def _lookup_kernel(banding: Banding) -> Callable[..., None]:
                 elif row >= table.rows:
                     found = repeat(blanks, 1, band)
                 else:
-                    found = decode(load(table, row, band), decoding)
+                    found = decode(load(table, row, band), entries)
                 store(out, slot, band, found)
 
     return kernel
@@ -61,12 +61,12 @@ def embedding(
     width, dtype = math.prod(table.shape[1:]), (table if dictionary is None else dictionary).dtype
     # What an id reads if it names no row, and if it is past the end.
     blanks = np.array([0, past_end_value(dtype) if nan_past_end else 0], dtype)
-    decoding = decoding_table(dictionary, nan_past_end)
+    entries = None if dictionary is None else padded_dictionary(dictionary, nan_past_end)
     out = jax.ShapeDtypeStruct(ids.shape + table.shape[1:], dtype)
     return launch(
         _lookup_kernel,
         (Banding.of(width),),
-        (Words([padding_idx]), saturate_to_int32(ids), table, decoding, blanks),
+        (Words([padding_idx]), saturate_to_int32(ids), table, entries, blanks),
         (Matrix(out, ids.size),),
         items=ids.size,
         elements=ids.size * width,

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
+from jaxops._base.log_codes import padded_dictionary
 from jaxops._base.target import Target
-from jaxops.lowering.native.dequantize_log import decoding_table
 from jaxops.lowering.native.pooling import pool
-from jaxops.lowering.native.runtime.floats import float_refusal
+from jaxops.lowering.native.runtime.processor import float_refusal
 
 
 def refusal(
@@ -34,6 +34,6 @@ def embedding_bag(
         target=target,
         ids=ids,
         weights=weights,
-        decoding=decoding_table(dictionary, nan_past_end=True),
+        entries=None if dictionary is None else padded_dictionary(dictionary, nan_past_end=True),
         padding_idx=padding_idx,
     )

@@ -9,7 +9,7 @@ from jaxops._base.summation import Summation
 from jaxops._base.target import Target
 from jaxops.lowering.native.runs import apply_to_runs
 from jaxops.lowering.native.runtime import row_code
-from jaxops.lowering.native.runtime.floats import float_refusal
+from jaxops.lowering.native.runtime.processor import float_refusal
 
 
 def refusal(values: jax.Array, summation: Summation, **_: Any) -> str | None:

@@ -36,7 +36,7 @@ def _pool_kernel(banding: Banding, mode: str) -> Callable[..., None]:
         offsets: Buffer | None,
         weights: Buffer | None,
         table: Buffer,
-        decoding: Buffer | None,
+        entries: Buffer | None,
         out: Buffer,
     ) -> None:
         padding_idx = padding[0]
@@ -68,7 +68,7 @@ def _pool_kernel(banding: Banding, mode: str) -> Callable[..., None]:
                     if row >= table.rows:
                         past_end = True
                     elif row >= 0 and row != padding_idx:
-                        found = decode(load(table, row, band), decoding)
+                        found = decode(load(table, row, band), entries)
                         if weights is None:
                             total = combine(total, found)
                         else:
@@ -93,11 +93,11 @@ def pool(
     target: Target,
     ids: jax.Array | None = None,
     weights: jax.Array | None = None,
-    decoding: jax.Array | None = None,
+    entries: jax.Array | None = None,
     padding_idx: int = -1,
 ) -> jax.Array:
     """Without ``ids``, pool the rows in order. Without ``offsets``, each row of ids is a bag."""
-    width, dtype = math.prod(table.shape[1:]), (table if decoding is None else decoding).dtype
+    width, dtype = math.prod(table.shape[1:]), (table if entries is None else entries).dtype
     members = table if ids is None else ids
     bags = len(members) if offsets is None else offsets.size - 1
     ids, offsets = jax.tree.map(saturate_to_int32, (ids, offsets))
@@ -105,7 +105,7 @@ def pool(
     (out,) = launch(
         _pool_kernel,
         (Banding.of(width), mode),
-        (Words([padding_idx]), ids, offsets, weights, table, decoding),
+        (Words([padding_idx]), ids, offsets, weights, table, entries),
         (jax.ShapeDtypeStruct((bags, *table.shape[1:]), dtype),),
         items=bags,
         elements=table.size if ids is None else ids.size * width,

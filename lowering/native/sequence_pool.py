@@ -6,7 +6,7 @@ from jaxops._base.ragged import clean_offsets, end_rows
 from jaxops._base.target import Target
 from jaxops.lowering.native.embedding import embedding
 from jaxops.lowering.native.pooling import pool
-from jaxops.lowering.native.runtime.floats import float_refusal
+from jaxops.lowering.native.runtime.processor import float_refusal
 
 _ENDS = ("first", "last")
 

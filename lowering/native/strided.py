@@ -106,7 +106,7 @@ def write(x: jax.Array, value: jax.Array, walk: Walk, target: Target) -> jax.Arr
     starts = np.zeros(1, np.int32) if walk.starts is None else walk.starts
     size = math.prod(axis.size for axis in axes)
     inputs = (
-        Words([walk.offset, *_lookahead(*axes[-2:], x.dtype.itemsize)]),
+        Words([walk.offset, *_lookahead(axes[-2], axes[-1], x.dtype.itemsize)]),
         Words(words),
         starts,
         value,

@@ -10,7 +10,7 @@ from jaxops._base.target import Target
 from jaxops.lowering import small_tables
 from jaxops.lowering.native.runs import apply_to_runs
 from jaxops.lowering.native.runtime import row_code
-from jaxops.lowering.native.runtime.floats import float_refusal
+from jaxops.lowering.native.runtime.processor import float_refusal
 
 
 def _code(program: RowProgram, grad: jax.Array, state: Arrays, read: Arrays, shared: Arrays) -> Any:

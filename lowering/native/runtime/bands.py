@@ -14,7 +14,7 @@ from numba import types
 from numba.extending import intrinsic, models, register_model
 
 from jaxops._base.dtypes import accumulator_dtype
-from jaxops.lowering.native.runtime import vectors
+from jaxops.lowering.native.runtime import decoding, vectors
 from jaxops.lowering.native.runtime.buffers import Memory, bits_type
 from jaxops.lowering.native.runtime.pointers import WORD, emits
 from jaxops.lowering.native.runtime.vectors import Banding
@@ -105,15 +105,15 @@ def filled(_: Any, buffer: Any, band: Any, number: Any) -> Any:
 
 
 @intrinsic
-def decode(_: Any, lanes: Any, decoding: Any) -> Any:
-    """Each byte's entry in a buffer of 256, or the lanes as they are if that is None."""
-    if decoding == types.none:
-        return emits(lanes(lanes, decoding), lambda context, builder, bits, _: bits)
+def decode(_: Any, lanes: Any, dictionary: Any) -> Any:
+    """The values of log-quantized codes, or the lanes as they are if the dictionary is None."""
+    if dictionary == types.none:
+        return emits(lanes(lanes, dictionary), lambda context, builder, bits, _: bits)
 
     def emit(context: Any, builder: ir.IRBuilder, codes: Any, entries: Any) -> ir.Value:
-        return vectors.look_up(Memory.of(context, builder, decoding, entries), codes)
+        return decoding.decode(Memory.of(context, builder, dictionary, entries), codes)
 
-    return emits(LanesType(decoding.element, lanes.count)(lanes, decoding), emit)
+    return emits(LanesType(dictionary.element, lanes.count)(lanes, dictionary), emit)
 
 
 def _arithmetic(operation: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]) -> Any:

@@ -85,6 +85,10 @@ class Memory(NamedTuple):
         if self.context.enable_boundscheck:
             cgutils.do_boundscheck(self.context, self.builder, index, end)
 
+    def address_of(self, index: ir.Value) -> ir.Value:
+        """Of an element of the flat matrix, whether or not there is one."""
+        return self.builder.add(self.address, self.builder.mul(index, WORD(self.dtype.itemsize)))
+
     def pointer(self, index: ir.Value) -> ir.Value:
         """To the bits of an element of the flat matrix."""
         self.check(index, self.size)
@@ -138,9 +142,7 @@ def prefetch_element(_: Any, buffer: Any, index: Any) -> Any:
     """Start to fetch ``buffer[index]``. This is only a hint, so the element need not exist."""
 
     def emit(context: Any, builder: ir.IRBuilder, x: Any, index: Any) -> None:
-        memory = Memory.of(context, builder, buffer, x)
-        offset = builder.mul(index, WORD(memory.dtype.itemsize))
-        _emit_prefetch(builder, builder.add(memory.address, offset))
+        _emit_prefetch(builder, Memory.of(context, builder, buffer, x).address_of(index))
 
     return emits(types.void(buffer, types.int64), emit)
 

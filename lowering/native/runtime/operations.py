@@ -1,6 +1,5 @@
 """The JAX primitives that a row's update may use, as instructions on working vectors."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -207,8 +206,6 @@ def _reduce(
     """Combine the halves of the vector until one lane is left, in the same order on any machine."""
     lanes = x.type.count
     x = builder.select(vectors.lanes_below(builder, width, lanes), x, constant_like(x, neutral))
-    while lanes := lanes // 2:
-        pick = functools.partial(ir.Constant, ir.VectorType(INT32, lanes))
-        low, high = (pick([INT32(first + i) for i in range(lanes)]) for first in (0, lanes))
-        x = combine(builder, builder.shuffle_vector(x, x, low), builder.shuffle_vector(x, x, high))
+    while x.type.count > 1:
+        x = combine(builder, *vectors.halves(builder, x))
     return x

@@ -19,9 +19,9 @@ from jaxops._base import sharding
 from jaxops._base.row_program import Arrays
 from jaxops.lowering.native.runtime import vectors
 from jaxops.lowering.native.runtime.buffers import Memory
-from jaxops.lowering.native.runtime.floats import float_refusal
 from jaxops.lowering.native.runtime.operations import REDUCTIONS, emit_operation, operation_refusal
 from jaxops.lowering.native.runtime.pointers import WORD, emits
+from jaxops.lowering.native.runtime.processor import float_refusal
 from jaxops.lowering.native.runtime.vectors import Banding
 
 # A function that does more than map elements needs its whole row in one vector.

@@ -50,6 +50,15 @@ def constant_like(x: ir.Value, value: Any) -> ir.Constant:
     return constant(x.type.element, value, x.type.count)
 
 
+def numbers(first: int, lanes: int) -> ir.Constant:
+    return ir.Constant(ir.VectorType(INT32, lanes), [INT32(first + i) for i in range(lanes)])
+
+
+def halves(builder: ir.IRBuilder, x: ir.Value) -> list[ir.Value]:
+    lanes = x.type.count // 2
+    return [builder.shuffle_vector(x, x, numbers(first, lanes)) for first in (0, lanes)]
+
+
 def retyped(x: ir.Value, element: ir.Type) -> ir.VectorType:
     return ir.VectorType(element, x.type.count)
 
@@ -77,8 +86,9 @@ def suffix(kind: ir.VectorType) -> str:
 def lanes_below(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> ir.Value:
     """The mask of the first ``count`` lanes."""
     count = builder.select(builder.icmp_signed("<", count, WORD(lanes)), count, WORD(lanes))
-    numbers = ir.Constant(ir.VectorType(INT32, lanes), list(map(INT32, range(lanes))))
-    return builder.icmp_signed("<", numbers, spread(builder, builder.trunc(count, INT32), lanes))
+    return builder.icmp_signed(
+        "<", numbers(0, lanes), spread(builder, builder.trunc(count, INT32), lanes)
+    )
 
 
 def _locate(
@@ -117,23 +127,6 @@ def store(memory: Memory, row: ir.Value, column: ir.Value, banding: Banding, x: 
     else:
         name = f"masked.store.{suffix(x.type)}.p0"
         call_intrinsic(memory.builder, name, ir.VoidType(), [x, pointer, INT32(1), mask])
-
-
-def look_up(entries: Memory, codes: ir.Value) -> ir.Value:
-    """For each byte of ``codes``, that entry of a table of 256, in memory form."""
-    builder, lanes = entries.builder, codes.type.count
-    entries.check(WORD(255), entries.size)
-    first = entries.pointer(WORD(0))
-    # llvmlite cannot express a vector of addresses off one base, which LLVM finds for itself.
-    offsets = builder.mul(
-        builder.zext(codes, retyped(codes, WORD)), constant(WORD, entries.dtype.itemsize, lanes)
-    )
-    addresses = builder.add(spread(builder, entries.address, lanes), offsets)
-    pointers = builder.inttoptr(addresses, retyped(codes, first.type))
-    zeros = constant(bits_type(entries.dtype), 0, lanes)
-    arguments = [pointers, INT32(1), constant(BIT, 1, lanes), zeros]
-    name = f"masked.gather.{suffix(zeros.type)}.v{lanes}p0"
-    return call_intrinsic(builder, name, zeros.type, arguments)
 
 
 def working_type(dtype: np.dtype) -> ir.Type:
