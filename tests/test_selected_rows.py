@@ -122,7 +122,8 @@ def test_the_loop_of_the_radix_sort_is_one_native_function():
     def steps(batches):
         return jax.lax.map(lambda rows: SelectedRows(rows, 10**6, rows).merge().rows, batches)
 
-    text = jax.jit(steps).lower(np.zeros((2, 16_384), np.int32)).compile().as_text()
+    with jaxops.backend("xla"):
+        text = jax.jit(steps).lower(np.zeros((2, 16_384), np.int32)).compile().as_text()
     assert re.search(r"s32\[16384\].* call\(.*xla_cpu_small_call", text)
 
 

@@ -249,7 +249,7 @@ def test_the_reference_step_copies_no_table_and_needs_little_memory(name):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("name", ["sgd", "adam", "accumulate"])
 def test_tables_that_depend_on_each_other_are_not_copied(name, dtype, slots):
-    table = jax.ShapeDtypeStruct((1_000_000, 64), dtype)
+    table = jax.ShapeDtypeStruct((2_000_000, 64), dtype)
     rounding = optim.stochastic_round(jax.random.key(0))
     opt = OPTIMIZERS.get(
         name, optax.chain(optim.accumulate(OPTIMIZERS["clipped adamw"], 4), rounding)

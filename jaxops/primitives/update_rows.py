@@ -97,7 +97,7 @@ def _update_rows_shard_rule(
     ) -> Arrays:
         own = (*state, *read)[0].shape[0] if tables else height
         rows = shards.local_rows(rows, own, row_axis)
-        if summation is not None:
+        if summation is not None and summation.rows is not None:
             summation = summation._replace(rows=shards.local_rows(summation.rows, own, row_axis))
         update, *fresh = local(
             rows, grad, summation, state, read, shared, height=own, program=program
