@@ -3,6 +3,7 @@
 from jaxops import optim, tree
 from jaxops._tensor_meta import DenseTensorMeta
 from jaxops.autodiff.grad import explain_grad, grad, value_and_grad
+from jaxops.autodiff.rows_read import rows_read
 from jaxops.collectives import pmean, psum
 from jaxops.dense_tensor import DenseTensor
 from jaxops.log_quantized import LogQuantized
@@ -18,12 +19,15 @@ from jaxops.ops.set_value import set_value, set_value_with_tensor, setitem
 from jaxops.ops.share_data import share_data
 from jaxops.primitives.core.backend import backend
 from jaxops.selected_rows import SelectedRows
+from jaxops.step import make_step
+from jaxops.updates import apply_updates
 
 __all__ = [
     "DenseTensor",
     "DenseTensorMeta",
     "LogQuantized",
     "SelectedRows",
+    "apply_updates",
     "backend",
     "dequantize_log",
     "embedding",
@@ -32,11 +36,13 @@ __all__ = [
     "explain_grad",
     "get_tensor_from_selected_rows",
     "grad",
+    "make_step",
     "merge_selected_rows",
     "optim",
     "pmean",
     "psum",
     "quantize_log",
+    "rows_read",
     "sequence_pool",
     "set_value",
     "set_value_with_tensor",

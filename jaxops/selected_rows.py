@@ -58,7 +58,7 @@ class SelectedRows:
         Array([ 0.,  1., -1.,  1.], dtype=float32)
     """
 
-    __slots__ = ("_height", "_merged", "_rows", "_slots", "_value")
+    __slots__ = ("_final", "_height", "_merged", "_rows", "_slots", "_value")
     # Makes NumPy leave `ndarray + a` to us.
     __array_ufunc__ = None
 
@@ -75,8 +75,10 @@ class SelectedRows:
         self._rows: jax.Array = rows
         self._height = height
         self._value: jax.Array = value
-        # Two hints, which flattening forgets. `_merged` saves a sort. `_slots` is a cheaper form of
-        # both leaves: under `jit`, if all that follows is a merge, neither is ever made.
+        # Three hints, which flattening forgets. `_merged` saves a sort. `_slots` is a cheaper form
+        # of both leaves: under `jit`, if all that follows is a merge, neither is ever made.
+        # `_final` marks an update that must reach its table as it is.
+        self._final = False
         self._merged = False
         self._slots: Slots | None = None
 
@@ -247,7 +249,7 @@ class SelectedRows:
         return _negated(self, other) + other
 
     def __neg__(self) -> "SelectedRows":
-        return map_values(jnp.negative, checked("negative", self))
+        return map_values(jnp.negative, changeable("negative", self))
 
     def __mul__(self, scalar: ArrayLike) -> "SelectedRows":
         return _scale("multiply", jnp.multiply, self, scalar)
@@ -272,7 +274,7 @@ class SelectedRows:
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         for name in _PICKLED:  # Format 1 also has `_unmasked`, a second copy of the values.
             setattr(self, name, state[1][name])
-        self._slots = None
+        self._slots, self._final = None, False
 
     # The leaves are arrays but for JAX's transformations, which put any object in their place.
 
@@ -298,8 +300,22 @@ def assemble(
     """A `SelectedRows` of these leaves, unchecked."""
     x = object.__new__(SelectedRows)
     x._rows, x._height, x._value, x._merged = rows, height, value, merged
-    x._slots = None
+    x._slots, x._final = None, False
     return x
+
+
+def as_final(x: SelectedRows) -> SelectedRows:
+    """``x``, as the update of an optimizer with ``catch_up=True``."""
+    final = assemble(x.rows, x.height, x.value, merged=x._merged)
+    final._final = True
+    return final
+
+
+def changeable(op: str, x: object) -> SelectedRows:
+    """`checked`, for an operation that computes other values in place of those of ``x``."""
+    if isinstance(x, SelectedRows) and x._final:
+        map_guard.refuse_change_of_final_update(op)
+    return checked(op, x)
 
 
 def is_sparse(x: object) -> TypeGuard[SelectedRows]:
@@ -387,7 +403,7 @@ def _negated(x: SelectedRows | ArrayInput, beside: SelectedRows | ArrayInput) ->
     )
     dtype = own.dtype if jnp.issubdtype(own.dtype, jnp.inexact) else jnp.result_type(own, other)
     if is_sparse(x):
-        return map_values(lambda value: -value.astype(dtype), checked("subtract", x))
+        return map_values(lambda value: -value.astype(dtype), changeable("subtract", x))
     return -own.astype(dtype)
 
 
@@ -412,7 +428,7 @@ def _scale(
         raise TypeError(
             f"{op}: a SelectedRows can only be scaled by a scalar, got shape {np.shape(scalar)}"
         )
-    x = checked(op, x)
+    x = changeable(op, x)
     if not (is_narrow_float(x.dtype) and jnp.result_type(x.value, scalar) == x.dtype):
         return map_values(lambda value: fun(value, scalar), x)
     # Scaled one at a time, 16-bit duplicates could each round to zero.

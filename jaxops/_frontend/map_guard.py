@@ -49,11 +49,13 @@ class Watch:
         height: The height.
         given: The leaves that the function gets, of this tree and then of each other one.
         tree: The whole of this tree.
+        is_final: Whether it is an update that must reach its table as it is.
     """
 
     height: int
     given: list[Leaves]
     tree: object
+    is_final: bool
 
     def __eq__(self, other: object) -> bool:
         return self.height == (other.height if isinstance(other, Watch) else other)
@@ -70,9 +72,13 @@ class Watch:
             self._refuse_optax_labels()
             return Leaves(rows, value)
         if any(rows is leaves.rows for leaves in self.given):
+            if self.is_final and not any(value is leaves.value for leaves in self.given):
+                refuse_change_of_final_update("jax.tree.map")
             return Leaves(rows, value)
         sources = [x for x in self.given if _is_numeric(x.rows) and _is_numeric(x.value)]
         origin = row_origins.origin(Leaves(rows, value), sources, self.height)
+        if self.is_final and (Origin.COMPUTED in origin or origin == Origin.ZEROED):
+            refuse_change_of_final_update("jax.tree.map, or an optax transformation")
         if Origin.COMPUTED in origin and sources:
             _refuse("computed on its row numbers as well as its values")
         if origin == Origin.ZEROED:
@@ -113,7 +119,16 @@ def height_or_watch(x: Any) -> "int | Watch":
     if frame.f_code in _MAPS:
         tree, rest = frame.f_locals["tree"], frame.f_locals["rest"]
         given += _counterparts(x, tree, rest) if rest else []
-    return Watch(x.height, given, tree)
+    return Watch(x.height, given, tree, x._final)
+
+
+def refuse_change_of_final_update(op: str) -> NoReturn:
+    raise TypeError(
+        f"{op}: the updates of an optimizer with catch_up=True must be applied as they are, because "
+        "the steps that a row misses would not be changed in the same way. Put that optimizer last "
+        "in its chain, with any scaling in its learning_rate. Freeze with optax.partition, and skip "
+        "steps with optax.apply_if_finite around it. Or do without catch_up."
+    )
 
 
 def _mapping_frame() -> FrameType | None:

@@ -69,6 +69,13 @@ def rule_for(eqn: JaxprEqn, batch_rank: int) -> LookupRule | None:
     return LookupRule(0, _read_then_cast, _slice_gradient, is_slicing=True)
 
 
+def with_gradient_where_read(eqn: JaxprEqn) -> JaxprEqn:
+    """``table[ids]`` reads the nearest row for an id out of range, but gives it no gradient."""
+    if eqn.params.get("mode") == lax.GatherScatterMode.PROMISE_IN_BOUNDS:
+        return eqn.replace(params=eqn.params | {"mode": lax.GatherScatterMode.CLIP})
+    return eqn
+
+
 def cast(x: jax.Array, casts: Casts) -> jax.Array:
     for dtype in casts:
         x = lax.convert_element_type(x, dtype)

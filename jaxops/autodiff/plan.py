@@ -19,12 +19,18 @@ class TableAlias(NamedTuple):
         stopped: Whether it has been through ``stop_gradient``.
         casts: The dtypes that it has been cast to, in order.
         batch: The leading axes that it has been broadcast to.
+        every_read: Whether all its uses count, and not only those that have a gradient.
     """
 
     leaf: int
     stopped: bool = False
     casts: tuple[np.dtype, ...] = ()
     batch: tuple[int, ...] = ()
+    every_read: bool = False
+
+    def counts(self, reaches_loss: bool) -> bool:
+        """Whether a use of the table counts, given whether the loss has a derivative in its result."""
+        return self.every_read or (reaches_loss and not self.stopped)
 
 
 class PassOn(enum.Enum):

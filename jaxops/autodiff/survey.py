@@ -36,11 +36,14 @@ class Findings:
     dense_uses: dict[int, tuple[JaxprEqn, ...]] = field(default_factory=dict)
 
 
-def survey(closed: compat.AnyJaxpr, leaves: Collection[int]) -> tuple[Plan, Findings]:
+def survey(
+    closed: compat.AnyJaxpr, leaves: Collection[int], *, every_read: bool = False
+) -> tuple[Plan, Findings]:
     """Follow the inputs numbered ``leaves`` through a jaxpr whose first output is the loss."""
     findings = Findings()
     jaxpr, _ = compat.open_jaxpr(closed)
-    inputs = [TableAlias(i) if i in leaves else None for i in range(len(jaxpr.invars))]
+    aliases = {i: TableAlias(i, every_read=every_read) for i in leaves}
+    inputs = [aliases.get(i) for i in range(len(jaxpr.invars))]
     live = [i == 0 for i in range(len(jaxpr.outvars))]
     plan, _ = _Surveyor(findings, ()).follow_jaxpr(closed, inputs, live)
     return plan, findings
@@ -89,8 +92,7 @@ class _Surveyor:
             operands = [x for i, x in enumerate(operands) if i != lookup.rule.table_position]
             if not lookup.rule.is_slicing:
                 self.findings.looked_up.add(lookup.table.leaf)
-        if any(live) or _has_effects(eqn):
-            self.note_dense_use(eqn, operands)
+        self.note_dense_use(eqn, operands, any(live) or _has_effects(eqn))
         return lookup, []
 
     def follow_control_flow(self, eqn: JaxprEqn, operands: Aliases, live: list[bool]) -> Nested:
@@ -109,24 +111,25 @@ class _Surveyor:
             bodies, roles = [params["jaxpr"]], compat.scan_roles(eqn)
             options = {name: params[name] for name in ("length", "reverse", "unroll")}
             reaches_loss = any(live) or _has_effects(eqn)
-            if reaches_loss:
-                self.note_dense_use(eqn, [x for x, r in zip(operands, roles) if r != "constant"])
+            changing = [x for x, role in zip(operands, roles) if role != "constant"]
+            self.note_dense_use(eqn, changing, reaches_loss)
             operands = [x if role == "constant" else None for x, role in zip(operands, roles)]
             carried = roles.count("carry")
             live = [reaches_loss] * carried + live[carried:]
         plans = []
         for body in bodies:
             plan, results = self.inside(eqn).follow_jaxpr(body, operands, live)
-            self.note_dense_use(eqn, [x for x, is_live in zip(results, live) if is_live])
+            for result, is_live in zip(results, live):
+                self.note_dense_use(eqn, [result], is_live)
             plans.append(plan)
         return Nested(primitive, tuple(plans), tuple(options.items()), roles)
 
     def inside(self, eqn: JaxprEqn) -> "_Surveyor":
         return _Surveyor(self.findings, (*self.calls, eqn))
 
-    def note_dense_use(self, eqn: JaxprEqn, operands: Aliases) -> None:
+    def note_dense_use(self, eqn: JaxprEqn, operands: Aliases, reaches_loss: bool) -> None:
         for x in operands:
-            if x and not x.stopped:
+            if x and x.counts(reaches_loss):
                 self.findings.dense_uses.setdefault(x.leaf, (*self.calls, eqn))
 
 
@@ -154,7 +157,7 @@ def _passed_on(jaxpr: Jaxpr, eqn: JaxprEqn, operands: Aliases) -> tuple[PassOn, 
     elif primitive is primitives.select_n_p:
         is_gate = list(operands) == [None, table._replace(stopped=True), table]
         if is_gate and mapped_cond.selects_examples(eqn, jaxpr, batch_rank):
-            return PassOn.GATE, table
+            return PassOn.SKIP if table.every_read else PassOn.GATE, table
     return None
 
 
@@ -167,7 +170,9 @@ def _as_lookup(eqn: JaxprEqn, operands: Aliases, is_live: bool) -> Lookup | None
     rule = lookups.rule_for(eqn, len(table.batch))
     if rule is None or rule.table_position != position:
         return None
-    return Lookup(rule, table, is_live and not table.stopped, eqn, batch_axes)
+    if table.every_read:
+        eqn = lookups.with_gradient_where_read(eqn)
+    return Lookup(rule, table, table.counts(is_live), eqn, batch_axes)
 
 
 def _live_variables(jaxpr: Jaxpr, live_outputs: Sequence[bool]) -> set[Var]:

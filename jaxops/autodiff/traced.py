@@ -73,10 +73,7 @@ def trace_loss(
     kwargs: Mapping[str, PyTree],
 ) -> TracedLoss:
     many = np.iterable(argnums)
-    asked: Any = argnums if many else [argnums]
-    numbers = [_position(n, len(args)) for n in asked]
-    if len(set(numbers)) != len(numbers):
-        raise ValueError(f"grad: argnums must not name an argument twice, got {argnums}")
+    numbers = argument_positions("grad", argnums, len(args))
     chosen = tuple(args[n] for n in numbers)
     tree: TreeDef
     leaves, tree = jax.tree.flatten(chosen if many else chosen[0])
@@ -114,10 +111,19 @@ def trace_loss(
     return TracedLoss(jaxpr, leaves, tree, reports, rebuild_aux)
 
 
-def _position(argnum: SupportsIndex, count: int) -> int:
-    number = as_int("grad", "argnums", argnum)
+def argument_positions(op: str, argnums: ArgNums, count: int) -> list[int]:
+    """The positions that ``argnums`` names among ``count`` arguments."""
+    asked: Any = argnums if np.iterable(argnums) else [argnums]
+    numbers = [_position(op, n, count) for n in asked]
+    if len(set(numbers)) != len(numbers):
+        raise ValueError(f"{op}: argnums must not name an argument twice, got {argnums}")
+    return numbers
+
+
+def _position(op: str, argnum: SupportsIndex, count: int) -> int:
+    number = as_int(op, "argnums", argnum)
     if not -count <= number < count:
-        raise TypeError(f"grad: argnums names argument {number}, but only {count} came by position")
+        raise TypeError(f"{op}: argnums names argument {number}, but only {count} came by position")
     return number % count
 
 

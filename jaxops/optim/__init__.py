@@ -1,8 +1,11 @@
 """optax transformations for gradients whose leaves may be `SelectedRows`."""
 
 from jaxops.optim._accumulate import accumulate
+from jaxops.optim._adagrad import adagrad, ftrl, rowwise_adagrad
+from jaxops.optim._catch_up.states import catch_up, from_dense_state, to_dense_state
 from jaxops.optim._lazy import lazy
-from jaxops.optim._optimizers import adagrad, adam, adamw, rmsprop, rowwise_adagrad, sgd
+from jaxops.optim._optimizers import adam, adamw, rmsprop, sgd
+from jaxops.optim._param_ema import averaged, param_ema
 from jaxops.optim._transforms import clip_by_global_norm, densify, global_norm, stochastic_round
 
 __all__ = [
@@ -10,12 +13,18 @@ __all__ = [
     "adagrad",
     "adam",
     "adamw",
+    "averaged",
+    "catch_up",
     "clip_by_global_norm",
     "densify",
+    "from_dense_state",
+    "ftrl",
     "global_norm",
     "lazy",
+    "param_ema",
     "rmsprop",
     "rowwise_adagrad",
     "sgd",
     "stochastic_round",
+    "to_dense_state",
 ]

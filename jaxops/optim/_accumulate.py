@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._base.pytrees import PyTree, TreeDef
 from jaxops._frontend.arguments import as_int
 from jaxops.optim._stores import Store
-from jaxops.selected_rows import assemble, checked, is_sparse
+from jaxops.selected_rows import as_final, assemble, changeable, is_sparse
 
 # From the gradients, the number of steps so far and the parameters, to whether to skip, and a tree.
 ShouldSkip: TypeAlias = Callable[[PyTree, jax.Array, PyTree], tuple[jax.Array, PyTree]]
@@ -134,7 +134,7 @@ def accumulate(
     ) -> tuple[PyTree, PyTree]:
         tree: TreeDef
         leaves, tree = jax.tree.flatten(updates, is_sparse)
-        leaves = [checked("accumulate", g) if is_sparse(g) else g for g in leaves]
+        leaves = [changeable("accumulate", g) if is_sparse(g) else g for g in leaves]
         count, skip, skip_state = capacity, None, ()
         if callable(every):
             count = jnp.asarray(every(state.gradient_step), jnp.int32)  # type: ignore[assignment]
@@ -198,7 +198,14 @@ def _step_if(
     due: jax.Array, step: Callable[[PyTree], tuple[PyTree, PyTree]], state: PyTree
 ) -> tuple[PyTree, PyTree]:
     """``step(state)`` if it is due, else updates that change nothing and ``state`` as it is."""
-    jaxpr, shapes = jax.make_jaxpr(step, return_shape=True)(state)
+    is_final: list[bool] = []  # A hint, which tracing would forget.
+
+    def noted_step(state: PyTree) -> tuple[PyTree, PyTree]:
+        updates, state = step(state)
+        is_final.extend(is_sparse(u) and u._final for u in jax.tree.leaves(updates, is_sparse))
+        return updates, state
+
+    jaxpr, shapes = jax.make_jaxpr(noted_step, return_shape=True)(state)
     tree, count = jax.tree.structure(shapes), len(jax.tree.leaves(shapes[0]))
 
     def take_step(state: PyTree) -> tuple[PyTree, PyTree]:
@@ -212,6 +219,10 @@ def _step_if(
         updates = jax.tree.unflatten(jax.tree.structure(shapes[0]), zeros)
         return jax.tree.map(emptied, updates, is_leaf=is_sparse), state
 
-    if not isinstance(due, jax.core.Tracer):
-        return take_step(state) if due else wait(state)
-    return lax.cond(due, take_step, wait, state)
+    if isinstance(due, jax.core.Tracer):
+        updates, state = lax.cond(due, take_step, wait, state)
+    else:
+        updates, state = take_step(state) if due else wait(state)
+    leaves, structure = jax.tree.flatten(updates, is_sparse)
+    marked = (as_final(u) if final else u for u, final in zip(leaves, is_final))
+    return jax.tree.unflatten(structure, marked), state

@@ -17,12 +17,14 @@ from jaxops._base.pytrees import KeyPath, PyTree, TreeDef
 from jaxops._base.row_program import Source
 from jaxops._base.summation import Summation, most_distinct_rows
 from jaxops._frontend.ordering import made_to_follow
+from jaxops.optim._catch_up.missed_steps import CatchUpState
 from jaxops.optim._row_tracing import ProgramBuilder, Rows, computed, evaluate
-from jaxops.optim._trees import params_of
+from jaxops.optim._trees import params_of, states_within
 from jaxops.primitives.find_runs import plan_sums
 from jaxops.primitives.update_rows import update_rows_p
-from jaxops.selected_rows import SelectedRows, assemble, checked, is_sparse, slots_of
+from jaxops.selected_rows import SelectedRows, assemble, changeable, is_sparse, slots_of
 
+Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 # For each leaf of a tree, the builder of the table whose rows its first axis runs over, if any.
 Owners: TypeAlias = list[ProgramBuilder | None]
 
@@ -32,7 +34,7 @@ _PROBE_HEIGHT = 2**31 + 11
 _ACCUMULATOR_STATES = (optax.ApplyEvery, optax.MultiStepsState)
 
 
-def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+def lazy(tx: optax.GradientTransformation) -> Optimizer:
     """Run a row-local transformation on only the rows that a gradient touches.
 
     On dense leaves this is ``tx``, and its state is that of ``tx``. For a `SelectedRows` it merges
@@ -82,6 +84,7 @@ def _update_touched_rows(
     named, grads_tree = jax.tree.flatten_with_path(grads, is_sparse)
     leaves = [_unbatched(g) if is_sparse(g) else g for _, g in named]
     builders = [ProgramBuilder(_name(path), g.shape) if is_sparse(g) else None for path, g in named]
+    _refuse_catching_up(state)
     state_leaves, state_tree = jax.tree.flatten(state)
     owners = _state_owners(tx, grads_tree, leaves, builders, state)
     _refuse_accumulators(state, owners)
@@ -151,7 +154,7 @@ def _unbatched(g: SelectedRows) -> SelectedRows:
             f"An optimizer takes a SelectedRows without batch axes, got rows of shape "
             f"{g.rows.shape}. Call it inside the vmap, or combine the examples first."
         )
-    return checked("merge_selected_rows", g)
+    return changeable("update", g)
 
 
 def _distinct_rows(g: SelectedRows) -> tuple[jax.Array, jax.Array, Summation | None]:
@@ -231,6 +234,15 @@ def _state_mismatch(
         "table's height as its first axis, or not depend on it. Use jaxops.optim.densify() and "
         "the plain transformation."
     )
+
+
+def _refuse_catching_up(state: PyTree) -> None:
+    if states_within(state, CatchUpState):
+        raise ValueError(
+            "lazy: an optimizer with catch_up=True cannot go inside lazy, because the steps that a "
+            "row misses would not pass through the rest. It takes sparse gradients as it is. Put "
+            "any scaling into its learning_rate, and give optax.partition a tree of labels."
+        )
 
 
 def _refuse_accumulators(state: PyTree, owners: Owners) -> None:

@@ -1,16 +1,15 @@
-"""The named optimizers. Each is a dense transformation made `lazy`, so its state is optax's."""
+"""The optimizers whose moments decay. Each is optax's, made `lazy` or made to catch up."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base.pytrees import PyTree
 from jaxops.optim import _row_rules
-from jaxops.optim._lazy import lazy
-
-Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
+from jaxops.optim._catch_up import forecasts
+from jaxops.optim._catch_up.optimizer import caught_up
+from jaxops.optim._lazy import Optimizer, lazy
 
 
 def sgd(
@@ -18,21 +17,27 @@ def sgd(
     momentum: ArrayLike | None = None,
     nesterov: bool = False,
     accumulator_dtype: DTypeLike | None = None,
+    *,
+    catch_up: bool = False,
 ) -> Optimizer:
     """``optax.sgd`` for gradients that may be `SelectedRows`.
 
     A touched row, whose summed gradient is ``g``, moves by ``-learning_rate * g``. That is the
     dense result. With momentum, ``m = g + momentum * m`` takes the place of ``g``, and the other
-    rows keep their ``m`` and do not move.
+    rows keep their ``m`` and do not move, unless ``catch_up``.
 
     Args:
         learning_rate: A number, or a schedule of the number of steps.
         momentum: The decay of ``m``, or None for no momentum.
         nesterov: Whether to move by ``g + momentum * m`` instead of ``m``.
         accumulator_dtype: The dtype of ``m``, by default that of the parameter.
+        catch_up: As for `adam`. Without momentum it changes nothing.
 
     Returns:
-        An optax transformation, with the state of ``optax.sgd``.
+        An optax transformation, with the state of ``optax.sgd``, or one that holds it.
+
+    Raises:
+        ValueError: With ``catch_up``, if ``momentum`` is not below 1.
 
     Example:
         >>> opt, table = jaxops.optim.sgd(0.5), jnp.ones(3)
@@ -40,73 +45,10 @@ def sgd(
         >>> optax.apply_updates(table, updates)
         Array([ 1.,  1., -1.], dtype=float32)
     """
-    return lazy(optax.sgd(learning_rate, momentum, nesterov, accumulator_dtype))
-
-
-def adagrad(
-    learning_rate: optax.ScalarOrSchedule,
-    initial_accumulator_value: ArrayLike = 0.1,
-    eps: ArrayLike = 1e-7,
-    *,
-    eps_in_sqrt: bool = True,
-) -> Optimizer:
-    """``optax.adagrad`` for gradients that may be `SelectedRows`.
-
-    For a touched row, whose summed gradient is ``g``, ``a += g**2``, and the row moves by
-    ``-learning_rate * g / sqrt(a + eps)``. Other rows would not move in dense Adagrad either, so
-    this is the dense result.
-
-    Args:
-        learning_rate: A number, or a schedule of the number of steps.
-        initial_accumulator_value: Where ``a`` starts.
-        eps: Keeps the divisor away from zero.
-        eps_in_sqrt: If False, the divisor is ``sqrt(a) + eps``, as in Paddle and PyTorch.
-
-    Returns:
-        An optax transformation, with the state of ``optax.adagrad``.
-
-    Example:
-        >>> opt, table = jaxops.optim.adagrad(1.0, 9.0), jnp.ones(2)
-        >>> updates, _ = opt.update(jaxops.SelectedRows([1], 2, [4.0]), opt.init(table))
-        >>> print(optax.apply_updates(table, updates).round(3))
-        [1.  0.2]
-    """
-    if eps_in_sqrt:
-        return lazy(optax.adagrad(learning_rate, initial_accumulator_value, eps))
-    rule = _row_rules.scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt, rowwise=False)
-    return _descend(rule, learning_rate)
-
-
-def rowwise_adagrad(
-    learning_rate: optax.ScalarOrSchedule,
-    initial_accumulator_value: ArrayLike = 0.1,
-    eps: ArrayLike = 1e-7,
-    *,
-    eps_in_sqrt: bool = True,
-) -> Optimizer:
-    """`adagrad` with one accumulator for each row, which makes its state small.
-
-    For a touched row, whose summed gradient is ``g``, ``a += mean(g**2)``, and the row moves by
-    ``-learning_rate * g / sqrt(a + eps)``. Other rows stay, as they would with a dense gradient.
-
-    Args:
-        learning_rate: A number, or a schedule of the number of steps.
-        initial_accumulator_value: Where ``a`` starts.
-        eps: Keeps the divisor away from zero.
-        eps_in_sqrt: If False, the divisor is ``sqrt(a) + eps``.
-
-    Returns:
-        An optax transformation. The state of a ``(height, width)`` leaf, sparse or dense, is a
-        vector of ``height`` entries, in float32 or wider.
-
-    Example:
-        >>> opt, table = jaxops.optim.rowwise_adagrad(1.0, 0.0), jnp.ones((2, 2))
-        >>> _, state = opt.update(jaxops.SelectedRows([1], 2, [[1.0, 3.0]]), opt.init(table))
-        >>> state[0].sum_of_squares
-        Array([0., 5.], dtype=float32)
-    """
-    rule = _row_rules.scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt, rowwise=True)
-    return _descend(rule, learning_rate)
+    tx = optax.sgd(learning_rate, momentum, nesterov, accumulator_dtype)
+    if not catch_up or momentum is None:
+        return lazy(tx)
+    return caught_up(tx, forecasts.of_momentum("sgd", learning_rate, momentum, nesterov))
 
 
 def rmsprop(
@@ -119,12 +61,14 @@ def rmsprop(
     momentum: ArrayLike | None = None,
     nesterov: bool = False,
     bias_correction: bool = False,
+    *,
+    catch_up: bool = False,
 ) -> Optimizer:
     """``optax.rmsprop`` on the touched rows.
 
     For a touched row, whose summed gradient is ``g``, ``v = decay * v + (1 - decay) * g**2``, and
     the row moves by ``-learning_rate * g / sqrt(v + eps)``. The averages of other rows do not
-    decay, and those rows do not move.
+    decay, and those rows do not move, unless ``catch_up``.
 
     Args:
         learning_rate: A number, or a schedule of the number of steps.
@@ -136,9 +80,13 @@ def rmsprop(
         momentum: The decay of a momentum that is applied to the step, or None for none.
         nesterov: Whether that momentum is Nesterov's.
         bias_correction: Whether to divide the averages by ``1 - decay**t`` at step ``t``.
+        catch_up: As for `adam`.
 
     Returns:
-        An optax transformation, with the state of ``optax.rmsprop``.
+        An optax transformation, with the state of ``optax.rmsprop``, or one that holds it.
+
+    Raises:
+        ValueError: With ``catch_up``, if ``momentum`` is not below 1.
 
     Example:
         >>> opt, table = jaxops.optim.rmsprop(0.25, decay=0.75), jnp.ones(2)
@@ -147,7 +95,10 @@ def rmsprop(
         [1.  0.5]
     """
     options = (eps_in_sqrt, centered, momentum, nesterov, bias_correction)
-    return lazy(optax.rmsprop(learning_rate, decay, eps, initial_scale, *options))
+    tx = optax.rmsprop(learning_rate, decay, eps, initial_scale, *options)
+    if not catch_up:
+        return lazy(tx)
+    return caught_up(tx, forecasts.of_momentum("rmsprop", None, momentum, nesterov, decay))
 
 
 def adam(
@@ -160,14 +111,15 @@ def adam(
     *,
     nesterov: bool = False,
     per_row_count: bool = False,
+    catch_up: bool = False,
 ) -> Optimizer:
-    """``optax.adam`` on the touched rows, like Paddle's lazy Adam.
+    """``optax.adam`` at the cost of the touched rows: lazy as in Paddle, or with the dense result.
 
     For a touched row, whose summed gradient is ``g``, ``m = b1 * m + (1 - b1) * g`` and
     ``v = b2 * v + (1 - b2) * g**2``. At step ``t`` the row moves by
     ``-learning_rate * (m / (1 - b1**t)) / (sqrt(v / (1 - b2**t) + eps_root) + eps)``. The moments
-    of other rows do not decay, and those rows do not move. PyTorch's ``SparseAdam`` differs in
-    adding ``eps`` before it corrects ``v``.
+    of other rows do not decay, and those rows do not move, unless ``catch_up``. PyTorch's
+    ``SparseAdam`` differs in adding ``eps`` before it corrects ``v``.
 
     Args:
         learning_rate: A number, or a schedule of the number of steps.
@@ -179,13 +131,19 @@ def adam(
         nesterov: Whether to use Nesterov's momentum, as NAdam does.
         per_row_count: Whether ``t`` counts only the steps that touched the row, which gives a rare
             row's first step the usual size.
+        catch_up: Whether a row takes the steps that it missed, when it is next touched or when
+            `catch_up` names it. That gives the result of optax on dense gradients. Nothing may then
+            change the updates before they are applied.
 
     Returns:
         An optax transformation, with the state of ``optax.adam``, or with ``per_row_count`` a
-        count for each row in place of the one.
+        count for each row in place of the one. With ``catch_up``, its state holds that of optax,
+        and three numbers for each row.
 
     Raises:
-        ValueError: From ``update``, with ``per_row_count``, if ``eps`` is too small for the dtype.
+        TypeError: With ``catch_up``, if ``b1``, ``b2``, ``eps`` or ``eps_root`` is traced.
+        ValueError: With ``catch_up``, if ``b1`` is not below ``sqrt(b2)``, or ``per_row_count`` is
+            set. From ``update``, with ``per_row_count``, if ``eps`` is too small for the dtype.
 
     Example:
         >>> opt, table = jaxops.optim.adam(0.1), jnp.ones(3)
@@ -193,10 +151,11 @@ def adam(
         >>> optax.apply_updates(table, updates).round(3)
         Array([0.9..., 1. , 1. ], dtype=float32)
     """
-    if not per_row_count:
-        return lazy(optax.adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov))
-    rule = _row_rules.scale_by_adam_per_row(b1, b2, eps, eps_root, mu_dtype, nesterov)
-    return _descend(rule, learning_rate)
+    rule = _scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov, per_row_count, catch_up)
+    tx = optax.chain(rule, optax.scale_by_learning_rate(learning_rate))
+    if not catch_up:
+        return lazy(tx)
+    return caught_up(tx, forecasts.of_adam("adam", learning_rate, b1, b2, eps, eps_root, nesterov))
 
 
 def adamw(
@@ -210,11 +169,13 @@ def adamw(
     mask: PyTree | Callable[[PyTree], PyTree] | None = None,
     *,
     nesterov: bool = False,
+    per_row_count: bool = False,
+    catch_up: bool = False,
 ) -> Optimizer:
     """``optax.adamw`` on the touched rows.
 
     A touched row moves by the step of `adam`, and by ``-learning_rate * weight_decay * row``.
-    Other rows do not decay.
+    Other rows do not decay, unless ``catch_up``.
 
     Args:
         learning_rate: A number, or a schedule of the number of steps.
@@ -227,12 +188,16 @@ def adamw(
         mask: A pytree prefix of the parameters that is True for those that decay, or a function
             from the parameters to one. By default all do.
         nesterov: As for `adam`.
+        per_row_count: As for `adam`.
+        catch_up: As for `adam`, with five numbers for each row.
 
     Returns:
-        An optax transformation, with the state of ``optax.adamw``.
+        An optax transformation, with the state of ``optax.adamw``, changed as that of `adam` is.
 
     Raises:
-        ValueError: From ``update``, if it is not given the parameters.
+        TypeError: As for `adam`.
+        ValueError: As for `adam`, and with ``catch_up`` if ``learning_rate * weight_decay`` is over
+            about ``(1 - b1) / 2``. From ``update``, if it is not given the parameters.
 
     Example:
         >>> opt, table = jaxops.optim.adamw(0.25, weight_decay=1.0), jnp.ones(2)
@@ -240,14 +205,31 @@ def adamw(
         >>> print(optax.apply_updates(table, updates).round(3))
         [1.  0.5]
     """
-    return lazy(
-        optax.adamw(
-            learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=nesterov
-        )
+    tx = optax.chain(
+        _scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov, per_row_count, catch_up),
+        optax.add_decayed_weights(weight_decay, mask),
+        optax.scale_by_learning_rate(learning_rate),
     )
+    if not catch_up:
+        return lazy(tx)
+    options = (eps, eps_root, nesterov, weight_decay, mask)
+    return caught_up(tx, forecasts.of_adam("adamw", learning_rate, b1, b2, *options))
 
 
-def _descend(
-    rule: optax.GradientTransformation, learning_rate: optax.ScalarOrSchedule
-) -> Optimizer:
-    return lazy(optax.chain(rule, optax.scale_by_learning_rate(learning_rate)))
+def _scale_by_adam(
+    b1: ArrayLike,
+    b2: ArrayLike,
+    eps: ArrayLike,
+    eps_root: ArrayLike,
+    mu_dtype: DTypeLike | None,
+    nesterov: bool,
+    per_row_count: bool,
+    catch_up: bool,
+) -> optax.GradientTransformation:
+    if not per_row_count:
+        return optax.scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
+    if catch_up:
+        raise ValueError(
+            "Choose one of per_row_count and catch_up: a row that catches up has taken every step."
+        )
+    return _row_rules.scale_by_adam_per_row(b1, b2, eps, eps_root, mu_dtype, nesterov)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._base import sharding
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.pytrees import PyTree
 from jaxops._base.rows import per_row
+from jaxops.optim._trees import one_per_row, params_of
 
 
 class ScaleByAdamPerRowState(NamedTuple):
@@ -21,6 +21,14 @@ class ScaleByAdamPerRowState(NamedTuple):
     nu: PyTree
 
 
+class FtrlState(NamedTuple):
+    """The number of steps, and the sums ``n`` and ``z`` of `ftrl`."""
+
+    count: jax.Array
+    sum_of_squares: PyTree
+    linear: PyTree
+
+
 def scale_by_rss(
     initial: ArrayLike, eps: ArrayLike, eps_in_sqrt: bool, *, rowwise: bool
 ) -> optax.GradientTransformation:
@@ -29,7 +37,7 @@ def scale_by_rss(
     def init(params: PyTree) -> optax.ScaleByRssState:
         def start(p: jax.Array) -> jax.Array:
             if rowwise:
-                return _one_per_row(p, initial, accumulator_dtype(jnp.result_type(p)))
+                return one_per_row(p, initial, accumulator_dtype(jnp.result_type(p)))
             return jnp.full_like(p, initial)
 
         return optax.ScaleByRssState(jax.tree.map(start, params))
@@ -66,7 +74,7 @@ def scale_by_adam_per_row(
 
     def init(params: PyTree) -> ScaleByAdamPerRowState:
         moments: PyTree = plain.init(params)
-        counts = jax.tree.map(lambda p: _one_per_row(p, 0, jnp.int32), params)
+        counts = jax.tree.map(lambda p: one_per_row(p, 0, jnp.int32), params)
         return ScaleByAdamPerRowState(counts, moments.mu, moments.nu)
 
     def unbiased(moment: jax.Array, decay: ArrayLike, count: jax.Array) -> jax.Array:
@@ -94,11 +102,57 @@ def scale_by_adam_per_row(
     return optax.GradientTransformation(init, update)
 
 
-def _one_per_row(p: jax.Array, fill: ArrayLike, dtype: DTypeLike) -> jax.Array:
-    """A vector as long as ``p`` is high, and sharded as its rows are."""
-    placement = (jax.typeof(p) if isinstance(p, jax.core.Tracer) else jnp.asarray(p)).sharding
-    if not isinstance(placement, jax.NamedSharding) or placement.mesh.empty:
-        return jnp.full_like(p, fill, dtype, jnp.shape(p)[:1])
-    rows = placement.update(spec=jax.P(*placement.spec[:1]))
-    filled = jnp.full(jnp.shape(p)[:1], fill, dtype, device=rows)
-    return sharding.vary_over(filled, sharding.varying(p))
+def with_weight_decay(
+    rule: optax.GradientTransformation, weight_decay: ArrayLike | None
+) -> optax.GradientTransformation:
+    """``rule`` and then decoupled decay. Unlike a chain of the two, it has the state of ``rule``."""
+    if weight_decay is None:
+        return rule
+    if callable(weight_decay):
+        raise TypeError(
+            "rowwise_adagrad: weight_decay must be a number, got a function. To schedule it, use "
+            "optax.inject_hyperparams."
+        )
+    decay = optax.add_decayed_weights(weight_decay)
+
+    def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        updates, state = rule.update(updates, state)
+        return decay.update(updates, decay.init(params), params)[0], state
+
+    return optax.GradientTransformation(rule.init, update)
+
+
+def follow_regularized_leader(
+    learning_rate: optax.ScalarOrSchedule, l1: ArrayLike, l2: ArrayLike, beta: ArrayLike
+) -> optax.GradientTransformation:
+    """The whole of `ftrl`: its update is the step from the old weights to the new."""
+
+    def init(params: PyTree) -> FtrlState:
+        def zeros(p: jax.Array) -> jax.Array:
+            return jnp.zeros_like(p, accumulator_dtype(jnp.result_type(p)))
+
+        count = jnp.zeros((), jnp.int32)
+        return FtrlState(count, jax.tree.map(zeros, params), jax.tree.map(zeros, params))
+
+    def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, FtrlState]:
+        if params is None:
+            raise ValueError("ftrl: update needs the parameters, got params=None")
+        given_rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
+
+        def step(g: jax.Array, w: jax.Array, n: jax.Array, z: jax.Array) -> tuple[jax.Array, ...]:
+            g, w, rate = (jnp.asarray(x, n.dtype) for x in (g, w, given_rate))
+            # A schedule may start or end at zero, which is a step that changes nothing.
+            new_n = jnp.where(rate == 0, n, n + g * g)
+            root = jnp.sqrt(new_n)
+            new_z = jnp.where(rate == 0, z, z + g - (root - jnp.sqrt(n)) / rate * w)
+            solution = (jnp.sign(new_z) * l1 - new_z) / ((beta + root) / rate + l2)
+            new_w = jnp.where(jnp.abs(new_z) <= l1, 0, solution)
+            return jnp.where(rate == 0, 0, new_w - w), new_n, new_z
+
+        grads, tree = jax.tree.flatten(updates)
+        sums = map(tree.flatten_up_to, (state.sum_of_squares, state.linear))
+        results = list(map(step, grads, params_of(updates, params), *sums))
+        steps, n, z = (tree.unflatten(x[i] for x in results) for i in range(3))
+        return steps, FtrlState(optax.safe_increment(state.count), n, z)
+
+    return optax.GradientTransformation(init, update)

@@ -11,7 +11,15 @@ from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.pytrees import PyTree
 from jaxops.optim._trees import params_of
 from jaxops.primitives.embedding import read_rows
-from jaxops.selected_rows import SelectedRows, assemble, checked, is_sparse, map_values, wide_sums
+from jaxops.selected_rows import (
+    SelectedRows,
+    assemble,
+    changeable,
+    checked,
+    is_sparse,
+    map_values,
+    wide_sums,
+)
 
 
 def densify() -> optax.GradientTransformation:
@@ -31,6 +39,7 @@ def densify() -> optax.GradientTransformation:
     def dense(g: jax.Array | SelectedRows, p: jax.Array | None) -> jax.Array:
         if not isinstance(g, SelectedRows):
             return g
+        g = changeable("densify", g)
         return g.to_dense() if p is None else jnp.zeros_like(p, g.dtype) + g
 
     def update(grads: PyTree, params: PyTree) -> PyTree:
@@ -90,6 +99,7 @@ def clip_by_global_norm(max_norm: jax.typing.ArrayLike) -> optax.GradientTransfo
 
         def clip(total: PyTree, g: PyTree) -> PyTree:
             if is_sparse(g):
+                changeable("clip_by_global_norm", g)
                 return map_values(lambda value: scale(value, g.dtype), total)
             return scale(total, jnp.result_type(g))
 
@@ -156,7 +166,7 @@ def _round_leaf(update: PyTree, param: PyTree, key: jax.Array) -> PyTree:
         return update
     if not is_sparse(update):
         return _step_to_neighbour(update, param, key)
-    update = update.astype(jnp.float32).merge()
+    update = changeable("stochastic_round", update).astype(jnp.float32).merge()
     rows = sharding.reshard(read_rows(param, update.rows), sharding.spec(update.value))
     step = _step_to_neighbour(update.value, rows, key)
     return assemble(update.rows, update.height, step, merged=True)

@@ -1,9 +1,17 @@
-"""Pairing gradients with their parameters."""
+"""Pairing gradients and states with their parameters."""
+
+from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._base.pytrees import PyTree
+from jaxops._base import sharding
+from jaxops._base.pytrees import KeyPath, PyTree
 from jaxops.selected_rows import is_sparse
+
+State = TypeVar("State")
 
 
 def params_of(grads: PyTree, params: PyTree) -> list[jax.Array | None]:
@@ -20,3 +28,46 @@ def params_of(grads: PyTree, params: PyTree) -> list[jax.Array | None]:
         if path not in found:
             raise ValueError(f"There is a gradient but no params{jax.tree_util.keystr(path)}")
     return [found[path] for path in paths]
+
+
+def states_within(state: PyTree, kind: type[State]) -> list[State]:
+    """The states of one class, wherever chains and wrappers have put them."""
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def tracked_params(op: str, vectors: PyTree, params: PyTree) -> dict[KeyPath, jax.Array]:
+    """The parameter of each of ``vectors``, which a state keeps with an entry for each row."""
+    given, found = dict(jax.tree.leaves_with_path(params)), {}
+    for path, vector in jax.tree.leaves_with_path(vectors):
+        name = f"params{jax.tree_util.keystr(path)}"
+        if path not in given:
+            raise ValueError(f"{op}: the state is for other parameters: there is no {name}")
+        found[path] = jnp.asarray(given[path])
+        if found[path].shape[:1] != vector.shape:
+            raise ValueError(
+                f"{op}: the state is for {vector.shape} rows, but {name} has shape "
+                f"{found[path].shape}. If both have batch axes, call it inside the vmap."
+            )
+    return found
+
+
+def scalar_dtype(params: PyTree) -> np.dtype:
+    """The dtype for the numbers that go with each row: float32, unless a parameter is wider."""
+    dtypes = {jnp.result_type(x).name for x in jax.tree.leaves(params)}
+    return np.dtype("float64" if dtypes & {"float64", "complex128"} else "float32")
+
+
+def replace_leaves(params: PyTree, new: dict[KeyPath, jax.Array]) -> PyTree:
+    """``params`` with other arrays at some paths."""
+    return jax.tree.map_with_path(lambda path, x: new.get(path, x), params)
+
+
+def one_per_row(p: jax.Array, fill: ArrayLike, dtype: DTypeLike) -> jax.Array:
+    """A vector as long as ``p`` is high, and sharded as its rows are."""
+    placement = (jax.typeof(p) if isinstance(p, jax.core.Tracer) else jnp.asarray(p)).sharding
+    if not isinstance(placement, jax.NamedSharding) or placement.mesh.empty:
+        return jnp.full_like(p, fill, dtype, jnp.shape(p)[:1])
+    rows = placement.update(spec=jax.P(*placement.spec[:1]))
+    filled = jnp.full(jnp.shape(p)[:1], fill, dtype, device=rows)
+    return sharding.vary_over(filled, sharding.varying(p))

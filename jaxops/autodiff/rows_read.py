@@ -1,0 +1,122 @@
+"""Finding the rows that a function will look up, without running the rest of it.
+
+A survey in which every read counts gives a gradient with a slot for each row that is read. Its
+cotangents are zeros, and all but the computation of its rows is then cut away.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ParamSpec
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, Literal
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxops._base import compat
+from jaxops._base.pytrees import PyTree, TreeDef
+from jaxops.autodiff import rewrite, slots
+from jaxops.autodiff.survey import survey
+from jaxops.autodiff.traced import ArgNums, argument_positions
+
+Arguments = ParamSpec("Arguments")
+
+
+def rows_read(
+    fun: Callable[Arguments, object], argnums: ArgNums = 0
+) -> Callable[Arguments, PyTree]:
+    """The rows of each table that ``fun`` would look up, for `optim.catch_up`.
+
+    Every lookup counts, even one that has no gradient. Only what the ids depend on is computed.
+
+    Args:
+        fun: Any function that ``jax.jit`` could trace, such as a loss. Ids that it draws at random
+            must come from a key among its arguments.
+        argnums: The position of the argument that holds the tables, or a sequence of them.
+
+    Returns:
+        A function with the arguments of ``fun``. It returns a tree like that argument (a tuple of
+        them for a sequence). For a table it has an int32 vector, in which rows may repeat and the
+        height stands for no row. Any other leaf has None, which stands for every row. So has a
+        table that is also read whole, or whose ids depend on a table's values or on a side effect.
+
+    Raises:
+        TypeError: From the returned function, if ``argnums`` names an argument that did not come by
+            position.
+
+    Example:
+        >>> def loss(params, ids):
+        ...     return (params["table"][ids] @ params["weights"]).sum()
+        >>> params = {"table": jnp.ones((9, 2)), "weights": jnp.ones(2)}
+        >>> jaxops.rows_read(loss)(params, jnp.array([7, 2, 7]))
+        {'table': Array([7, 2, 7], dtype=int32), 'weights': None}
+    """
+
+    def rows(*args: Arguments.args, **kwargs: Arguments.kwargs) -> PyTree:
+        numbers = argument_positions("rows_read", argnums, len(args))
+        tree: TreeDef
+        leaves, tree = jax.tree.flatten([args[n] for n in numbers])
+        arrays = {i: jnp.asarray(x) for i, x in enumerate(leaves) if _has_rows(x)}
+
+        def flat(*given: jax.Array) -> list[jax.Array]:
+            traced = dict(zip(arrays, given))
+            chosen = tree.unflatten(traced.get(i, x) for i, x in enumerate(leaves))
+            by_position = dict(zip(numbers, chosen))
+            out = fun(*(by_position.get(i, x) for i, x in enumerate(args)), **kwargs)
+            # To return a table is to read all of it.
+            return [x.sum() for x in jax.tree.leaves(out) if _has_rows(x)]
+
+        tables = list(arrays.values())
+        by_table, places = _rows_of(jax.make_jaxpr(flat)(*tables), tables), list(arrays)
+        by_leaf = {places[i]: x for i, x in by_table.items()}
+        found = tree.unflatten(map(by_leaf.get, range(len(leaves))))
+        return tuple(found) if np.iterable(argnums) else found[0]
+
+    return rows
+
+
+def _has_rows(x: Any) -> bool:
+    is_array = isinstance(x, jax.Array | np.ndarray)
+    return is_array and x.ndim > 0 and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _rows_of(closed: compat.AnyJaxpr, arrays: Sequence[jax.Array]) -> dict[int, jax.Array]:
+    """The rows that are read of those inputs for which they can be known ahead, by position."""
+    _, findings = survey(closed, range(len(arrays)), every_read=True)
+    tables = [i for i in range(len(arrays)) if i not in findings.dense_uses]
+    plan, _ = survey(closed, tables, every_read=True)
+
+    def all_rows(*arrays: jax.Array) -> list[jax.Array]:
+        inputs = [rewrite.DeferredTable(x) if i in tables else x for i, x in enumerate(arrays)]
+        zeros = rewrite.perturbations(plan)
+        _, records = rewrite.run(plan, inputs, zeros)
+        gradients = slots.sparse_gradients(plan, records, zeros, {i: arrays[i] for i in tables})
+        return [gradients[i].rows for i in tables]
+
+    jaxpr, consts = compat.open_jaxpr(jax.make_jaxpr(all_rows)(*arrays))
+    may_lag = {*tables, *findings.looked_up}
+    wanted = dict(enumerate(tables))
+    if not _is_known_ahead(jaxpr, wanted, may_lag):
+        wanted = {n: i for n, i in wanted.items() if _is_known_ahead(jaxpr, [n], may_lag)}
+    needed, used = _only_for(jaxpr, wanted)
+    results = jax.core.eval_jaxpr(needed, consts, *(x for x, own in zip(arrays, used) if own))
+    return dict(zip(wanted.values(), results))
+
+
+def _is_known_ahead(jaxpr: Jaxpr, outputs: Collection[int], may_lag: Collection[int]) -> bool:
+    """Whether some outputs need none of the inputs that may lag, and no side effect."""
+    needed, used = _only_for(jaxpr, outputs)
+    effects, _ = dce_jaxpr(needed, [False] * len(outputs))
+    return not effects.eqns and not any(used[i] for i in may_lag)
+
+
+def _only_for(jaxpr: Jaxpr, outputs: Collection[int]) -> tuple[Jaxpr, list[bool]]:
+    """The jaxpr of some outputs, and which inputs it takes. Unlike JAX, this drops effects too."""
+    is_wanted = [n in outputs for n in range(len(jaxpr.outvars))]
+    live = {x for x, own in zip(jaxpr.outvars, is_wanted) if own and not isinstance(x, Literal)}
+    kept = []
+    for eqn in reversed(jaxpr.eqns):
+        if not live.isdisjoint(eqn.outvars):
+            live.update(x for x in eqn.invars if not isinstance(x, Literal))
+            kept.append(eqn)
+    return dce_jaxpr(jaxpr.replace(eqns=kept[::-1]), is_wanted)

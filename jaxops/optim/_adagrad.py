@@ -1,0 +1,116 @@
+"""The optimizers that sum the squares of the gradients, and leave an untouched row as it is."""
+
+import optax
+from jax.typing import ArrayLike
+
+from jaxops.optim import _row_rules
+from jaxops.optim._lazy import Optimizer, lazy
+
+
+def adagrad(
+    learning_rate: optax.ScalarOrSchedule,
+    initial_accumulator_value: ArrayLike = 0.1,
+    eps: ArrayLike = 1e-7,
+    *,
+    eps_in_sqrt: bool = True,
+) -> Optimizer:
+    """``optax.adagrad`` for gradients that may be `SelectedRows`.
+
+    For a touched row, whose summed gradient is ``g``, ``a += g**2``, and the row moves by
+    ``-learning_rate * g / sqrt(a + eps)``. Other rows would not move in dense Adagrad either, so
+    this is the dense result.
+
+    Args:
+        learning_rate: A number, or a schedule of the number of steps.
+        initial_accumulator_value: Where ``a`` starts.
+        eps: Keeps the divisor away from zero.
+        eps_in_sqrt: If False, the divisor is ``sqrt(a) + eps``, as in Paddle and PyTorch.
+
+    Returns:
+        An optax transformation, with the state of ``optax.adagrad``.
+
+    Example:
+        >>> opt, table = jaxops.optim.adagrad(1.0, 9.0), jnp.ones(2)
+        >>> updates, _ = opt.update(jaxops.SelectedRows([1], 2, [4.0]), opt.init(table))
+        >>> print(optax.apply_updates(table, updates).round(3))
+        [1.  0.2]
+    """
+    if eps_in_sqrt:
+        return lazy(optax.adagrad(learning_rate, initial_accumulator_value, eps))
+    rule = _row_rules.scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt, rowwise=False)
+    return lazy(optax.chain(rule, optax.scale_by_learning_rate(learning_rate)))
+
+
+def rowwise_adagrad(
+    learning_rate: optax.ScalarOrSchedule,
+    initial_accumulator_value: ArrayLike = 0.1,
+    eps: ArrayLike = 1e-7,
+    *,
+    eps_in_sqrt: bool = True,
+    weight_decay: ArrayLike | None = None,
+) -> Optimizer:
+    """`adagrad` with one accumulator for each row, which makes its state small.
+
+    For a touched row, whose summed gradient is ``g``, ``a += mean(g**2)``, and the row moves by
+    ``-learning_rate * g / sqrt(a + eps)``. Other rows stay, as they would with a dense gradient.
+
+    Args:
+        learning_rate: A number, or a schedule of the number of steps.
+        initial_accumulator_value: Where ``a`` starts.
+        eps: Keeps the divisor away from zero.
+        eps_in_sqrt: If False, the divisor is ``sqrt(a) + eps``.
+        weight_decay: If given, a touched row also moves by ``-learning_rate * weight_decay * row``,
+            as in `adamw`. Other rows do not decay.
+
+    Returns:
+        An optax transformation. The state of a ``(height, width)`` leaf, sparse or dense, is a
+        vector of ``height`` entries, in float32 or wider.
+
+    Raises:
+        TypeError: If ``weight_decay`` is a schedule.
+        ValueError: From ``update``, with ``weight_decay``, if it is not given the parameters.
+
+    Example:
+        >>> opt, table = jaxops.optim.rowwise_adagrad(1.0, 0.0), jnp.ones((2, 2))
+        >>> _, state = opt.update(jaxops.SelectedRows([1], 2, [[1.0, 3.0]]), opt.init(table))
+        >>> state[0].sum_of_squares
+        Array([0., 5.], dtype=float32)
+    """
+    rule = _row_rules.scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt, rowwise=True)
+    rule = _row_rules.with_weight_decay(rule, weight_decay)
+    return lazy(optax.chain(rule, optax.scale_by_learning_rate(learning_rate)))
+
+
+def ftrl(
+    learning_rate: optax.ScalarOrSchedule,
+    l1: ArrayLike = 0.0,
+    l2: ArrayLike = 0.0,
+    beta: ArrayLike = 1.0,
+) -> Optimizer:
+    """FTRL-Proximal on the touched rows: Adagrad's rates, with a penalty that gives exact zeros.
+
+    For a touched row ``w``, whose summed gradient is ``g``, ``n += g**2``, and ``z += g - s * w``,
+    where ``s`` is the growth of ``sqrt(n)`` over ``learning_rate``. Both start at zero. The row
+    becomes zero where ``abs(z) <= l1``, and elsewhere
+    ``-(z - sign(z) * l1) / ((beta + sqrt(n)) / learning_rate + l2)``. So a row's first step
+    replaces most of its initial value, unless ``beta`` is small beside the gradient.
+
+    Args:
+        learning_rate: A positive number, or a schedule of the number of steps.
+        l1: The strength of the penalty on ``abs(w)``.
+        l2: The strength of the penalty on ``w**2 / 2``.
+        beta: Keeps the first steps small.
+
+    Returns:
+        An optax transformation. Its ``n`` and ``z`` are in float32 or wider.
+
+    Raises:
+        ValueError: From ``update``, if it is not given the parameters.
+
+    Example:
+        >>> opt, table = jaxops.optim.ftrl(1.0, l1=1.0), jnp.zeros(3)
+        >>> g = jaxops.SelectedRows([0, 1], 3, [-3.0, 0.5])
+        >>> optax.apply_updates(table, opt.update(g, opt.init(table), table)[0])
+        Array([0.5, 0. , 0. ], dtype=float32)
+    """
+    return lazy(_row_rules.follow_regularized_leader(learning_rate, l1, l2, beta))

@@ -1,0 +1,1 @@
+"""Dense results at the cost of the batch: a row takes the steps it missed when it is needed."""

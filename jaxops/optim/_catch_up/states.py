@@ -1,0 +1,212 @@
+"""What users do with a state whose rows lag: bring rows up to date, and convert to and from optax."""
+
+import itertools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.tree_util import keystr
+
+from jaxops._base import sharding
+from jaxops._base.dtypes import saturate_to_int32
+from jaxops._base.pytrees import KeyPath, PyTree, SameTree, TreeDef
+from jaxops._base.summation import Terms, most_distinct_rows
+from jaxops._frontend.arguments import as_ids
+from jaxops.optim._catch_up.missed_steps import (
+    CatchUpState,
+    moment_names,
+    moved,
+    stamped,
+    take_missed_steps,
+)
+from jaxops.optim._lazy import lazy
+from jaxops.optim._param_ema import refuse_averages
+from jaxops.optim._trees import one_per_row, replace_leaves, states_within, tracked_params
+from jaxops.primitives.find_runs import plan_sums
+from jaxops.selected_rows import SelectedRows, assemble
+
+
+def catch_up(params: SameTree, state: PyTree, rows: PyTree = None) -> tuple[SameTree, PyTree]:
+    """Give rows the steps that they missed, so that they hold what the dense optimizer's would.
+
+    Call it on the rows that the loss is about to read, as `make_step` does by itself, and on every
+    row before evaluating or exporting. Like a step, it works in place under ``jit`` with ``params``
+    and ``state`` donated. Keep both results: either is wrong beside the old value of the other.
+
+    Args:
+        params: The parameters.
+        state: The optimizer's state. Only optimizers with ``catch_up=True`` have rows that lag, at
+            any depth of chains and wrappers. The leaves of other optimizers are left as they are.
+        rows: A tree like ``params``, such as `rows_read` gives, of integer arrays of any shape.
+            They may repeat, and one that is out of range names no row. None, for the whole tree or
+            for a part of it, means every row.
+
+    Returns:
+        The parameters and the state.
+
+    Raises:
+        TypeError: If some ``rows`` are not integers.
+        ValueError: If ``state`` or ``rows`` do not match ``params``.
+
+    Example:
+        >>> opt, table = jaxops.optim.sgd(1.0, momentum=0.5, catch_up=True), jnp.zeros(2)
+        >>> state = opt.init(table)
+        >>> for row in (0, 1, 1):
+        ...     updates, state = opt.update(jaxops.SelectedRows([row], 2, [-1.0]), state)
+        ...     table = optax.apply_updates(table, updates)
+        >>> print(table.round(2), jaxops.optim.catch_up(table, state)[0].round(2))
+        [1.  2.5] [1.75 2.5 ]
+    """
+    refuse_averages(state, lagging_paths(state))
+    wanted = _rows_by_path(rows, params)
+    current: dict[KeyPath, jax.Array] = {}
+
+    def bring_up_to_date(node: PyTree) -> PyTree:
+        if not isinstance(node, CatchUpState):
+            return node
+        own, node = _catch_up(tracked_params("catch_up", node.row_marks.step, params), node, wanted)
+        current.update(own)
+        return node
+
+    state = jax.tree.map(bring_up_to_date, state, is_leaf=_is_catch_up_state)
+    return replace_leaves(params, current), state
+
+
+def to_dense_state(params: SameTree, state: PyTree) -> tuple[SameTree, PyTree]:
+    """Catch up every row, and give the state that the optimizer has without ``catch_up=True``.
+
+    Args:
+        params: The parameters.
+        state: The optimizer's state, as for `catch_up`.
+
+    Returns:
+        The parameters, and a state with which optax's optimizer of the same name can go on.
+
+    Raises:
+        ValueError: If ``state`` does not match ``params``.
+
+    Example:
+        >>> state = jaxops.optim.adam(0.1, catch_up=True).init(jnp.ones(2))
+        >>> table, dense_state = jaxops.optim.to_dense_state(jnp.ones(2), state)
+        >>> updates, dense_state = optax.adam(0.1).update(jnp.ones(2), dense_state)
+    """
+    params, state = catch_up(params, state)
+    return params, _without_marks(state)
+
+
+def from_dense_state(
+    opt: optax.GradientTransformation, params: PyTree, dense_state: PyTree
+) -> PyTree:
+    """The state with which an optimizer with ``catch_up=True`` goes on from a dense run.
+
+    Args:
+        opt: The optimizer to go on with, which may be a chain or a wrapper.
+        params: The parameters.
+        dense_state: The state of the same optimizer from optax, or without ``catch_up=True``.
+
+    Returns:
+        A state for ``opt`` in which every row is current. It shares the arrays of ``dense_state``.
+
+    Raises:
+        ValueError: If ``dense_state`` is not that of the same optimizer and parameters.
+
+    Example:
+        >>> opt, table = jaxops.optim.adam(0.1, catch_up=True), jnp.ones(2)
+        >>> state = jaxops.optim.from_dense_state(opt, table, optax.adam(0.1).init(table))
+        >>> updates, state = opt.update(jaxops.SelectedRows([1], 2, [1.0]), state)
+    """
+    fresh = opt.init(params)
+    arrays = _shapes(_without_marks(fresh)), _shapes(dense_state)
+    for expected, given in itertools.zip_longest(*arrays, fillvalue="no more arrays"):
+        if expected != given:
+            raise ValueError(
+                "from_dense_state: dense_state must be the state of the same optimizer without "
+                f"catch_up, for the same parameters. Expected {expected}, got {given}"
+            )
+
+    def with_moments(node: PyTree, dense: PyTree) -> PyTree:
+        return node._replace(inner_state=dense) if _is_catch_up_state(node) else dense
+
+    return jax.tree.map(with_moments, fresh, dense_state, is_leaf=_is_catch_up_state)
+
+
+def lagging_paths(state: PyTree) -> set[KeyPath]:
+    """The leaves of the parameters whose rows may lag."""
+    steps = (own.row_marks.step for own in states_within(state, CatchUpState))
+    return {path for tree in steps for path, _ in jax.tree.leaves_with_path(tree)}
+
+
+def _catch_up(
+    params: Mapping[KeyPath, jax.Array], state: CatchUpState, rows: Mapping[KeyPath, PyTree]
+) -> tuple[dict[KeyPath, jax.Array], CatchUpState]:
+    """Run as an update of the wanted rows, in which the parameters are part of the state."""
+    tree: TreeDef = jax.tree.structure(state.row_marks.step)
+
+    def shapes_for(params: PyTree) -> PyTree:
+        """Tells `lazy` which arrays go with which table."""
+        vectors = jax.tree.map(lambda p: one_per_row(p, 0, jnp.int32), params)
+        inner_state = tuple(
+            part._replace(**dict.fromkeys(moment_names(part), params)) for part in state.inner_state
+        )
+        return params, inner_state, jax.tree.map(lambda _: vectors, state.latest)
+
+    def resume(zeros: PyTree, arrays: PyTree, _: PyTree = None) -> tuple[PyTree, PyTree]:
+        params, inner_state, row_marks = arrays
+        leaves, own = jax.tree.leaves(params), CatchUpState(inner_state, row_marks, *state[2:])
+        moves, inner_state = take_missed_steps(own, leaves)
+        params = tree.unflatten(map(moved, leaves, moves))
+        return zeros, (params, inner_state, stamped(row_marks, state.latest))
+
+    zeros = tree.unflatten(_zero_gradient(x, rows.get(path), path) for path, x in params.items())
+    arrays = tree.unflatten(params.values()), state.inner_state, state.row_marks
+    on_rows = lazy(optax.GradientTransformation(shapes_for, resume))
+    _, (fresh, inner_state, row_marks) = on_rows.update(zeros, arrays)
+    state = state._replace(inner_state=inner_state, row_marks=row_marks)
+    return dict(zip(params, jax.tree.leaves(fresh))), state
+
+
+def _zero_gradient(param: jax.Array, rows: PyTree, path: KeyPath) -> jax.Array | SelectedRows:
+    """A gradient that touches ``rows``, or every row if that is None."""
+    if rows is None:
+        return jnp.zeros_like(param)
+    name = f"rows{keystr(path)}"
+    if jnp.ndim(param) == 0:
+        raise ValueError(f"catch_up: {name} must be None, because that parameter is a scalar")
+    height, *row_shape = param.shape
+    rows = jnp.asarray(as_ids("catch_up", name, rows, height))
+    rows = saturate_to_int32(sharding.unsplit(rows, rows.ndim).ravel())
+    slots = most_distinct_rows(rows.size, height)
+    distinct, _ = plan_sums(rows, Terms(rows), height, slots)
+    zeros = jnp.zeros_like(distinct, param.dtype, shape=(slots, *row_shape))
+    return assemble(distinct, height, zeros, merged=True)
+
+
+def _rows_by_path(rows: PyTree, params: PyTree) -> dict[KeyPath, PyTree]:
+    """What ``rows`` has in the place of each leaf of ``params``. That may be a list of integers."""
+    paths = {path for path, _ in jax.tree.leaves_with_path(params)}
+    found = dict(jax.tree.leaves_with_path(rows, lambda path, _: path in paths, True))
+    if unknown := [path for path in found if path not in paths]:
+        raise ValueError(
+            f"catch_up: rows must be a tree like params, but there is no params{keystr(unknown[0])}"
+        )
+    return found
+
+
+def _is_catch_up_state(node: PyTree) -> bool:
+    return isinstance(node, CatchUpState)
+
+
+def _without_marks(state: PyTree) -> PyTree:
+    def dense(node: PyTree) -> PyTree:
+        return node.inner_state if _is_catch_up_state(node) else node
+
+    return jax.tree.map(dense, state, is_leaf=_is_catch_up_state)
+
+
+def _shapes(state: PyTree) -> list[str]:
+    return [
+        f"state{keystr(path)} of shape {np.shape(x)}"
+        for path, x in jax.tree.leaves_with_path(state)
+    ]

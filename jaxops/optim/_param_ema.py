@@ -1,0 +1,180 @@
+"""A moving average of the parameters, which a row's average joins when the row next moves."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.tree_util import keystr
+from jax.typing import DTypeLike
+
+from jaxops._base.dtypes import accumulator_dtype
+from jaxops._base.pytrees import KeyPath, PyTree, SameTree, TreeDef
+from jaxops._base.rows import per_row
+from jaxops.optim._lazy import Optimizer, lazy
+from jaxops.optim._log_sums import LogSum
+from jaxops.optim._trees import (
+    one_per_row,
+    params_of,
+    replace_leaves,
+    scalar_dtype,
+    states_within,
+    tracked_params,
+)
+from jaxops.selected_rows import is_sparse
+
+
+class ParamEmaState(NamedTuple):
+    """The state of `param_ema`.
+
+    Attributes:
+        count: The number of steps.
+        log_decay: The logarithm of the product of the decays of all those steps.
+        average: The average of each row, as of the last step that touched it.
+        row_log_decay: ``log_decay`` as of that step: two trees of vectors.
+    """
+
+    count: jax.Array
+    log_decay: LogSum
+    average: PyTree
+    row_log_decay: LogSum
+
+
+def param_ema(decay: optax.ScalarOrSchedule) -> Optimizer:
+    """Keep a moving average of the parameters, at the cost of the batch. Put it last in a chain.
+
+    The average starts at the parameters, and after each step is
+    ``decay * average + (1 - decay) * params``, as from ``optax.incremental_update`` with a step
+    size of ``1 - decay``. Read it with `averaged`. A row must change only through the updates, or
+    in a step that touches it, so this cannot follow an optimizer with ``catch_up=True``.
+
+    Args:
+        decay: A number from 0 to 1, or a schedule of the number of steps.
+
+    Returns:
+        A transformation that passes the updates on. Its state is a copy of the parameters, in
+        float32 or wider, and two numbers for each row.
+
+    Raises:
+        ValueError: If ``decay`` is out of range. From ``update``, if it is not given the
+            parameters.
+        TypeError: From ``update``, after an optimizer with ``catch_up=True``.
+
+    Example:
+        >>> opt = optax.chain(jaxops.optim.sgd(1.0), jaxops.optim.param_ema(0.5))
+        >>> table = jnp.zeros(2)
+        >>> state = opt.init(table)
+        >>> for row in (0, 1):
+        ...     updates, state = opt.update(jaxops.SelectedRows([row], 2, [-1.0]), state, table)
+        ...     table = optax.apply_updates(table, updates)
+        >>> print(jaxops.optim.averaged(table, state).round(2))
+        [0.75 0.5 ]
+    """
+    if isinstance(decay, int | float) and not 0 <= decay <= 1:
+        raise ValueError(f"param_ema: decay must be from 0 to 1, got {decay}")
+
+    def init(params: PyTree) -> ParamEmaState:
+        def widened(p: jax.Array) -> jax.Array:
+            return jnp.array(p, accumulator_dtype(jnp.result_type(p)), copy=True)
+
+        def vectors() -> PyTree:
+            return jax.tree.map(lambda p: one_per_row(p, 0, dtype), params)
+
+        dtype = scalar_dtype(params)
+        log_decay = LogSum(jnp.zeros((), dtype), jnp.zeros((), dtype))
+        average = jax.tree.map(widened, params)
+        return ParamEmaState(
+            jnp.zeros((), jnp.int32), log_decay, average, LogSum(vectors(), vectors())
+        )
+
+    def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        if params is None:
+            raise ValueError("param_ema: update needs the parameters, got params=None")
+        given = decay(state.count) if callable(decay) else decay
+        step_size = jnp.asarray(1 - given, state.log_decay.high.dtype)
+        log_decay = state.log_decay.plus(jnp.log1p(-step_size))
+
+        def include(u: jax.Array, p: jax.Array, average: jax.Array, *mark: jax.Array) -> jax.Array:
+            average = _up_to_date(average, p, state.log_decay.since(LogSum(*mark)))
+            after = _rounded(p.astype(average.dtype) + u.astype(average.dtype), p.dtype)
+            return average + step_size.astype(average.dtype) * (after - average)
+
+        def stamp(vectors: PyTree, value: jax.Array) -> PyTree:
+            return jax.tree.map(lambda vector: jnp.full_like(vector, value), vectors)
+
+        tree: TreeDef = jax.tree.structure(updates)
+        own = tree.unflatten(params_of(updates, params))
+        average = jax.tree.map(include, updates, own, state.average, *state.row_log_decay)
+        marks = LogSum(*map(stamp, state.row_log_decay, log_decay))
+        return updates, ParamEmaState(optax.safe_increment(state.count), log_decay, average, marks)
+
+    on_rows = lazy(optax.GradientTransformation(init, update))
+
+    def update_rows(
+        updates: PyTree, state: PyTree, params: PyTree = None, **_: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        leaves = jax.tree.leaves_with_path(updates, is_sparse)
+        refuse_averages(state, [path for path, u in leaves if is_sparse(u) and u._final])
+        return on_rows.update(updates, state, params)
+
+    return optax.GradientTransformationExtraArgs(init, update_rows)
+
+
+def averaged(params: SameTree, state: PyTree) -> SameTree:
+    """The moving average that `param_ema` keeps. This is a pass over every parameter.
+
+    Args:
+        params: The parameters, with the last updates applied.
+        state: The optimizer's state, which holds that of `param_ema` at any depth.
+
+    Returns:
+        A tree like ``params``, in their dtypes. A leaf that has no average is left as it is.
+
+    Raises:
+        ValueError: If ``state`` has no average, has two of one leaf, or does not match ``params``.
+
+    Example:
+        >>> state = jaxops.optim.param_ema(0.9).init(jnp.ones(2))
+        >>> jaxops.optim.averaged(jnp.ones(2), state)
+        Array([1., 1.], dtype=float32)
+    """
+    states = states_within(state, ParamEmaState)
+    if not states:
+        raise ValueError("averaged: the state has no average. End the chain with param_ema.")
+    averages = {}
+    for own in states:
+        leaves = map(jax.tree.leaves, (own.average, *own.row_log_decay))
+        tracked = tracked_params("averaged", own.row_log_decay.high, params)
+        for (path, p), average, *mark in zip(tracked.items(), *leaves):
+            if path in averages:
+                raise ValueError(
+                    f"averaged: the state has two averages of params{keystr(path)}. Pass the part "
+                    "of it that holds the one you want, such as state[-1]."
+                )
+            missed = own.log_decay.since(LogSum(*mark))
+            averages[path] = _up_to_date(average, p, missed).astype(p.dtype)
+    return replace_leaves(params, averages)
+
+
+def refuse_averages(state: PyTree, lagging: Collection[KeyPath]) -> None:
+    """Raise if ``state`` keeps an average of a parameter whose rows lag."""
+    for own in states_within(state, ParamEmaState):
+        for path, _ in jax.tree.leaves_with_path(own.average):
+            if path in lagging:
+                raise TypeError(
+                    f"param_ema cannot average params{keystr(path)}, whose optimizer has "
+                    "catch_up=True: the average would miss the path that a row takes while it is "
+                    "not touched. Use one of the two."
+                )
+
+
+def _up_to_date(average: jax.Array, param: jax.Array, log_decay: jax.Array) -> jax.Array:
+    """The average after the steps that it missed, in which the parameter stood still."""
+    share = per_row(-jnp.expm1(log_decay).astype(average.dtype), average.ndim)
+    return average + share * (param.astype(average.dtype) - average)
+
+
+def _rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """What ``x`` becomes when it is stored in ``dtype``."""
+    return x.astype(dtype).astype(x.dtype)
