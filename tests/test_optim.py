@@ -101,6 +101,41 @@ def test_with_every_row_touched_it_is_optax(name, options, backend):
     trees_close(*wide, 2e-2 if "mu_dtype" in options else 2e-5)
 
 
+def test_adamw_counts_for_each_row():
+    """Each row ends where optax takes it on that row's gradients alone."""
+    opt = optim.adamw(0.1, weight_decay=0.5, per_row_count=True)
+    steps = [(0, 1.0), (0, -3.0), (1, 2.0), (0, 0.5), (1, 0.1)]
+    found, _ = run(opt, jnp.ones(3), [SelectedRows([row], 3, [g]) for row, g in steps])
+    for row in range(3):
+        own = [g for touched, g in steps if touched == row]
+        close(found[row], run(optax.adamw(0.1, weight_decay=0.5), jnp.ones(()), own)[0])
+
+
+def test_rowwise_adagrad_decays_the_touched_rows_and_keeps_its_state():
+    table, g = normal(np.random.default_rng(0), 3, 2), SelectedRows([2, 0], 3, [[1.0, 2], [0, 0]])
+    plain, plain_state = run(optim.rowwise_adagrad(0.1), table, [g])
+    found, state = run(optim.rowwise_adagrad(0.1, weight_decay=0.5), table, [g])
+    close(found, plain - 0.05 * table * [[1], [0], [1]])
+    trees_close(state, plain_state, 0)
+
+
+def test_ftrl_minimises_its_objective(backend):
+    """The weights after each step against a search, from the definition by McMahan et al. (2013)."""
+    rate, l1, l2, beta = 0.5, 0.8, 0.3, 0.7
+    rng, grid = np.random.default_rng(0), np.linspace(-2, 2, 40_001)[:, None]
+    table, values = normal(rng, 2, 6), normal(rng, 5, 6)
+    w, squares = table[0], 0
+    objective = l1 * abs(grid) + (l2 + beta / rate) * grid**2 / 2
+    for g in values:
+        growth = (np.sqrt(squares + g**2) - np.sqrt(squares)) / rate
+        objective, squares = objective + g * grid + growth * (grid - w) ** 2 / 2, squares + g**2
+        w = grid[objective.argmin(0), 0]
+    halves = [SelectedRows([0, 0], 2, [g / 2, g / 2]) for g in values]
+    found, _ = run(optim.ftrl(rate, l1, l2, beta), table, halves)
+    close(found, [w, table[1]], 3e-4)
+    assert 0 < (found[0] == 0).sum() == (abs(w) < 1e-9).sum() < 6
+
+
 @pytest.mark.parametrize("nesterov", [False, True])
 def test_per_row_counts_with_every_row_touched_are_optax(nesterov):
     params, gradients = problem()

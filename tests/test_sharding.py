@@ -58,7 +58,7 @@ def train(opt, loss, mesh=None, table_spec=None, batch_spec=None):
     table = normal(np.random.default_rng(0), 16, 4)
     params = {"table": place(table, table_spec), "scale": place(np.float32(0.5), P())}
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
-        state, step = opt.init(params), jax.jit(step_of(opt, loss))
+        state, step = opt.init(params), jaxops.make_step(loss, opt)
         first = params, state
         for ids in BATCHES:
             params, state, value = step(params, state, place(ids, batch_spec))
@@ -73,6 +73,8 @@ EVERY_OPTIMIZER = OPTIMIZERS | {
     "rmsprop": optim.rmsprop(0.01, centered=True, momentum=0.5),
     "accumulate": optim.accumulate(optim.sgd(0.1, 0.9), 2),
     "densify": optax.chain(optim.densify(), optax.adam(0.1)),
+    "catch up": optim.adamw(0.1, weight_decay=0.1, catch_up=True),
+    "param_ema": optax.chain(optim.ftrl(0.1), optim.param_ema(0.9)),
 }
 
 
@@ -136,14 +138,14 @@ def compiled_step(opt, mesh, table_spec, batch_spec, height, loss):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
 
     params = {"table": like((height, 16), "float32", table_spec), "scale": like((), "float32", P())}
-    ids, step = like((64,), "int32", batch_spec), step_of(opt, loss)
+    ids, step = like((64,), "int32", batch_spec), jaxops.make_step(loss, opt)
     with jax.set_mesh(mesh):
         state = jax.eval_shape(lambda p, i: step(p, opt.init(p), i)[1], params, ids)
         state = jax.tree.map(
             lambda x: like(x.shape, x.dtype, P(*table_spec[: x.ndim])) if height in x.shape else x,
             state,
         )
-        return jax.jit(step, donate_argnums=(0, 1)).lower(params, state, ids).compile()
+        return step.lower(params, state, ids).compile()
 
 
 def indexing_loss(params, ids):
@@ -156,6 +158,7 @@ def indexing_loss(params, ids):
         *((layout, kind, "adam", loss) for layout in LAYOUTS for kind in KINDS),
         *((layout, "auto", "sgd", indexing_loss) for layout in ("data", "rows")),
         *(("rows", kind, "accumulate", simple_loss) for kind in KINDS),
+        *(("rows", kind, "catch up", simple_loss) for kind in KINDS),
         ("rows and columns", "explicit", "rowwise_adagrad", simple_loss),
     ],
 )

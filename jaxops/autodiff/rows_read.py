@@ -18,6 +18,7 @@ from jaxops._base.pytrees import PyTree, TreeDef
 from jaxops.autodiff import rewrite, slots
 from jaxops.autodiff.survey import survey
 from jaxops.autodiff.traced import ArgNums, argument_positions
+from jaxops.selected_rows import slots_of
 
 Arguments = ParamSpec("Arguments")
 
@@ -36,9 +37,10 @@ def rows_read(
 
     Returns:
         A function with the arguments of ``fun``. It returns a tree like that argument (a tuple of
-        them for a sequence). For a table it has an int32 vector, in which rows may repeat and the
-        height stands for no row. Any other leaf has None, which stands for every row. So has a
-        table that is also read whole, or whose ids depend on a table's values or on a side effect.
+        them for a sequence). For a table it has an int32 vector, in which rows may repeat and one
+        that is out of range names no row. Any other leaf has None, which stands for every row. So
+        has a table that is also read whole, or whose ids depend on a table's values or on a side
+        effect.
 
     Raises:
         TypeError: From the returned function, if ``argnums`` names an argument that did not come by
@@ -91,7 +93,8 @@ def _rows_of(closed: compat.AnyJaxpr, arrays: Sequence[jax.Array]) -> dict[int, 
         zeros = rewrite.perturbations(plan)
         _, records = rewrite.run(plan, inputs, zeros)
         gradients = slots.sparse_gradients(plan, records, zeros, {i: arrays[i] for i in tables})
-        return [gradients[i].rows for i in tables]
+        # The very ids that the gradient will have, so that XLA sorts them only once.
+        return [slots_of(gradients[i])[0] for i in tables]
 
     jaxpr, consts = compat.open_jaxpr(jax.make_jaxpr(all_rows)(*arrays))
     may_lag = {*tables, *findings.looked_up}

@@ -95,19 +95,19 @@ def _revised(state: CatchUpState, tails: tuple[jax.Array, ...]) -> CatchUpState:
         return state
     old, new = jnp.stack(state.latest.tails), jnp.stack(tails)
     agrees = (abs(new - old) <= _ROUNDINGS * jnp.finfo(old.dtype).eps * abs(old)).all()
-    marks = state._replace(inner_state=None)
-    own, tails = lax.cond(agrees, _keep_tails, _revise_tails, marks, tails)
-    return state._replace(
-        row_marks=state.row_marks._replace(tails=own), latest=state.latest._replace(tails=tails)
-    )
 
+    def with_tails(own: PyTree, latest: PyTree) -> CatchUpState:
+        return state._replace(
+            row_marks=state.row_marks._replace(tails=own),
+            latest=state.latest._replace(tails=latest),
+        )
 
-def _keep_tails(state: CatchUpState, _: tuple[jax.Array, ...]) -> PyTree:
-    return state.row_marks.tails, state.latest.tails
+    def revise(carry: PyTree) -> PyTree:
+        return jnp.ones_like(agrees), with_revised_tails(with_tails(*carry[1:]), tails).tails, tails
 
-
-def _revise_tails(state: CatchUpState, tails: tuple[jax.Array, ...]) -> PyTree:
-    return with_revised_tails(state, tails).tails, tails
+    # A loop that runs at most once. In a `cond`, XLA may copy the marks that it passes through.
+    carry = agrees, state.row_marks.tails, state.latest.tails
+    return with_tails(*lax.while_loop(lambda carry: ~carry[0], revise, carry)[1:])
 
 
 def _selected(mask: Mask, marks: PyTree, params: PyTree) -> list[bool]:

@@ -1,0 +1,97 @@
+"""What cannot be caught up is refused with the reason."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaxops
+from jaxops import SelectedRows, optim
+
+TABLE = jnp.ones((4, 2), jnp.bfloat16)
+GRADIENT = SelectedRows([1], 4, TABLE[:1])
+ADAM = optim.adam(0.1, catch_up=True)
+
+
+def trace_update(opt):
+    jax.eval_shape(lambda g: opt.update(g, opt.init(TABLE), TABLE), GRADIENT)
+
+
+AFTERWARDS = {
+    "scale": optax.scale(0.5),
+    "schedule": optax.scale_by_schedule(optax.constant_schedule(0.5)),
+    "lazy": optim.lazy(optax.scale(0.5)),
+    "clip": optim.clip_by_global_norm(1.0),
+    "densify": optim.densify(),
+    "accumulate": optim.accumulate(optax.identity(), 2),
+    "stochastic_round": optim.stochastic_round(jax.random.key(0)),
+    "param_ema": optim.param_ema(0.9),
+}
+
+
+@pytest.mark.parametrize("name", AFTERWARDS)
+def test_changing_the_updates_afterwards(name):
+    with pytest.raises(TypeError, match="catch_up=True"):
+        trace_update(optax.chain(ADAM, AFTERWARDS[name]))
+
+
+def test_changing_the_updates_after_accumulate():
+    with pytest.raises(TypeError, match="catch_up=True"):
+        trace_update(optax.chain(optim.accumulate(ADAM, 2), optax.scale(0.5)))
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: optim.lazy(optax.chain(ADAM, optax.scale(2))), ValueError, "inside lazy"),
+        (lambda: optim.adam(0.1, per_row_count=True, catch_up=True), ValueError, "one of"),
+        (lambda: optim.adam(0.1, 0.99, 0.9, catch_up=True), ValueError, r"below sqrt\(b2\)"),
+        (lambda: optim.sgd(0.1, 1.0, catch_up=True), ValueError, "momentum must be below 1"),
+        (lambda: optim.rmsprop(0.1, 1.5, catch_up=True), ValueError, "decay must be from 0 to 1"),
+        (lambda: optim.adamw(0.1, weight_decay=1, catch_up=True), ValueError, "at most 0.051"),
+        (
+            lambda: optax.inject_hyperparams(optim.adam)(0.1, catch_up=True),
+            TypeError,
+            "static_args",
+        ),
+    ],
+)
+def test_optimizers_that_cannot_catch_up(make, error, message):
+    with pytest.raises(error, match=message):
+        trace_update(make())
+
+
+def test_scheduled_decay_that_is_too_strong_gives_nan():
+    opt = optim.adamw(optax.constant_schedule(0.1), weight_decay=1.0, catch_up=True)
+    updates, _ = jax.jit(opt.update)(GRADIENT, opt.init(TABLE), TABLE)
+    assert jnp.isnan(updates.value).all()
+
+
+def test_states_that_do_not_fit():
+    state, dense_state = ADAM.init(TABLE), optax.adam(0.1).init(TABLE)
+    with pytest.raises(TypeError, match="from_dense_state"):
+        ADAM.update(GRADIENT, dense_state)
+    with pytest.raises(ValueError, match=r"shape \(3, 2\), got .*shape \(4, 2\)"):
+        optim.from_dense_state(ADAM, TABLE[:3], dense_state)
+    with pytest.raises(ValueError, match=r"for \(4,\) rows, but params has shape \(3, 2\)"):
+        optim.catch_up(TABLE[:3], state)
+    with pytest.raises(ValueError, match="for other parameters"):
+        optim.catch_up({"table": TABLE}, state)
+
+
+def test_rows_that_do_not_fit():
+    params = {"table": TABLE, "scale": jnp.ones(())}
+    state = ADAM.init(params)
+    with pytest.raises(TypeError, match=r"rows\['table'\].*integer"):
+        optim.catch_up(params, state, {"table": jnp.ones(2)})
+    with pytest.raises(ValueError, match=r"no params\['tabel'\]"):
+        optim.catch_up(params, state, {"tabel": jnp.ones(2, int)})
+    with pytest.raises(ValueError, match="is a scalar"):
+        optim.catch_up(params, state, {"scale": [0]})
+
+
+def test_a_step_refuses_an_average_wherever_it_is_in_the_chain():
+    opt = optax.chain(optax.apply_if_finite(ADAM, 3), optim.param_ema(0.9))
+    step = jaxops.make_step(lambda table, ids: table[ids].sum(), opt)
+    with pytest.raises(TypeError, match="Use one of the two"):
+        step.trace(TABLE, opt.init(TABLE), jnp.array([1]))
