@@ -8,6 +8,7 @@ import sys
 
 ON_CPU = [
     "step",
+    "catch_up",
     "scaling",
     "tables",
     "assignment",

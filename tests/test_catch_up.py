@@ -257,11 +257,11 @@ def test_an_ensemble_under_vmap():
 
 @pytest.mark.exhaustive
 def test_float64_with_strict_promotion(x64):
-    (ours, dense), data = both("adam"), batches(100)
+    (ours, dense), data = (optim.sgd(0.01, 0.9, catch_up=True), optax.sgd(0.01, 0.9)), batches(100)
     data, first = (data[0], np.float64(data[1])), start(jnp.float64)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         found, _ = caught_up(*sparse_run(ours, data, params=first)[:2])
-    assert distance(found, dense_run(dense, data, params=first)[0]) < 1e-6
+    assert distance(found, dense_run(dense, data, params=first)[0], first) < 1e-12
 
 
 @pytest.mark.exhaustive

@@ -120,7 +120,7 @@ def test_rowwise_adagrad_decays_the_touched_rows_and_keeps_its_state():
 
 
 def test_ftrl_minimises_its_objective(backend):
-    """The weights after each step against a search, from the definition by McMahan et al. (2013)."""
+    """Against a search for the minimum that McMahan et al. (2013) define each step by."""
     rate, l1, l2, beta = 0.5, 0.8, 0.3, 0.7
     rng, grid = np.random.default_rng(0), np.linspace(-2, 2, 40_001)[:, None]
     table, values = normal(rng, 2, 6), normal(rng, 5, 6)

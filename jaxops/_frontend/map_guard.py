@@ -124,10 +124,11 @@ def height_or_watch(x: Any) -> "int | Watch":
 
 def refuse_change_of_final_update(op: str) -> NoReturn:
     raise TypeError(
-        f"{op}: the updates of an optimizer with catch_up=True must be applied as they are, because "
-        "the steps that a row misses would not be changed in the same way. Put that optimizer last "
-        "in its chain, with any scaling in its learning_rate. Freeze with optax.partition, and skip "
-        "steps with optax.apply_if_finite around it. Or do without catch_up."
+        f"{op}: the updates of an optimizer with catch_up=True must be applied as they are, "
+        "because the steps that a row misses would not be changed in the same way. Put that "
+        "optimizer last in its chain, with any scaling in its learning_rate. Freeze with "
+        "optax.partition, and skip steps with optax.apply_if_finite around it. Or do without "
+        "catch_up."
     )
 
 

@@ -29,7 +29,7 @@ class TableAlias(NamedTuple):
     every_read: bool = False
 
     def counts(self, reaches_loss: bool) -> bool:
-        """Whether a use of the table counts, given whether the loss has a derivative in its result."""
+        """Whether a use of the table counts, given whether the loss has a derivative in it."""
         return self.every_read or (reaches_loss and not self.stopped)
 
 

@@ -35,7 +35,7 @@ class ParamEmaState(NamedTuple):
         row_log_decay: ``log_decay`` as of that step: two trees of vectors.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     log_decay: LogSum
     average: PyTree
     row_log_decay: LogSum

@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base.dtypes import accumulator_dtype
-from jaxops._base.pytrees import PyTree
+from jaxops._base.pytrees import PyTree, TreeDef
 from jaxops._base.rows import per_row
 from jaxops.optim._trees import one_per_row, params_of
 
@@ -24,7 +24,7 @@ class ScaleByAdamPerRowState(NamedTuple):
 class FtrlState(NamedTuple):
     """The number of steps, and the sums ``n`` and ``z`` of `ftrl`."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     sum_of_squares: PyTree
     linear: PyTree
 
@@ -105,7 +105,7 @@ def scale_by_adam_per_row(
 def with_weight_decay(
     rule: optax.GradientTransformation, weight_decay: ArrayLike | None
 ) -> optax.GradientTransformation:
-    """``rule`` and then decoupled decay. Unlike a chain of the two, it has the state of ``rule``."""
+    """``rule`` and then decoupled decay. Unlike a chain, it has the state of ``rule`` alone."""
     if weight_decay is None:
         return rule
     if callable(weight_decay):
@@ -113,7 +113,7 @@ def with_weight_decay(
             "rowwise_adagrad: weight_decay must be a number, got a function. To schedule it, use "
             "optax.inject_hyperparams."
         )
-    decay = optax.add_decayed_weights(weight_decay)
+    decay = optax.add_decayed_weights(weight_decay)  # type: ignore[arg-type]
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         updates, state = rule.update(updates, state)
@@ -149,6 +149,7 @@ def follow_regularized_leader(
             new_w = jnp.where(jnp.abs(new_z) <= l1, 0, solution)
             return jnp.where(rate == 0, 0, new_w - w), new_n, new_z
 
+        tree: TreeDef
         grads, tree = jax.tree.flatten(updates)
         sums = map(tree.flatten_up_to, (state.sum_of_squares, state.linear))
         results = list(map(step, grads, params_of(updates, params), *sums))

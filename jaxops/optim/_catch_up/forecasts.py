@@ -61,7 +61,7 @@ class Forecast:
     mask: Mask = None
 
     def constants(self, dtype: DTypeLike) -> Constants:
-        """The constants, with the decays rounded to ``dtype`` first, as the dense optimizer's are."""
+        """The constants, with the decays first rounded to ``dtype``, as optax's are."""
         decays = np.array([self.momentum, self.averaging], dtype).tolist()
         logs = [math.log(decay) if decay else LEAST_LOG for decay in decays]
         # Never zero: a row whose moments are both zero must move by zero, and not by NaN.
@@ -199,8 +199,8 @@ def _read_ahead(
 def _fixed(op: str, name: str, value: ArrayLike) -> float:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
-            f"{op}: with catch_up=True, {name} must be a fixed number, because the steps that a row "
-            f"missed all use it; got a traced one. Under optax.inject_hyperparams, name it in "
+            f"{op}: with catch_up=True, {name} must be a fixed number, because the steps that a "
+            "row missed all use it; got a traced one. Under optax.inject_hyperparams, name it in "
             "static_args, with every other number but learning_rate and weight_decay."
         )
     return float(value)  # type: ignore[arg-type]

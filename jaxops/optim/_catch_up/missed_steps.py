@@ -11,6 +11,7 @@ exact when ``eps`` is much smaller than ``sqrt(v)``, and when it is much larger.
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -106,7 +107,7 @@ def with_revised_tails(state: CatchUpState, tails: tuple[jax.Array, ...]) -> Mar
 
 
 def take_missed_steps(
-    state: CatchUpState, params: list[jax.Array | None]
+    state: CatchUpState, params: list[PyTree]
 ) -> tuple[list[jax.Array | None], PyTree]:
     """How far each leaf moves on its way to the latest step, if at all, and the dense state there.
 
@@ -127,8 +128,9 @@ def take_missed_steps(
     parts = []
     for part in state.inner_state:
         if isinstance(part, optax.ScaleByAdamState):
-            leaves = zip(pairs, momentum_left, params, *map(jax.tree.leaves, (part.mu, part.nu)))
-            moves = [_adam_move(*marks, *arrays, constants) for marks, *arrays in leaves]
+            adam_move = partial(_adam_move, constants)
+            mu, nu = jax.tree.leaves(part.mu), jax.tree.leaves(part.nu)
+            moves = list(map(adam_move, pairs, momentum_left, params, mu, nu))
             part = part._replace(mu=faded(part.mu, momentum_left), nu=faded(part.nu, average_left))
         elif isinstance(part, optax.TraceState):
             moves = [
@@ -157,14 +159,14 @@ def moved(x: jax.Array, move: jax.Array | None) -> jax.Array:
 
 
 def _adam_move(
-    then: Mark,
-    now: Mark,
+    constants: Constants,
+    marks: tuple[Mark, Mark],
     momentum_left: jax.Array,
     param: jax.Array,
     mu: jax.Array,
     nu: jax.Array,
-    constants: Constants,
 ) -> jax.Array:
+    then, now = marks
     lefts = momentum_left, jnp.exp(_lag(then, now, constants) * constants.log_ratios()[1])
     shrink = None if now.log_shrink is None else jnp.expm1(_log_shrink(then, now))
     plain, divided = (

@@ -36,23 +36,24 @@ def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
         log_shrink = LogSum(fill(dtype), fill(dtype)) if forecast.decays else None
         return Mark(fill(jnp.int32), tails, log_shrink)
 
-    def init_rows(params: PyTree) -> tuple[PyTree, Mark]:
+    def init_rows(params: PyTree) -> PyTree:
         def vectors(dtype: DTypeLike) -> PyTree:
             return jax.tree.map(lambda p: one_per_row(p, 0, dtype), params)
 
         return tx.init(params), blank_mark(vectors, scalar_dtype(params))
 
-    def init(params: PyTree) -> CatchUpState:
+    def init(params: PyTree) -> PyTree:
         # The tails start at zero, and the first update revises them.
         dtype = scalar_dtype(params)
         shape = () if forecast.mask is None else (len(jax.tree.leaves(params)),)
         latest = blank_mark(partial(jnp.zeros, shape), dtype)
         latest = latest._replace(step=jnp.zeros((), jnp.int32))
-        return CatchUpState(*init_rows(params), latest, forecast.constants(dtype))
+        inner_state, row_marks = init_rows(params)
+        return CatchUpState(inner_state, row_marks, latest, forecast.constants(dtype))
 
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree
-    ) -> tuple[PyTree, CatchUpState]:
+    ) -> tuple[PyTree, PyTree]:
         if not isinstance(state, CatchUpState):
             raise TypeError(
                 "An optimizer with catch_up=True needs the state from its own init, got a "
@@ -66,7 +67,7 @@ def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
         state = _revised(state._replace(constants=constants), tails)
 
         def resume_and_step(grads: PyTree, rows: PyTree, params: PyTree, **extra: PyTree) -> PyTree:
-            leaves = params_of(grads, params)
+            leaves: list[PyTree] = params_of(grads, params)
             moves, inner_state = take_missed_steps(CatchUpState(*rows, *state[2:]), leaves)
             tree: TreeDef = jax.tree.structure(grads)
             if forecast.decays:
@@ -75,12 +76,12 @@ def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
             steps = tree.unflatten(map(moved, jax.tree.leaves(steps), moves))
             return steps, (inner_state, stamped(rows[1], latest))
 
-        on_rows = lazy(optax.GradientTransformationExtraArgs(init_rows, resume_and_step))
-        updates, rows = on_rows.update(updates, state[:2], params, **extra)
+        on_rows: PyTree = lazy(optax.GradientTransformationExtraArgs(init_rows, resume_and_step))  # type: ignore[arg-type]
+        updates, (inner_state, row_marks) = on_rows.update(updates, state[:2], params, **extra)
         updates = jax.tree.map(
             lambda u: as_final(u) if is_sparse(u) else u, updates, is_leaf=is_sparse
         )
-        return updates, CatchUpState(*rows, latest, constants)
+        return updates, CatchUpState(inner_state, row_marks, latest, constants)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -116,5 +117,5 @@ def _selected(mask: Mask, marks: PyTree, params: PyTree) -> list[bool]:
         return []
     tree: TreeDef = jax.tree.structure(marks)
     keep = optax.GradientTransformation(lambda selected: selected, optax.identity().update)
-    kept = optax.masked(keep, mask).init(tree.unflatten(params_of(marks, params))).inner_state
-    return [not isinstance(x, optax.MaskedNode) for x in tree.flatten_up_to(kept)]
+    kept: PyTree = optax.masked(keep, mask).init(tree.unflatten(params_of(marks, params)))
+    return [not isinstance(x, optax.MaskedNode) for x in tree.flatten_up_to(kept.inner_state)]

@@ -1,4 +1,4 @@
-"""What users do with a state whose rows lag: bring rows up to date, and convert to and from optax."""
+"""What users do with a state whose rows lag: catch rows up, and convert to and from optax."""
 
 import itertools
 from collections.abc import Mapping
@@ -152,7 +152,7 @@ def _catch_up(
         )
         return params, inner_state, jax.tree.map(lambda _: vectors, state.latest)
 
-    def resume(zeros: PyTree, arrays: PyTree, _: PyTree = None) -> tuple[PyTree, PyTree]:
+    def resume(zeros: PyTree, arrays: PyTree, _: PyTree = None) -> PyTree:
         params, inner_state, row_marks = arrays
         leaves, own = jax.tree.leaves(params), CatchUpState(inner_state, row_marks, *state[2:])
         moves, inner_state = take_missed_steps(own, leaves)
@@ -161,7 +161,7 @@ def _catch_up(
 
     zeros = tree.unflatten(_zero_gradient(x, rows.get(path), path) for path, x in params.items())
     arrays = tree.unflatten(params.values()), state.inner_state, state.row_marks
-    on_rows = lazy(optax.GradientTransformation(shapes_for, resume))
+    on_rows: PyTree = lazy(optax.GradientTransformation(shapes_for, resume))  # type: ignore[arg-type]
     _, (fresh, inner_state, row_marks) = on_rows.update(zeros, arrays)
     state = state._replace(inner_state=inner_state, row_marks=row_marks)
     return dict(zip(params, jax.tree.leaves(fresh))), state

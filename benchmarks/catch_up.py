@@ -1,0 +1,136 @@
+"""Dense optax's result at the cost of the batch: how close it comes, and what it costs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxops
+from benchmarks import measure
+from benchmarks.measure import Stepper, target
+from benchmarks.step import KEEP_MEMORY
+from benchmarks.workload import RATES, dense_trainer, lookup_loss, training_step, workload
+from jaxops import optim
+
+RATE, DECAY = RATES["adam"], 0.999
+LONG_LAG = 1_000_000
+
+
+def stepper(opt, data, backend="auto"):
+    """A `Stepper` of `make_step`, whose state is the table, the optimizer's state and the loss."""
+    step, table = jaxops.make_step(lookup_loss, opt), jnp.array(data.table)
+    carry, y = (table, opt.init(table), jnp.zeros(())), jnp.array(data.y)
+    with jaxops.backend(backend):
+        batches = [(ids, y) for ids in data.batches]
+        return Stepper(lambda carry, *batch: step(*carry[:2], *batch), carry, batches)
+
+
+def lagging(data):
+    """A step before which every row has missed a million, and whose count is past 2^24."""
+    call = stepper(optim.adam(RATE, catch_up=True), data)
+    table, state, loss = call.state
+    call.state = table, optax.tree.set(state, count=jnp.int32(2**24)), loss
+    skip = jax.jit(lambda step: step + LONG_LAG)
+
+    def after_a_long_wait():
+        table, state, loss = call.state
+        latest = state.latest._replace(step=skip(state.latest.step))
+        call.state = table, state._replace(latest=latest), loss
+        return call()
+
+    return after_a_long_wait
+
+
+def densely_averaged(data):
+    opt, table = optim.adam(RATE), jnp.array(data.table)
+
+    def step(carry, *batch):
+        inner = training_step(opt)(carry[0], *batch)
+        return inner, optax.incremental_update(inner[0], carry[1], 1 - DECAY)
+
+    carry, y = ((table, opt.init(table), jnp.zeros(())), jnp.copy(table)), jnp.array(data.y)
+    return Stepper(step, carry, [(ids, y) for ids in data.batches])
+
+
+def distance(found, expected, start):
+    return float(jnp.linalg.norm(found - expected) / jnp.linalg.norm(expected - start))
+
+
+def times():
+    data = workload()
+    steps = {
+        "lazy Adam": stepper(optim.adam(RATE), data),
+        "caught-up Adam": stepper(optim.adam(RATE, catch_up=True), data),
+        "dense optax": dense_trainer("adam", data),
+    }
+    for _ in range(8):
+        ours, dense = steps["caught-up Adam"](), steps["dense optax"]()
+    if not distance(optim.catch_up(*ours[:2])[0], dense[0], data.table) < 1e-3:
+        raise SystemExit("Caught-up Adam differs from dense optax.")
+    steps["caught-up Adam, after 1,000,000 missed steps"] = lagging(data)
+    steps["caught-up AdamW"] = stepper(optim.adamw(RATE, catch_up=True), data)
+    steps["lazy AdamW"] = stepper(optim.adamw(RATE), data)
+    return measure.race(steps)
+
+
+def other_times():
+    data = workload()
+    return measure.race(
+        {
+            "lazy Adam": stepper(optim.adam(RATE), data),
+            "with param_ema": stepper(optax.chain(optim.adam(RATE), optim.param_ema(DECAY)), data),
+            "with incremental_update": densely_averaged(data),
+            "lazy Adam without the extra": stepper(optim.adam(RATE), data, "xla"),
+            "caught-up Adam without the extra": stepper(
+                optim.adam(RATE, catch_up=True), data, "xla"
+            ),
+        }
+    )
+
+
+def accuracy(size, steps=600, height=10_000, width=16, count=256):
+    """The distances of lazy and caught-up AdamW from optax's, for gradients of about ``size``."""
+    rng = np.random.default_rng(0)
+    ids = measure.zipf_ids(rng, height, (steps, count))
+    y = rng.standard_normal((steps, count, width), np.float32)
+    start = jnp.array(0.1 * rng.standard_normal((height, width), np.float32))
+    options = dict(
+        learning_rate=optax.warmup_cosine_decay_schedule(0, RATE, 50, steps), weight_decay=0.1
+    )
+
+    def loss(table, ids, y):
+        return size * ((table[ids] - y) ** 2).sum() / 2
+
+    def train(opt, sparse):
+        step = jaxops.make_step(loss, opt, sparse=sparse)
+        carry = jax.lax.fori_loop(
+            0,
+            steps,
+            lambda i, carry: step(*carry, jnp.array(ids)[i], jnp.array(y)[i])[:2],
+            (start, opt.init(start)),
+        )
+        return optim.catch_up(*carry)[0]
+
+    expected = train(optax.adamw(**options), sparse=False)
+    ours = (train(optim.adamw(**options, catch_up=x), sparse=True) for x in (False, True))
+    return [distance(table, expected, start) for table in ours]
+
+
+def main():
+    distances = {size: accuracy(size) for size in (1.0, 1e-4, 1e-7)}
+    rows = [[size, *own] for size, own in distances.items()]
+    measure.table("Distance from dense AdamW", ["Size of the gradients", "Lazy", "Caught up"], rows)
+    plain = measure.in_fresh_process(times)
+    kept = measure.in_fresh_process(times, environment=KEEP_MEMORY)
+    rows = [[name, plain[name], kept[name]] for name in plain]
+    measure.table("Step (ms)", ["", "As installed", "Without page faults"], rows)
+    measure.table("Averages, and XLA alone (ms)", ["", ""], other_times().items())
+    ours, long_lag = plain["caught-up Adam"], plain["caught-up Adam, after 1,000,000 missed steps"]
+    measure.targets(
+        [
+            target("Distance", max(own for _, own in distances.values()), at_most=1e-3),
+            target("Time over lazy Adam", ours / plain["lazy Adam"], at_most=1.8),
+            target("Speed over dense optax", plain["dense optax"] / ours, at_least=25),
+            target("Time after 1,000,000 missed steps", long_lag / ours, at_most=1),
+        ]
+    )
