@@ -12,7 +12,7 @@ PINNED = Path(__file__).parents[1] / "tests" / "public_api.txt"
 
 # The page's sections, for the names at the top level. Each public sub-module adds its own.
 TOPICS = {
-    "Lookups": ["embedding", "embedding_bag", "embedding_grad_sparse"],
+    "Lookups": ["embedding", "embedding_bag", "embedding_grad_sparse", "hash_ids"],
     "Gradients": ["grad", "value_and_grad", "explain_grad", "psum", "pmean"],
     "Training steps": ["make_step", "apply_updates", "rows_read"],
     "Row-sparse values": [
@@ -24,6 +24,7 @@ TOPICS = {
     "Slice assignment": ["setitem", "set_value", "set_value_with_tensor"],
     "Log quantization": ["quantize_log", "dequantize_log", "LogQuantized"],
     "Dense tensors": ["DenseTensor", "DenseTensorMeta", "sequence_pool"],
+    "Paddle's files": ["load_paddle", "save_paddle"],
     "Back ends": ["backend"],
 }
 

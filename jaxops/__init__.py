@@ -12,11 +12,14 @@ from jaxops.ops.embedding import embedding
 from jaxops.ops.embedding_bag import embedding_bag
 from jaxops.ops.embedding_grad_sparse import embedding_grad_sparse
 from jaxops.ops.get_tensor_from_selected_rows import get_tensor_from_selected_rows
+from jaxops.ops.hash_ids import hash_ids
 from jaxops.ops.merge_selected_rows import merge_selected_rows
 from jaxops.ops.quantize_log import quantize_log
 from jaxops.ops.sequence_pool import sequence_pool
 from jaxops.ops.set_value import set_value, set_value_with_tensor, setitem
 from jaxops.ops.share_data import share_data
+from jaxops.paddle_files.load import load_paddle
+from jaxops.paddle_files.save import save_paddle
 from jaxops.primitives.core.backend import backend
 from jaxops.selected_rows import SelectedRows
 from jaxops.step import make_step
@@ -36,6 +39,8 @@ __all__ = [
     "explain_grad",
     "get_tensor_from_selected_rows",
     "grad",
+    "hash_ids",
+    "load_paddle",
     "make_step",
     "merge_selected_rows",
     "optim",
@@ -43,6 +48,7 @@ __all__ = [
     "psum",
     "quantize_log",
     "rows_read",
+    "save_paddle",
     "sequence_pool",
     "set_value",
     "set_value_with_tensor",

@@ -1,0 +1,1 @@
+"""Reading and writing Paddle's files, with no need of Paddle."""

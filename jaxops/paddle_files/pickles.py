@@ -1,0 +1,128 @@
+"""What ``paddle.save`` makes of a dict or a list: a pickle of NumPy arrays, with conventions.
+
+- A state dict gains a table that maps each key to its tensor's internal name.
+- Any other tensor is the pair ``(name, array)``.
+- bfloat16 is stored as uint16, and all uint16 is read as bfloat16.
+- Under protocols 2 and 3, an array of 1 GiB or more in a state dict is flattened and split over
+  several keys, and another table gives its shape and those keys.
+"""
+
+import pickle
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jaxops.dense_tensor import DenseTensor
+from jaxops.paddle_files.arrays import BFLOAT16, as_storable
+from jaxops.paddle_files.reader import Reader, UnreadableError
+from jaxops.paddle_files.unpickler import ArrayRecord, unpickle
+from jaxops.selected_rows import SelectedRows
+
+_NAME_TABLE = "StructuredToParameterName@@"
+_SPLIT_TABLE = "UnpackBigParamInfor@@"
+_PROTOCOL = 4  # Paddle's default, and the first to hold 4 GiB in one piece
+_PLAIN = (type(None), bool, int, float, complex, str)
+# What `pickle` and NumPy raise for opcodes or arguments that make no sense.
+_SYMPTOMS = (
+    pickle.UnpicklingError,
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
+
+
+def read_pickle(reader: Reader, *, keep_name_table: bool) -> object:
+    try:
+        found = _with_arrays(unpickle(reader), {})
+        if isinstance(found, dict):
+            _join_split_arrays(found)
+            if not keep_name_table:
+                found.pop(_NAME_TABLE, None)
+    except UnreadableError:
+        raise
+    except _SYMPTOMS as error:
+        raise UnreadableError(f"its pickle is damaged: {error!r}") from error
+    return found
+
+
+def write_pickle(file: BinaryIO, obj: object) -> None:
+    stored = _as_stored("obj", obj)
+    if isinstance(stored, dict) and _NAME_TABLE in stored:
+        # Paddle fails on a name whose tensor has been removed.
+        names = stored[_NAME_TABLE]
+        stored[_NAME_TABLE] = {key: names[key] for key in names if key in stored}
+    pickle.dump(stored, file, _PROTOCOL)
+
+
+def _with_arrays(x: object, done: dict[int, object]) -> object:
+    """``x`` with its arrays built. What the file holds once is built once, and kept in ``done``."""
+    if isinstance(x, (*_PLAIN, bytes, bytearray, np.generic)):
+        return x
+    if id(x) in done:
+        return done[id(x)]
+    built: object
+    if isinstance(x, ArrayRecord):
+        array = x.build()
+        built = array.view(BFLOAT16) if array.dtype == np.uint16 else array
+    elif isinstance(x, dict):
+        built = {_with_arrays(key, done): _with_arrays(item, done) for key, item in x.items()}
+    elif isinstance(x, list | tuple | set | frozenset):
+        items = type(x)(_with_arrays(item, done) for item in x)
+        built = items[1] if isinstance(items, tuple) and _is_named_tensor(items) else items
+    else:
+        raise UnreadableError("it holds a class, a function or a dtype in place of a value")
+    done[id(x)] = built
+    return built
+
+
+def _is_named_tensor(x: tuple[object, ...]) -> bool:
+    return len(x) == 2 and isinstance(x[0], str) and isinstance(x[1], np.ndarray)
+
+
+def _join_split_arrays(state: dict[Any, Any]) -> None:
+    for key, split in state.pop(_SPLIT_TABLE, {}).items():
+        parts = [state.pop(part) for part in split["slices"]]
+        state[key] = np.concatenate(parts).reshape(split["OriginShape"])
+
+
+def _as_stored(name: str, x: object) -> object:
+    """``x`` in plain containers and NumPy arrays. ``name`` is its place in the saved object."""
+    if type(x) in _PLAIN:
+        return x
+    if isinstance(x, np.generic) and type(x.item()) in _PLAIN:
+        return x.item()
+    if isinstance(x, Mapping):
+        return {
+            _as_stored(f"a key of {name}", key): _as_stored(f"{name}[{key!r}]", item)
+            for key, item in x.items()
+        }
+    if isinstance(x, list | tuple):
+        items = [_as_stored(f"{name}[{i}]", item) for i, item in enumerate(x)]
+        if isinstance(x, tuple) and _is_named_tensor(tuple(items)):
+            raise ValueError(
+                f"save_paddle: {name} is a string and an array, which Paddle would read as the "
+                "array alone. Make the tuple a list."
+            )
+        return items if isinstance(x, list) else tuple(items)
+    return _as_stored_array(name, x)
+
+
+def _as_stored_array(name: str, x: object) -> np.ndarray:
+    in_a_stream = "Save it alone, or in a list with use_binary_format=True."
+    if isinstance(x, SelectedRows):
+        raise TypeError(
+            f"save_paddle: {name} is a SelectedRows, and a pickle has none. {in_a_stream}"
+        )
+    if isinstance(x, DenseTensor) and x.lod:
+        raise ValueError(f"save_paddle: {name} has a LoD, which a pickle would lose. {in_a_stream}")
+    array = as_storable(name, x)
+    if array.dtype.name.startswith("float8"):
+        raise TypeError(
+            f"save_paddle: {name} is {array.dtype}, and a pickle has none. {in_a_stream}"
+        )
+    return array.view(np.uint16) if array.dtype == BFLOAT16 else array
