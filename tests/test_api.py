@@ -65,8 +65,9 @@ assert not {"jaxops.kernels_gpu", "jaxops.lowering", "numba"} & set(sys.modules)
 
 
 @pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
-def test_every_code_block_runs(page):
+def test_every_code_block_runs(page, monkeypatch):
     """.ci/run runs the README's shell blocks, and the API page's blocks are the doctests."""
+    monkeypatch.chdir(ROOT)
     names = {}
     for language, code in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text("utf-8")):
         if language == "python":
