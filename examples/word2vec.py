@@ -2,11 +2,13 @@
 
     python examples/word2vec.py [FILE ...]
 
+It trains them with optax's dense Adam, with lazy Adam and with caught-up Adam, on the same batches.
 Without files, it reads the source of Python's standard library.
 """
 
 import argparse
 import collections
+import itertools
 import re
 import sysconfig
 import time
@@ -22,6 +24,12 @@ from tqdm import trange
 import jaxops
 
 WIDTH, BATCH, WINDOW, NEGATIVES, RATE = 64, 1024, 4, 4, 0.01
+# Each optimizer, and whether its gradients are sparse. The first and last give the same result.
+OPTIMIZERS = {
+    "dense Adam": (optax.adam(RATE), False),
+    "lazy Adam": (jaxops.optim.adam(RATE), True),
+    "caught-up Adam": (jaxops.optim.adam(RATE, catch_up=True), True),
+}
 
 
 def loss_fn(params, centres, candidates):
@@ -30,16 +38,6 @@ def loss_fn(params, centres, candidates):
     context = jaxops.embedding(candidates, params["context"])
     scores = (centre[:, None] * context).sum(-1)
     return (jax.nn.softplus(-scores[:, 0]) + jax.nn.softplus(scores[:, 1:]).sum(-1)).mean()
-
-
-def make_step(value_and_grad, opt):
-    def step(params, state, batch):
-        loss, grads = value_and_grad(loss_fn)(params, *batch)
-        updates, state = opt.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, loss
-
-    # Donation lets XLA update the tables in place.
-    return jax.jit(step, donate_argnums=(0, 1))
 
 
 def read_words(files):
@@ -69,25 +67,31 @@ def batches(ids, frequency, rng):
         yield kept[here], np.column_stack([kept[near], rng.choice(noise, (BATCH, NEGATIVES))])
 
 
-def step_time(value_and_grad, opt, params, batch):
-    step, times = make_step(value_and_grad, opt), []
-    params, state = jax.tree.map(jnp.copy, params), opt.init(params)
-    for _ in range(20):
+def train(name, params, training, steps):
+    """The trained parameters, and a description of the time that a step took."""
+    opt, sparse = OPTIMIZERS[name]
+    step, times = jaxops.make_step(loss_fn, opt, sparse=sparse), []
+    state = opt.init(params)
+    for _, batch in zip(trange(steps, desc=name), training):
         start = time.perf_counter()
-        params, state, _ = jax.block_until_ready(step(params, state, batch))
+        params, state, _ = jax.block_until_ready(step(params, state, *batch))
         times.append(time.perf_counter() - start)
-    kernels = step.lower(params, state, batch).as_text().count("custom_call @jaxops_")
-    return f"{1000 * np.median(times):.1f} ms" + f" ({kernels} native kernel calls)" * bool(kernels)
+    kernels = step.lower(params, state, *batch).as_text().count("custom_call @jaxops_")
+    cost = f"{1000 * np.median(times):.1f} ms" + f" ({kernels} native kernel calls)" * bool(kernels)
+    # Rows that no recent batch has read still have steps to take.
+    return jaxops.optim.catch_up(params, state)[0], cost
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("files", nargs="*", type=Path, help="UTF-8 text files")
-    parser.add_argument("--steps", type=int, default=8000)
+    parser.add_argument("--steps", type=int, default=3000, help="for each optimizer")
     parser.add_argument(
         "--words", nargs="+", default=["socket", "float", "monday", "thread", "red"]
     )
     args = parser.parse_args()
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
 
     words = read_words(args.files)
     if len(words) < 200:
@@ -97,29 +101,26 @@ def main():
     ids, frequency = np.array([number[w] for w in words], np.int32), np.array(counts) / len(words)
     print(f"{len(words):,} words, {len(vocabulary):,} distinct")
 
-    rng = np.random.default_rng(0)
     is_held_out = np.arange(ids.size) // 100 % 20 == 0
-    training = batches(ids[~is_held_out], frequency, rng)
-    held_out = next(batches(ids[is_held_out], frequency, rng))
-    start = jax.random.normal(jax.random.key(0), (len(vocabulary), WIDTH)) / WIDTH
-    params = {"centre": start, "context": jnp.zeros_like(start)}
+    held_out = batches(ids[is_held_out], frequency, np.random.default_rng(0))
+    held_out = [np.concatenate(x) for x in zip(*itertools.islice(held_out, 16))]
 
-    opt = jaxops.optim.adam(RATE)
-    state, step = opt.init(params), make_step(jaxops.value_and_grad, opt)
-    for i in (bar := trange(args.steps + 1)):
-        if i % max(1, args.steps // 5) == 0:
-            bar.write(f"step {i:5}: held-out loss {jax.jit(loss_fn)(params, *held_out):.3f}")
-        params, state, _ = step(params, state, next(training))
+    def untrained():
+        centre = jax.random.normal(jax.random.key(0), (len(vocabulary), WIDTH)) / WIDTH
+        return {"centre": centre, "context": jnp.zeros_like(centre)}
+
+    results = [f"{'untrained':15} held-out loss {loss_fn(untrained(), *held_out):.4f}"]
+    for name in OPTIMIZERS:
+        training = batches(ids[~is_held_out], frequency, np.random.default_rng(1))
+        params, cost = train(name, untrained(), training, args.steps)
+        results.append(f"{name:15} held-out loss {loss_fn(params, *held_out):.4f}, a step {cost}")
+    print(*results, sep="\n")
 
     vectors = np.asarray(params["centre"])[:5000]  # the words frequent enough to be well trained
     vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
     for word in [w for w in args.words if number.get(w, np.inf) < len(vectors)] or vocabulary[:3]:
         nearest = np.argsort(-vectors @ vectors[number[word]])[1:7]
         print(f"{word}: {', '.join(vocabulary[i] for i in nearest)}")
-
-    sparse = step_time(jaxops.value_and_grad, opt, params, held_out)
-    dense = step_time(jax.value_and_grad, optax.adam(RATE), params, held_out)
-    print(f"a step takes {sparse} with jaxops, and {dense} with dense optax")
 
 
 if __name__ == "__main__":

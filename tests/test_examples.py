@@ -29,8 +29,9 @@ def test_word2vec_learns_which_words_go_together(tmp_path, monkeypatch, capsys):
     lines = [" ".join(rng.choice(topics[i % 3], 30)) for i in range(300)]
     (path := tmp_path / "text.txt").write_text("\n".join(lines))
     out = run(word2vec, monkeypatch, capsys, path, "--steps", 100, "--words", "xa")
-    losses = [float(x) for x in re.findall(r"held-out loss ([\d.]+)", out)]
-    assert losses[-1] < 0.8 * losses[0]
+    untrained, dense, lazy, caught_up = np.float64(re.findall(r"held-out loss ([\d.]+)", out))
+    assert max(dense, lazy) < 0.8 * untrained
+    assert caught_up == pytest.approx(dense, abs=1e-3)
     assert re.search(r"xa: (x\w, ){5}x\w", out)
 
 
