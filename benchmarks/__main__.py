@@ -17,6 +17,7 @@ ON_CPU = [
     "models",
     "traffic",
     "overhead",
+    "files",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

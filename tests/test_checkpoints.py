@@ -50,6 +50,8 @@ def everything():
         "paddle adagrad": optim.adagrad(0.1, eps_in_sqrt=False),
         "rmsprop": optim.rmsprop(0.1, centered=True, momentum=0.5),
         "rounded": ROUNDED,
+        "caught up": optim.adamw(0.1, weight_decay=0.1, catch_up=True),
+        "averaged ftrl": optax.chain(optim.ftrl(0.1), optim.param_ema(0.9)),
     }
     return {name: train(opt, start(opt), range(3)) for name, opt in optimizers.items()} | {
         "rows": jaxops.SelectedRows([2, 0], 4, [1.0, 2.0]),
