@@ -1,6 +1,6 @@
 """PaddlePaddle's tensor operators as JAX primitives, with row-sparse embedding gradients."""
 
-from jaxops import optim, tree
+from jaxops import eqx, nnx, optim, tree
 from jaxops._tensor_meta import DenseTensorMeta
 from jaxops.autodiff.grad import explain_grad, grad, value_and_grad
 from jaxops.autodiff.rows_read import rows_read
@@ -36,6 +36,7 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "embedding_grad_sparse",
+    "eqx",
     "explain_grad",
     "get_tensor_from_selected_rows",
     "grad",
@@ -43,6 +44,7 @@ __all__ = [
     "load_paddle",
     "make_step",
     "merge_selected_rows",
+    "nnx",
     "optim",
     "pmean",
     "psum",

@@ -1,16 +1,24 @@
 """The public functions."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxops._base.pytrees import PyTree, SameTree
+from jaxops._frontend.frameworks import naming_the_framework_function
 from jaxops.autodiff import rewrite, slots
 from jaxops.autodiff.survey import survey
-from jaxops.autodiff.traced import ArgNums, LeafReport, Sparsity, TracedLoss, trace_loss
+from jaxops.autodiff.traced import (
+    ArgNums,
+    LeafReport,
+    Sparsity,
+    TracedLoss,
+    argument_positions,
+    trace_loss,
+)
 from jaxops.primitives.fence import fence_p
 
 Arguments = ParamSpec("Arguments")
@@ -48,7 +56,8 @@ def grad(
 
     Raises:
         TypeError: If ``fun`` is not callable. From the returned function, if ``fun`` does not
-            return a scalar, or ``argnums`` names an argument that did not come by position.
+            return a scalar, or ``argnums`` names an argument that did not come by position, or a
+            Flax NNX or Equinox model needs `nnx.grad` or `eqx.filter_grad`.
         ValueError: From the returned function, if ``sparse`` is malformed, or is ``True`` for a
             leaf that is used densely. The message names that use and its source line.
 
@@ -106,8 +115,10 @@ def value_and_grad(
 
     @functools.wraps(fun, updated=())
     def both(*args: Arguments.args, **kwargs: Arguments.kwargs) -> tuple[PyTree, PyTree]:
-        traced = trace_loss(fun, argnums, has_aux, sparse, args, kwargs)
-        loss, aux, grads = _differentiate(traced, holomorphic, allow_int)
+        differentiated = [args[n] for n in argument_positions("grad", argnums, len(args))]
+        with naming_the_framework_function(differentiated, allow_int):
+            traced = trace_loss(fun, argnums, has_aux, sparse, args, kwargs)
+            loss, aux, grads = _differentiate(traced, holomorphic, allow_int)
         value = (loss, traced.rebuild_aux(aux)) if has_aux else loss
         return value, traced.tree.unflatten(grads)
 
@@ -182,16 +193,22 @@ def _differentiate(
         perturbed_loss, (0, 1), has_aux=True, holomorphic=holomorphic, allow_int=allow_int
     )(dense, rewrite.perturbations(plan))
     if tables:
-        loss, aux, grads, cotangents = _fenced((loss, aux, grads, cotangents))
+        given = [*leaves, *plan.consts]
+        loss, aux, grads, cotangents = _fenced((loss, aux, grads, cotangents), given)
     for i, gradient in slots.sparse_gradients(plan, records, cotangents, tables).items():
         grads[i] = gradient
     return loss, aux, grads
 
 
-def _fenced(tree: SameTree) -> SameTree:
-    """Finish all that reads a table before any update of it can start, or XLA copies the table."""
+def _fenced(tree: SameTree, given: Sequence[object]) -> SameTree:
+    """Finish all that reads a table before any update of it can start, or XLA copies the table.
+
+    What was ``given`` to the loss and came back unchanged stays itself, for NNX to see as much.
+    """
+    finished = set(map(id, given))
     leaves, structure = jax.tree.flatten(tree)
     traced = [i for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)]
+    traced = [i for i in traced if id(leaves[i]) not in finished]
     for i, x in zip(traced, fence_p.bind(*(leaves[i] for i in traced))):
         leaves[i] = x
     return jax.tree.unflatten(structure, leaves)

@@ -129,7 +129,8 @@ def _position(op: str, argnum: SupportsIndex, count: int) -> int:
 
 def _wishes(sparse: Sparsity, params: PyTree) -> list[bool | str]:
     """The entry of ``sparse`` that governs each leaf."""
-    for wish in jax.tree.leaves(sparse, lambda x: x is None):
+    # Within a tree, None stands where the parameters have it, as for a layer without a bias.
+    for wish in [None] if sparse is None else jax.tree.leaves(sparse):
         if not isinstance(wish, bool) and not (isinstance(wish, str) and wish == "auto"):
             raise ValueError(f'grad: sparse must hold True, False or "auto", got {wish!r}')
     try:

@@ -1,0 +1,170 @@
+"""Flax NNX's gradient functions, with sparse gradients for embedding tables.
+
+Use them with a `jaxops.optim` optimizer, which ``nnx.Optimizer`` takes, in a step that donates the
+model and the optimizer. Flax is imported at first use.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from jaxops._base.pytrees import PyTree
+from jaxops.autodiff.traced import Sparsity
+
+if TYPE_CHECKING:
+    from jaxops._nnx_transform import ArgNums
+
+__all__ = ["grad", "value_and_grad"]
+
+_Function: TypeAlias = Callable[..., PyTree]
+
+
+def grad(
+    f: _Function | None = None,
+    *,
+    argnums: "ArgNums" = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    reduce_axes: Sequence[Hashable] = (),
+    graph: bool | None = None,
+    graph_updates: bool | None = None,
+    sparse: Sparsity = "auto",
+) -> _Function:
+    """``flax.nnx.grad``, but a table that is only looked up gets a `SelectedRows`.
+
+    What ``f`` changes in the NNX objects among its arguments, such as batch statistics and random
+    streams, is changed in the caller's. As in `jaxops.grad`, ``f`` is traced, so Python cannot
+    branch on the values of its arrays.
+
+    Args:
+        f: A function that returns a scalar, or a scalar and auxiliary data. Without it, the result
+            is a decorator.
+        argnums: The position of the argument whose ``nnx.Param`` variables to differentiate in, an
+            ``nnx.DiffState`` that chooses other variables, or a sequence of those.
+        has_aux: Whether ``f`` returns auxiliary data, which is then returned after the gradient.
+        holomorphic: As for `jaxops.grad`.
+        allow_int: As for `jaxops.grad`.
+        reduce_axes: Must be empty, as in Flax.
+        graph: As in Flax, whose setting is the default. If false, every variable is
+            differentiated, and an object's gradient is an object of its type.
+        graph_updates: Likewise.
+        sparse: ``"auto"``, ``True``, ``False`` or a prefix of the ``nnx.State`` that holds them, as
+            for `jaxops.grad`. Or a callable filter, such as ``nnx.PathContains("embedding")``,
+            which means ``True`` for the variables that it matches and ``"auto"`` for the others.
+
+    Returns:
+        A function with the arguments of ``f``. It returns the gradient, which has an ``nnx.State``
+        for each NNX object, or ``(gradient, aux)``.
+
+    Raises:
+        TypeError: As for `jaxops.grad`.
+        ValueError: As for `jaxops.grad`, and where Flax refuses the same arguments.
+
+    Example:
+        >>> from flax import nnx
+        >>> model = nnx.Embed(9, 2, rngs=nnx.Rngs(0))
+        >>> grads = jaxops.nnx.grad(lambda model, ids: model(ids).sum())(model, jnp.array([7, 3]))
+        >>> grads["embedding"].get_value()
+        SelectedRows(rows=[7, 3], height=9, value=float32[2, 2])
+    """
+    transform = value_and_grad(
+        argnums=argnums,
+        has_aux=has_aux,
+        holomorphic=holomorphic,
+        allow_int=allow_int,
+        reduce_axes=reduce_axes,
+        graph=graph,
+        graph_updates=graph_updates,
+        sparse=sparse,
+    )
+
+    def decorate(f: _Function) -> _Function:
+        both = transform(f)
+
+        @functools.wraps(f, updated=())
+        def gradient(*args: PyTree, **kwargs: PyTree) -> PyTree:
+            value, grads = both(*args, **kwargs)
+            return (grads, value[1]) if has_aux else grads
+
+        return gradient
+
+    return decorate if f is None else decorate(f)
+
+
+def value_and_grad(
+    f: _Function | None = None,
+    *,
+    argnums: "ArgNums" = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    reduce_axes: Sequence[Hashable] = (),
+    graph: bool | None = None,
+    graph_updates: bool | None = None,
+    sparse: Sparsity = "auto",
+) -> _Function:
+    """`grad`, returning the value of ``f`` first, as ``flax.nnx.value_and_grad`` does.
+
+    Args:
+        f: As for `grad`.
+        argnums: As for `grad`.
+        has_aux: As for `grad`.
+        holomorphic: As for `grad`.
+        allow_int: As for `grad`.
+        reduce_axes: As for `grad`.
+        graph: As for `grad`.
+        graph_updates: As for `grad`.
+        sparse: As for `grad`.
+
+    Returns:
+        A function with the arguments of ``f``. It returns ``(loss, gradient)``, or with
+        ``has_aux``, ``((loss, aux), gradient)``.
+
+    Raises:
+        TypeError: As for `grad`.
+        ValueError: As for `grad`.
+
+    Example:
+        >>> from flax import nnx
+        >>> model = nnx.Embed(3, 1, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, jaxops.optim.sgd(0.5), wrt=nnx.Param)
+        >>> loss, grads = jaxops.nnx.value_and_grad(lambda m: m(jnp.array([1])).sum())(model)
+        >>> _ = optimizer.update(model, grads)
+        >>> loss, model.embedding[:, 0]
+        (Array(1., dtype=float32), Array([1. , 0.5, 1. ], dtype=float32))
+    """
+    from flax import nnx
+
+    from jaxops._nnx_transform import differentiate
+
+    if graph is None:
+        graph = nnx.set_graph_mode.current_value()
+    if graph_updates is None:
+        graph_updates = nnx.set_graph_updates.current_value()
+
+    def decorate(f: _Function) -> _Function:
+        if not callable(f):
+            raise TypeError(f"grad: f must be callable, got {type(f).__name__}")
+        # Flax refuses what it would not take, such as a bound method, whose object it cannot see.
+        nnx.value_and_grad(
+            f, argnums=argnums, reduce_axes=reduce_axes, graph=graph, graph_updates=graph_updates
+        )
+
+        @functools.wraps(f, updated=())
+        def both(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
+            return differentiate(
+                f,
+                args,
+                kwargs,
+                argnums=argnums,
+                has_aux=has_aux,
+                sparse=sparse,
+                gives_states=bool(graph and graph_updates),
+                holomorphic=holomorphic,
+                allow_int=allow_int,
+            )
+
+        return both
+
+    return decorate if f is None else decorate(f)
