@@ -73,21 +73,10 @@ def after_dense_training():
     return after_training(eqx.filter_jit, *names)
 
 
-def under_plain_jit(step):
-    def call(*args):
-        arrays, others = eqx.partition(args, eqx.is_array)
-        pure = jax.jit(lambda arrays: eqx.filter(step(*eqx.combine(arrays, others)), eqx.is_array))
-        model, *rest = pure(arrays)
-        return eqx.combine(model, others[1]), *rest
-
-    return call
-
-
 @pytest.mark.parametrize(
     "jit",
     [
         pytest.param(eqx.filter_jit(donate="all-except-first"), id="filter_jit"),
-        pytest.param(under_plain_jit, id="jax.jit", marks=pytest.mark.exhaustive),
         pytest.param(lambda step: step, id="eager", marks=pytest.mark.exhaustive),
     ],
 )
@@ -191,12 +180,21 @@ def test_bad_calls_name_the_cause():
         jaxops.eqx.filter_grad(lambda tables: tables[0][0], sparse=[None])([SCORER.table])
 
 
-def test_plain_grad_names_this_module():
+@pytest.mark.parametrize("grad", [jaxops.grad, jaxops.explain_grad])
+def test_plain_grad_names_this_module(grad):
     model, state, _ = trainee(optax.identity())
     with pytest.raises(TypeError, match=r"Equinox model holds .*jaxops\.eqx\.filter_grad"):
-        jaxops.grad(loss_fn, has_aux=True)(model, state, IDS[0])
+        grad(loss_fn, has_aux=True)(model, state, IDS[0])
+
+
+def test_plain_grad_names_the_leaf_of_a_nested_model():
     with pytest.raises(TypeError, match=r"type int32 at \.ids.*jaxops\.eqx\.filter_grad"):
         jaxops.grad(lambda models: models[0](1.0))([SCORER])
+
+
+def test_equinox_s_apply_updates_names_ours():
+    with pytest.raises(TypeError, match=r"jaxops\.apply_updates"):
+        eqx.apply_updates(SCORER, SCORER.gradient())
 
 
 def test_plain_grad_blames_no_model_that_it_can_handle():

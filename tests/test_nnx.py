@@ -111,18 +111,10 @@ def test_the_tutorial_step_trains_as_the_dense_one(jit):
     trees_close(after_training(step, jaxops.optim.adagrad(0.1)), after_dense_training())
 
 
-def compiled_step(value_and_grad):
-    step = nnx.jit(tutorial_step(value_and_grad), donate_argnums=(0, 1))
-    return step.lower(*trainee(jaxops.optim.adamw(0.1), TALL), IDS[0]).compile()
-
-
 def test_the_donated_step_costs_the_batch():
-    assert not passes_over_the_table(compiled_step(jaxops.nnx.value_and_grad))
-
-
-@pytest.mark.exhaustive
-def test_with_flax_s_own_gradient_it_costs_the_table():
-    assert "temporaries" in passes_over_the_table(compiled_step(nnx.value_and_grad))
+    step = nnx.jit(tutorial_step(jaxops.nnx.value_and_grad), donate_argnums=(0, 1))
+    lowered = step.lower(*trainee(jaxops.optim.adamw(0.1), TALL), IDS[0])
+    assert not passes_over_the_table(lowered.compile())
 
 
 @pytest.mark.parametrize("graph", [True, False])

@@ -27,8 +27,9 @@ REMEDY = (
     "Use jaxops.tree.map, which maps the values alone, and jaxops.tree.leaves for norms and finite "
     "checks. In place of a plain optax transformation, use a jaxops.optim optimizer, wrap it in "
     "jaxops.optim.lazy, or put jaxops.optim.densify() before it; there are also "
-    "jaxops.optim.clip_by_global_norm, jaxops.optim.accumulate and jaxops.psum. To treat a "
-    "SelectedRows as one leaf, pass is_leaf=lambda x: isinstance(x, jaxops.SelectedRows)."
+    "jaxops.optim.clip_by_global_norm, jaxops.optim.accumulate, jaxops.apply_updates and "
+    "jaxops.psum. To treat a SelectedRows as one leaf, pass "
+    "is_leaf=lambda x: isinstance(x, jaxops.SelectedRows)."
 )
 
 _FLATTENERS = (tree_util.tree_flatten.__code__, tree_util.tree_flatten_with_path.__code__)
@@ -146,7 +147,8 @@ def _counterparts(x: Any, tree: object, rest: tuple[object, ...]) -> list[Leaves
     """What the other trees of a map have in the place where ``tree`` has ``x``."""
     found = []
     structure: TreeDef
-    leaves, structure = jax.tree.flatten(tree, lambda node: isinstance(node, type(x)))
+    # The map may take None for a leaf, as Equinox's do.
+    leaves, structure = jax.tree.flatten(tree, lambda y: y is None or isinstance(y, type(x)))
     places = [i for i, leaf in enumerate(leaves) if leaf is x]
     for other in rest:
         try:

@@ -115,8 +115,7 @@ def value_and_grad(
 
     @functools.wraps(fun, updated=())
     def both(*args: Arguments.args, **kwargs: Arguments.kwargs) -> tuple[PyTree, PyTree]:
-        differentiated = [args[n] for n in argument_positions("grad", argnums, len(args))]
-        with naming_the_framework_function(differentiated, allow_int):
+        with naming_the_framework_function(_differentiated(args, argnums), allow_int):
             traced = trace_loss(fun, argnums, has_aux, sparse, args, kwargs)
             loss, aux, grads = _differentiate(traced, holomorphic, allow_int)
         value = (loss, traced.rebuild_aux(aux)) if has_aux else loss
@@ -167,9 +166,14 @@ def explain_grad(
     """
 
     def report(*args: Arguments.args, **kwargs: Arguments.kwargs) -> GradReport:
-        return GradReport(trace_loss(fun, argnums, has_aux, sparse, args, kwargs).reports)
+        with naming_the_framework_function(_differentiated(args, argnums), allow_int=False):
+            return GradReport(trace_loss(fun, argnums, has_aux, sparse, args, kwargs).reports)
 
     return report
+
+
+def _differentiated(args: Sequence[PyTree], argnums: ArgNums) -> list[PyTree]:
+    return [args[n] for n in argument_positions("grad", argnums, len(args))]
 
 
 def _differentiate(
