@@ -7,8 +7,8 @@ TALL = 500_009
 
 # What hands an array on, or writes a part of it in place.
 _IN_PLACE = {
-    *("parameter", "get-tuple-element", "bitcast", "fusion", "call", "conditional", "while"),
-    *("custom-call", "dynamic-update-slice", "scatter"),
+    *("parameter", "constant", "get-tuple-element", "bitcast", "fusion", "call", "conditional"),
+    *("while", "custom-call", "dynamic-update-slice", "scatter"),
 }
 
 

@@ -14,7 +14,8 @@ from docs import make_api
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PAGES_WITH_CODE = [page for page in PAGES if "```" in page.read_text("utf-8")]
+# test_recipes.py runs the recipes, and checks their results.
+PAGES_WITH_CODE = [x for x in PAGES if "```" in x.read_text("utf-8") and x.name != "recipes.md"]
 
 
 def test_names_and_signatures_are_pinned():
