@@ -2,10 +2,13 @@
 
     python examples/recommender.py [RATINGS.csv --user COLUMN --item COLUMN --rating COLUMN]
 
-Without a file, it generates ratings.
+The file's header names its columns, in any letter case, and commas, semicolons or tabs separate
+them. Without a file, it generates ratings.
 """
 
 import argparse
+import csv
+import itertools
 import time
 
 import flax.linen as nn
@@ -73,25 +76,53 @@ def generate(users=300_000, items=100_000, count=2_000_000):
     return user, item, rating + rng.normal(0, 0.3, count)
 
 
+def find_column(path, header, name):
+    """The column of that name, or else the only one that differs from it in letter case."""
+    found = [name] if name in header else [x for x in header if x.casefold() == name.casefold()]
+    if len(found) != 1:
+        raise SystemExit(
+            f"{path} has no column {name!r}; it has {header}. "
+            "Name the columns with --user, --item and --rating."
+        )
+    return found[0]
+
+
 def read(path, columns):
     try:
-        frame = pd.read_csv(path, dtype=str, keep_default_na=False, skipinitialspace=True)
-    except (OSError, ValueError) as error:
+        # pandas takes the separator from the first line that it does not skip, even a blank one.
+        with open(path, encoding="utf-8-sig", errors="replace") as lines:
+            blank_lines = len(list(itertools.takewhile(str.isspace, lines)))
+        frame = pd.read_csv(
+            path,
+            sep=None,
+            engine="python",
+            encoding="utf-8-sig",
+            skiprows=blank_lines,
+            skipinitialspace=True,
+            dtype=str,
+            keep_default_na=False,
+        )
+    except (OSError, ValueError, csv.Error) as error:
         raise SystemExit(f"Cannot read {path} as a UTF-8 CSV file: {error}") from None
     if not isinstance(frame.index, pd.RangeIndex):
         raise SystemExit(f"{path} has rows with more fields than its header.")
     frame.columns = frame.columns.str.strip()
-    for column in columns:
-        if column not in frame:
-            raise SystemExit(f"{path} has no column {column!r}; it has {list(frame.columns)}.")
+    columns = [find_column(path, list(frame.columns), name) for name in columns]
     frame = frame.fillna("").map(str.strip)
     frame = frame[(frame != "").any(axis=1)]
     user, item, rating = (frame[column] for column in columns)
     number = pd.to_numeric(rating, errors="coerce")
-    for column, bad in zip(columns, (user == "", item == "", ~np.isfinite(number))):
+    faults = (
+        (user == "", "an id"),
+        (item == "", "an id"),
+        (~np.isfinite(number), "a number like 3.5"),
+    )
+    for column, (bad, needed) in zip(columns, faults):
         if bad.any():
             row = bad.idxmax()
-            raise SystemExit(f"{path}: row {row + 1} has {frame[column][row]!r} for {column!r}.")
+            raise SystemExit(
+                f"{path}: row {row + 1} has {frame[column][row]!r} for {column!r}, not {needed}."
+            )
     if len(frame) < 10:
         raise SystemExit(f"{path} has {len(frame)} ratings, and training needs at least 10.")
     return user, item, number.to_numpy(float)
@@ -99,7 +130,7 @@ def read(path, columns):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("file", nargs="?", help="a UTF-8 CSV file with a header")
+    parser.add_argument("file", nargs="?", help="a UTF-8 CSV or TSV file with a header")
     for name in ("user", "item", "rating"):
         parser.add_argument(f"--{name}", default=name, help=f"the name of the {name} column")
     parser.add_argument("--steps", type=int, default=500)

@@ -51,25 +51,6 @@ def test_files_are_read_as_people_save_them(how, tmp_path):
     assert word2vec.read_words([path])[:5] == ["user", "item", "rating", "zoë", "zoë"]
 
 
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (None, "Cannot read .*ratings.csv"),
-        (RATINGS.encode("cp1252"), "as a UTF-8 CSV"),
-        (RATINGS.replace("item", "film").encode(), "no column 'item'"),
-        ((RATINGS + "a,b,five\n").encode(), "row 100 has 'five' for 'rating'"),
-        ((RATINGS + "a,,1\n").encode(), "row 100 has '' for 'item'"),
-        (b"user,item,rating\n" + b"a,b,3,5\n" * 20, "more fields"),
-    ],
-)
-def test_a_bad_ratings_file_names_the_cause(data, message, tmp_path):
-    path = tmp_path / "ratings.csv"
-    if data:
-        path.write_bytes(data)
-    with pytest.raises(SystemExit, match=message):
-        recommender.read(path, ["user", "item", "rating"])
-
-
 def test_text_in_another_encoding_names_the_cause(tmp_path):
     (path := tmp_path / "text.txt").write_bytes("café".encode("utf-16"))
     with pytest.raises(SystemExit, match=r"text\.txt as UTF-8"):

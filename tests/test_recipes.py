@@ -69,7 +69,9 @@ FRAMEWORKS = {
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("title", FRAMEWORKS)
-def test_a_framework_s_step_is_the_dense_one_with_other_names(title, request, monkeypatch, tmp_path):
+def test_a_framework_s_step_is_the_dense_one_with_other_names(
+    title, request, monkeypatch, tmp_path
+):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
     originals = SimpleNamespace(
