@@ -1,4 +1,4 @@
-"""Unchanged Flax and Equinox models, and chains of transformations, on the reference step."""
+"""Unchanged models, each entry point, and chains of transformations, on the reference step."""
 
 import equinox as eqx
 import flax.linen as nn
@@ -6,7 +6,7 @@ import jax
 import optax
 
 import jaxops
-from benchmarks import measure, step
+from benchmarks import entry_points, measure, step
 from benchmarks.measure import target
 from benchmarks.workload import RATES, lookup_loss, optimizer, squared_error, trainer, workload
 from jaxops import optim
@@ -32,6 +32,14 @@ def layers(data):
         )
 
 
+def entries(data):
+    steps = {who: make(optimizer("adam"), data) for who, make in entry_points.STEPS.items()}
+    times = step.check_and_race("adam", data, steps)
+    plain = times.pop("plain")
+    for who, time in times.items():
+        yield target(f"{who}, time over the plain step", time / plain, at_most=1.1)
+
+
 def chains(data):
     adamw = optim.adamw(RATES["adam"])
     both = [adamw, optax.chain(optim.clip_by_global_norm(1.0), adamw)]
@@ -49,4 +57,4 @@ def chains(data):
 
 def main():
     data = workload()
-    measure.targets([*layers(data), *chains(data)])
+    measure.targets([*layers(data), *entries(data), *chains(data)])
