@@ -190,3 +190,12 @@ def test_leaves_give_norms_and_finite_checks():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(*example())
+
+
+def test_a_map_over_parameters_and_gradients_gets_whole_gradients():
+    params, grads = {"table": jnp.ones(3)}, {"table": SelectedRows([2, 2], 3, [1.0, 2.0])}
+    close(jax.tree.map(lambda p, g: p - 0.1 * g, params, grads)["table"], [1, 1, 0.7])
+    with pytest.raises(TypeError, match="sign requires ndarray"):
+        jax.tree.map(lambda p, g: p - jnp.sign(g), params, grads)
+    signs = jaxops.tree.map(lambda g: -jnp.sign(g), grads)
+    close(jaxops.apply_updates(params, signs)["table"], [1, 1, 0])
