@@ -6,7 +6,7 @@ The objects are split into graphs and states, as Flax documents for a transforma
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 from flax import nnx
@@ -48,7 +48,7 @@ def differentiate(
     ]
     numbers = argument_positions("grad", [x.argnum for x in choices], len(args))
     # Flax checks that a variable which two arguments share is differentiated in both or neither.
-    prefixes = [None] * len(args)
+    prefixes: list[nnx.DiffState | None] = [None] * len(args)
     for n, choice in zip(numbers, choices):
         prefixes[n] = nnx.DiffState(-1, choice.filter)
 
@@ -126,6 +126,6 @@ def _wishes(is_table: nnx.filterlib.Filter, chosen: PyTree) -> Sparsity:
     return jax.tree.map_with_path(wish, chosen, is_leaf=lambda x: isinstance(x, nnx.Variable))
 
 
-def _name(key: PyTree) -> object:
+def _name(key: PyTree) -> Any:
     """A key of JAX's as a part of a path of Flax's."""
     return getattr(key, "key", getattr(key, "name", getattr(key, "idx", key)))

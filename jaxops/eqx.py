@@ -7,7 +7,7 @@ model and the optimizer's state. Equinox is imported at first use.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TypeAlias, overload
+from typing import TypeAlias
 
 import jax
 
@@ -20,14 +20,6 @@ __all__ = ["filter_grad", "filter_value_and_grad"]
 _Function: TypeAlias = Callable[..., PyTree]
 
 
-@overload
-def filter_grad(
-    fun: _Function, *, has_aux: bool = False, sparse: Sparsity = "auto", **gradkwargs: bool
-) -> _Function: ...
-@overload
-def filter_grad(
-    *, has_aux: bool = False, sparse: Sparsity = "auto", **gradkwargs: bool
-) -> Callable[[_Function], _Function]: ...
 def filter_grad(
     fun: _Function | None = None,
     *,
@@ -67,14 +59,6 @@ def filter_grad(
     return _transform(fun, has_aux, sparse, gradkwargs, returns_value=False)
 
 
-@overload
-def filter_value_and_grad(
-    fun: _Function, *, has_aux: bool = False, sparse: Sparsity = "auto", **gradkwargs: bool
-) -> _Function: ...
-@overload
-def filter_value_and_grad(
-    *, has_aux: bool = False, sparse: Sparsity = "auto", **gradkwargs: bool
-) -> Callable[[_Function], _Function]: ...
 def filter_value_and_grad(
     fun: _Function | None = None,
     *,

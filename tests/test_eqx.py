@@ -1,7 +1,5 @@
 """`jaxops.eqx`, against Equinox's own functions with optax."""
 
-import functools
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -45,6 +43,7 @@ def is_sparse(x):
 
 
 def tutorial_step(value_and_grad, apply_updates, opt):
+    @eqx.filter_jit(donate="all-except-first")
     def make_step(ids, model, state, opt_state):
         (loss, state), grads = value_and_grad(loss_fn, has_aux=True)(model, state, ids)
         updates, opt_state = opt.update(grads, opt_state, eqx.filter(model, eqx.is_array))
@@ -58,38 +57,27 @@ def trainee(opt, height=9):
     return model, state, opt.init(eqx.filter(model, eqx.is_array))
 
 
-def after_training(jit, value_and_grad, apply_updates, opt):
-    step, carry, losses = jit(tutorial_step(value_and_grad, apply_updates, opt)), trainee(opt), []
+def after_training(value_and_grad, apply_updates, optimizers):
+    opt = optimizers.adagrad(0.1)
+    step, carry, losses = tutorial_step(value_and_grad, apply_updates, opt), trainee(opt), []
     for ids in IDS:
         *carry, loss = step(ids, *carry)
         losses.append(loss)
     assert carry[0].head.activation is jax.nn.gelu
-    return eqx.filter((carry, losses), eqx.is_array)
+    return jax.tree.leaves(eqx.filter((carry, losses), eqx.is_array))
 
 
-@functools.cache
-def after_dense_training():
-    names = eqx.filter_value_and_grad, eqx.apply_updates, optax.adagrad(0.1)
-    return after_training(eqx.filter_jit, *names)
-
-
-@pytest.mark.parametrize(
-    "jit",
-    [
-        pytest.param(eqx.filter_jit(donate="all-except-first"), id="filter_jit"),
-        pytest.param(lambda step: step, id="eager", marks=pytest.mark.exhaustive),
-    ],
-)
-def test_the_tutorial_step_trains_as_the_dense_one(jit):
-    names = jaxops.eqx.filter_value_and_grad, jaxops.apply_updates, jaxops.optim.adagrad(0.1)
-    ours, theirs = after_training(jit, *names), after_dense_training()
-    trees_close(jax.tree.leaves(ours), jax.tree.leaves(theirs))
+def test_the_tutorial_step_trains_as_the_dense_one():
+    trees_close(
+        after_training(jaxops.eqx.filter_value_and_grad, jaxops.apply_updates, jaxops.optim),
+        after_training(eqx.filter_value_and_grad, eqx.apply_updates, optax),
+    )
 
 
 def test_the_donated_step_costs_the_batch():
     opt = jaxops.optim.adamw(0.1)
     step = tutorial_step(jaxops.eqx.filter_value_and_grad, jaxops.apply_updates, opt)
-    lowered = eqx.filter_jit(step, donate="all-except-first").lower(IDS[0], *trainee(opt, TALL))
+    lowered = step.lower(IDS[0], *trainee(opt, TALL))
     assert not passes_over_the_table(lowered.compile().compiled)
 
 

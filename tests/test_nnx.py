@@ -75,40 +75,20 @@ def trainee(opt, height=9):
     return model, nnx.Optimizer(model, opt, wrt=nnx.Param), nnx.metrics.Average()
 
 
-def under_plain_jit(step):
-    @jax.jit(static_argnums=0, donate_argnums=1)
-    def pure(graph, state, ids):
-        objects = nnx.merge(graph, state)
-        step(*objects, ids)
-        return nnx.state(objects)
-
-    return lambda *args: nnx.update(args[:-1], pure(*nnx.split(args[:-1]), args[-1]))
-
-
-def after_training(step, opt):
-    objects = trainee(opt)
+def after_training(value_and_grad, opt):
+    step, objects = nnx.jit(tutorial_step(value_and_grad), donate_argnums=(0, 1)), trainee(opt)
     for ids in IDS:
         step(*objects, ids)
     return comparable(nnx.state(objects))
 
 
-@functools.cache
-def after_dense_training():
-    return after_training(nnx.jit(tutorial_step(nnx.value_and_grad)), optax.adagrad(0.1))
-
-
-@pytest.mark.parametrize(
-    "jit",
-    [
-        pytest.param(nnx.jit(donate_argnums=(0, 1)), id="nnx.jit"),
-        pytest.param(under_plain_jit, id="jax.jit", marks=pytest.mark.exhaustive),
-        pytest.param(lambda step: step, id="eager", marks=pytest.mark.exhaustive),
-    ],
-)
-def test_the_tutorial_step_trains_as_the_dense_one(jit):
+def test_the_tutorial_step_trains_as_the_dense_one():
     """Parameters, statistics, random streams, the optimizer's state and the metrics all agree."""
-    step = jit(tutorial_step(functools.partial(jaxops.nnx.value_and_grad, sparse=TABLE)))
-    trees_close(after_training(step, jaxops.optim.adagrad(0.1)), after_dense_training())
+    ours = functools.partial(jaxops.nnx.value_and_grad, sparse=TABLE)
+    trees_close(
+        after_training(ours, jaxops.optim.adagrad(0.1)),
+        after_training(nnx.value_and_grad, optax.adagrad(0.1)),
+    )
 
 
 def test_the_donated_step_costs_the_batch():

@@ -6,7 +6,7 @@ No framework is imported here: one that is not loaded yet cannot have made the m
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +61,7 @@ def naming_the_framework_function(differentiated: PyTree, allow_int: bool) -> It
         raise
 
 
-def _loaded_classes(module: str, *names: str) -> tuple[type, ...]:
+def _loaded_classes(module: str, *names: str) -> tuple[type[Any], ...]:
     loaded = sys.modules.get(module)
     return tuple(getattr(loaded, name) for name in names) if loaded else ()
 
