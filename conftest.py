@@ -19,7 +19,12 @@ import pytest
 
 import jaxops
 
+# It has no doctests, and imports `flax.nnx`, which uses JAX's internals and so can lag a release.
+collect_ignore = ["jaxops/_nnx_transform.py"]
+
 
 @pytest.fixture(autouse=True)
-def _doctest_names(doctest_namespace):
+def _doctest_names(doctest_namespace, request):
+    if request.node.name.startswith("jaxops.nnx."):
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, optax=optax, jaxops=jaxops)
