@@ -1,16 +1,22 @@
 """A whole training step, for those who have no loop of their own."""
 
 from collections.abc import Callable
+from functools import cached_property, partial
+from typing import TypeAlias
 
 import jax
 import optax
 
 from jaxops._base.pytrees import PyTree
+from jaxops._frontend.frameworks import holds_equinox_model, refuse_changing_nnx_model
 from jaxops.autodiff.grad import value_and_grad
 from jaxops.autodiff.rows_read import rows_read
 from jaxops.autodiff.traced import Sparsity
 from jaxops.optim._catch_up.states import catch_up, lagging_paths
 from jaxops.updates import apply_updates
+
+_Function: TypeAlias = Callable[..., PyTree]
+_Results: TypeAlias = tuple[PyTree, PyTree, PyTree]
 
 
 def make_step(
@@ -25,7 +31,8 @@ def make_step(
     If ``opt`` has ``catch_up=True``, the rows that the loss reads are caught up first.
 
     Args:
-        loss_fn: A function of the parameters, which are a tree of arrays, and then of the batch.
+        loss_fn: A function of the parameters, and then of the batch. The parameters are a tree of
+            arrays, or an Equinox model, whose floating arrays are trained.
         opt: The optimizer. If it takes extra arguments, it gets the loss as ``value``.
         has_aux: Whether ``loss_fn`` returns ``(loss, aux)``.
         sparse: As for `grad`.
@@ -37,6 +44,7 @@ def make_step(
 
     Raises:
         TypeError: If ``loss_fn`` is not callable, or ``opt`` is not an optax transformation.
+            From the step, for a Flax NNX model with variables that are not parameters.
 
     Example:
         >>> opt, table = jaxops.optim.sgd(0.5), jnp.ones(3)
@@ -52,17 +60,59 @@ def make_step(
             "make_step: opt must be an optax transformation, such as jaxops.optim.adam(1e-3), got "
             f"{type(opt).__name__}"
         )
-    update = optax.with_extra_args_support(opt).update
+    return _Step(loss_fn, partial(_train, optax.with_extra_args_support(opt), has_aux, sparse))
 
-    def step(
-        params: PyTree, state: PyTree, /, *batch: PyTree, **named: PyTree
-    ) -> tuple[PyTree, PyTree, PyTree]:
-        fun = loss_fn
-        if lagging_paths(state):
-            fun = jax.jit(loss_fn)  # Traced once, so both uses see the same ids.
-            params, state = catch_up(params, state, rows_read(fun)(params, *batch, **named))
-        value, grads = value_and_grad(fun, has_aux=has_aux, sparse=sparse)(params, *batch, **named)
-        updates, state = update(grads, state, params, value=value[0] if has_aux else value)
-        return apply_updates(params, updates), state, value
 
-    return jax.jit(step, donate_argnums=(0, 1))
+def _train(
+    opt: optax.GradientTransformationExtraArgs,
+    has_aux: bool,
+    sparse: Sparsity,
+    loss_fn: _Function,
+    params: PyTree,
+    state: PyTree,
+    /,
+    *batch: PyTree,
+    **named: PyTree,
+) -> _Results:
+    refuse_changing_nnx_model("make_step", params)
+    if lagging_paths(state):
+        loss_fn = jax.jit(loss_fn)  # Traced once, so both uses see the same ids.
+        params, state = catch_up(params, state, rows_read(loss_fn)(params, *batch, **named))
+    value, grads = value_and_grad(loss_fn, has_aux=has_aux, sparse=sparse)(params, *batch, **named)
+    updates, state = opt.update(grads, state, params, value=value[0] if has_aux else value)
+    return apply_updates(params, updates), state, value
+
+
+class _Step:
+    """A jitted function, with its ``lower`` and ``trace``, that also takes Equinox's models."""
+
+    def __init__(self, loss_fn: _Function, train: Callable[..., _Results]) -> None:
+        def step(params: PyTree, state: PyTree, /, *batch: PyTree, **named: PyTree) -> _Results:
+            return train(loss_fn, params, state, *batch, **named)
+
+        self._loss_fn, self._train = loss_fn, train
+        self._jitted = jax.jit(step, donate_argnums=(0, 1))
+        self.lower, self.trace = self._jitted.lower, self._jitted.trace
+        self.eval_shape = self._jitted.eval_shape
+
+    def __call__(
+        self, params: PyTree, state: PyTree, /, *batch: PyTree, **named: PyTree
+    ) -> _Results:
+        if holds_equinox_model(params):
+            return self._filtered((batch, named), params, state)
+        return self._jitted(params, state, *batch, **named)
+
+    @cached_property
+    def _filtered(self) -> Callable[..., _Results]:
+        import equinox
+
+        def step(batch: PyTree, model: PyTree, state: PyTree) -> _Results:
+            params, rest = equinox.partition(model, equinox.is_inexact_array)
+
+            def loss_fn(params: PyTree) -> PyTree:
+                return self._loss_fn(equinox.combine(params, rest), *batch[0], **batch[1])
+
+            params, state, value = self._train(loss_fn, params, state)
+            return equinox.combine(params, rest), state, value
+
+        return equinox.filter_jit(step, donate="all-except-first")

@@ -1,5 +1,6 @@
 """The ready-made training step, against the step that users write."""
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -39,6 +40,59 @@ def test_an_unchanged_model_trains_as_with_dense_adamw():
         params, state, (value, found) = step(params, state, ids[i], y[i], key=key)
     trees_close((value, found.shape), (losses[-1], y[0].shape), 1e-4)
     assert distance(jax.jit(optim.catch_up)(params, state)[0], expected, first) < 1e-3
+
+
+def test_an_equinox_model_with_leaves_that_are_not_arrays():
+    def make():
+        key = jax.random.key(0)
+        mlp = eqx.nn.MLP(8, 4, 8, 1, jax.nn.gelu, key=key)
+        layers = [eqx.nn.Embedding(200, 8, key=key), eqx.nn.LayerNorm(8), eqx.nn.Dropout(0.2), mlp]
+        return eqx.nn.Sequential(layers)
+
+    def loss_fn(model, ids, y, key):
+        return jnp.mean((jax.vmap(model)(ids, key=jax.random.split(key, len(ids))) - y) ** 2)
+
+    data = *batches(10), jax.random.split(jax.random.key(1), 10)
+    first, rest = eqx.partition(make(), eqx.is_inexact_array)
+    expected, _, _ = dense_run(
+        optax.adam(0.01), data, lambda p, *batch: loss_fn(eqx.combine(p, rest), *batch), first
+    )
+    opt, model = optim.adam(0.01, catch_up=True), make()
+    step, state, table = jaxops.make_step(loss_fn, opt), opt.init(first), model[0].weight
+    for batch in zip(*data):
+        model, state, _ = step(model, state, *batch)
+    model, _ = eqx.filter_jit(optim.catch_up)(model, state)
+    assert table.is_deleted()
+    assert distance(eqx.filter(model, eqx.is_inexact_array), expected, first) < 1e-3
+
+
+def test_an_nnx_model_with_state_is_refused_and_its_remedy_works(nnx):
+    def make(rngs):
+        norm, dropout = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.2, rngs=rngs)
+        return nnx.Sequential(nnx.Embed(200, 4, rngs=rngs), norm, nnx.gelu, dropout)
+
+    def model_loss(model, ids, y):
+        return jnp.mean((model(ids) - y) ** 2)
+
+    def loss_fn(params, rest, *batch):
+        model = nnx.merge(graph, params, rest, copy=True)
+        return model_loss(model, *batch), nnx.state(model, nnx.Not(nnx.Param))
+
+    @nnx.jit
+    def dense_step(model, optimizer, *batch):
+        optimizer.update(model, nnx.grad(model_loss)(model, *batch))
+
+    dense, opt = make(nnx.Rngs(0)), optim.adam(0.01, catch_up=True)
+    with pytest.raises(TypeError, match=r"holds a BatchStat.*nnx\.split"):
+        jaxops.make_step(model_loss, opt)(dense, (), *(x[0] for x in batches(1)))
+    optimizer = nnx.Optimizer(dense, optax.adam(0.01), wrt=nnx.Param)
+    graph, params, rest = nnx.split(make(nnx.Rngs(0)), nnx.Param, ...)
+    state, step = opt.init(params), jaxops.make_step(loss_fn, opt, has_aux=True)
+    for batch in zip(*batches(10)):
+        params, state, (_, rest) = step(params, state, rest, *batch)
+        dense_step(dense, optimizer, *batch)
+    trees_close(jax.jit(optim.catch_up)(params, state)[0], nnx.state(dense, nnx.Param))
+    trees_close(rest.filter(nnx.BatchStat), nnx.state(dense, nnx.BatchStat))
 
 
 def test_it_donates_the_parameters_and_the_state():

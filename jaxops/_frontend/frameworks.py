@@ -1,4 +1,4 @@
-"""Sending a model that `grad` failed on to its own framework's gradient function.
+"""Recognising the models of other frameworks, and naming the function that takes each.
 
 No framework is imported here: one that is not loaded yet cannot have made the model.
 """
@@ -61,6 +61,27 @@ def naming_the_framework_function(differentiated: PyTree, allow_int: bool) -> It
         raise
 
 
+def holds_equinox_model(tree: PyTree) -> bool:
+    return bool(_instances(tree, _loaded_classes("equinox", "Module")))
+
+
+def refuse_changing_nnx_model(op: str, tree: PyTree) -> None:
+    """Raise for a model with state, such as a norm's statistics, whose changes would be lost."""
+    for model in _instances(tree, _loaded_classes("flax.nnx", "Module")):
+        for variable in _instances(model, _loaded_classes("flax.nnx", "Variable")):
+            if not isinstance(variable, _loaded_classes("flax.nnx", "Param")):
+                raise TypeError(
+                    f"{op}: this Flax NNX model holds a {type(variable).__name__}, and what the "
+                    "loss did to it would be lost. Pass the nnx.Param state from nnx.split, and "
+                    "return the rest as aux. Or write the step with jaxops.nnx.value_and_grad."
+                )
+
+
+def _instances(tree: PyTree, classes: tuple[type, ...]) -> list[PyTree]:
+    nodes = jax.tree.leaves(tree, lambda x: isinstance(x, classes)) if classes else []
+    return [x for x in nodes if isinstance(x, classes)]
+
+
 def _loaded_classes(module: str, *names: str) -> tuple[type[Any], ...]:
     loaded = sys.modules.get(module)
     return tuple(getattr(loaded, name) for name in names) if loaded else ()
@@ -70,8 +91,7 @@ def _leaves_without_gradient(
     tree: PyTree, classes: tuple[type, ...], allow_int: bool
 ) -> Iterator[str]:
     """In words, each leaf that ``jax.grad`` refuses within an instance of one of ``classes``."""
-    nodes = jax.tree.leaves(tree, lambda x: isinstance(x, classes))
-    for model in (x for x in nodes if isinstance(x, classes)):
+    for model in _instances(tree, classes):
         for path, leaf in jax.tree.leaves_with_path(model):
             dtype = getattr(leaf, "dtype", None)
             if dtype is None:
