@@ -14,8 +14,8 @@ from jaxops._base.checks import check_height
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float, saturate_to_int32
 from jaxops._base.rows import is_live, masked
 from jaxops._base.summation import Slots, Terms
-from jaxops._frontend import display, map_guard
-from jaxops._frontend.arguments import as_array, as_ids, as_int
+from jaxops._frontend import display, map_guard, x64
+from jaxops._frontend.arguments import as_array, as_ids, as_int, unwrapped
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
 from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.embedding import read_rows
@@ -114,7 +114,7 @@ class SelectedRows:
         return self.value.dtype
 
     @classmethod
-    def from_dense(cls, x: ArrayLike, rows: IntegerInput) -> "SelectedRows":
+    def from_dense(cls, x: ArrayInput, rows: IntegerInput) -> "SelectedRows":
         """Take some rows of an array.
 
         Args:
@@ -428,7 +428,9 @@ def _scale(
         raise TypeError(
             f"{op}: a SelectedRows can only be scaled by a scalar, got shape {np.shape(scalar)}"
         )
-    x = changeable(op, x)
+    x, scalar = changeable(op, x), unwrapped(scalar)
+    if hasattr(scalar, "dtype"):
+        x64.check_survives_narrowing(op, "the scalar", scalar)
     if not (is_narrow_float(x.dtype) and jnp.result_type(x.value, scalar) == x.dtype):
         return map_values(lambda value: fun(value, scalar), x)
     # Scaled one at a time, 16-bit duplicates could each round to zero.

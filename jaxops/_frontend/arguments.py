@@ -15,26 +15,55 @@ from jax.export import is_symbolic_dim
 
 from jaxops._base.checks import MAX_HEIGHT, check_integer
 from jaxops._base.shapes import Dim
+from jaxops._frontend import x64
+from jaxops._frontend.paddle_tensors import is_paddle_tensor, to_numpy
 
 _PYTHON_NUMBERS = {bool, int, float, complex}
 
 
 def as_array(op: str, name: str, x: object) -> jax.Array:
-    """``x`` as ``jax.numpy`` would take it, and lists too."""
+    """``x`` as ``jax.numpy`` would take it, and lists too, but with no integer wrapped."""
+    if isinstance(x, jax.Array) and x.dtype not in x64.WIDE_INTEGERS:
+        return x
     if isinstance(x, jax.Ref):
         raise TypeError(f"{op}: {name} must be an array, got a Ref. Read it first: {name}[...]")
-    if isinstance(x, jax.Array):
-        return x
     try:
-        return jnp.asarray(x)
+        leaves, lists = jax.tree.flatten(x, lambda item: not isinstance(item, list | tuple))
+        leaves = [_readable(leaf) for leaf in leaves]
+        array = jnp.asarray(lists.unflatten(leaves))
     except (TypeError, ValueError) as error:
         raise TypeError(f"{op}: {name} must be an array, got {type(x).__name__}") from error
+    except OverflowError as error:
+        remedy = "" if x64.has_x64() else f" {x64.REMEDY}"
+        raise ValueError(f"{op}: {name} holds too large an integer: {error}.{remedy}") from None
+    if array.dtype.kind in "iu":
+        for leaf in leaves:
+            if type(leaf) not in _PYTHON_NUMBERS:  # JAX has checked those
+                x64.check_survives_narrowing(op, name, leaf)
+    return array
+
+
+def _readable(x: object) -> object:
+    """``x`` in a form that JAX and NumPy read alike."""
+    if type(x) in _PYTHON_NUMBERS:
+        return x
+    x = unwrapped(x)
+    return to_numpy(x) if is_paddle_tensor(x) else x
+
+
+def unwrapped(x: Any) -> Any:
+    """The array that a `DenseTensor` or a Flax variable stands for, and anything else as it is."""
+    return x.__jax_array__() if _is_wrapper(x) else x
+
+
+def _is_wrapper(x: object) -> bool:
+    return hasattr(x, "__jax_array__") and not isinstance(x, jax.Array) and not is_symbolic_dim(x)
 
 
 def is_on_device(x: object) -> bool:
     """Whether ``x`` is or holds a JAX array, whose values may be traced or not yet computed."""
     if not isinstance(x, list | tuple):
-        return isinstance(x, jax.Array | jax.Ref)
+        return isinstance(x, jax.Array | jax.Ref) or _is_wrapper(x)
     leaves = jax.tree.leaves(x)
     # `isinstance(leaf, jax.Array)` is slow, so a long list of numbers is settled by its types.
     if set(map(type, leaves)) <= _PYTHON_NUMBERS:
@@ -44,7 +73,7 @@ def is_on_device(x: object) -> bool:
 
 def host_integers(op: str, name: str, x: object) -> np.ndarray:
     """A list, scalar or NumPy-like array as NumPy integers, of dtype object past 64 bits."""
-    array = np.asarray(x)
+    array = to_numpy(x)
     if array.size == 0 and not hasattr(x, "dtype"):  # NumPy takes an empty list for floats
         return array.astype(np.int32)
     if array.dtype != object or not all(type(item) is int for item in array.flat):
@@ -73,7 +102,7 @@ def as_int(op: str, name: str, x: Any) -> Dim:
     """A static integer or a symbolic dimension."""
     if type(x) is int or is_symbolic_dim(x):
         return x
-    if isinstance(x, jax.core.Tracer):
+    if isinstance(x := unwrapped(x), jax.core.Tracer):
         raise TypeError(f"{op}: {name} must be a static integer, got a traced value")
     if isinstance(x, bool | np.bool_):
         raise TypeError(f"{op}: {name} must be an integer, got {x!r}")
@@ -83,11 +112,16 @@ def as_int(op: str, name: str, x: Any) -> Dim:
         raise TypeError(f"{op}: {name} must be an integer, got {x!r}") from None
 
 
-def as_ints(op: str, name: str, xs: object) -> tuple[Dim, ...]:
-    """A sequence of static integers or symbolic dimensions."""
+def as_entries(op: str, name: str, xs: object) -> tuple[object, ...]:
+    """The entries of a sequence of integers, unchecked."""
     if not isinstance(xs, Iterable) or getattr(xs, "ndim", 1) == 0:
         raise TypeError(f"{op}: {name} must be a sequence of integers, got {xs!r}")
-    return tuple(as_int(op, f"each of {name}", x) for x in xs)
+    return tuple(xs)
+
+
+def as_ints(op: str, name: str, xs: object) -> tuple[Dim, ...]:
+    """A sequence of static integers or symbolic dimensions."""
+    return tuple(as_int(op, f"each of {name}", x) for x in as_entries(op, name, xs))
 
 
 def as_axes(op: str, name: str, axes: object, rank: int) -> list[int]:

@@ -6,22 +6,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._frontend import x64
 from jaxops._frontend.arguments import as_array, is_on_device
+from jaxops._frontend.paddle_tensors import to_numpy
 
 
 def cast(op: str, value: object, dtype: np.dtype) -> jax.Array | np.ndarray:
     """``value`` as an array of ``dtype``.
 
     An array is cast as NumPy casts it. A Python number arrives exactly or is rounded once, and is
-    refused if it is out of the dtype's range.
+    refused if it is out of the dtype's range. So is a 64-bit integer that only x64 could hold.
     """
     if isinstance(value, np.generic) and value.dtype != dtype:
         value = value.item()
     array: jax.Array | np.ndarray
-    if is_on_device(value):
+    if isinstance(value, jax.Array):
+        array = value
+    elif is_on_device(value):
         array = as_array(op, "the value", value)
     elif hasattr(value, "__array__"):
-        array = np.asarray(value)  # JAX would narrow a 64-bit array before the cast
+        array = to_numpy(value)  # JAX would narrow a 64-bit array before the cast
     else:
         return _from_numbers(op, value, dtype)
     if array.dtype == dtype:
@@ -32,6 +36,8 @@ def cast(op: str, value: object, dtype: np.dtype) -> jax.Array | np.ndarray:
         raise TypeError(f"{op}: the value must hold numbers, got {array.dtype}")
     if array.dtype.kind == "c" and dtype.kind not in "cb":
         raise TypeError(f"{op}: cannot assign a {array.dtype} value to an array of {dtype}")
+    if jnp.issubdtype(dtype, jnp.integer):
+        x64.check_survives_narrowing(op, "the value", array, to=dtype)
     return array != 0 if dtype.kind == "b" else array.astype(dtype)
 
 
@@ -72,7 +78,10 @@ def _to_integers(op: str, numbers: list[float], dtype: np.dtype) -> np.ndarray:
     below, above = info.min - 1, info.max + 1
     for number in numbers:
         if not below < number < above:
-            raise ValueError(f"{op}: {number} does not fit {dtype}, from {info.min} to {info.max}")
+            remedy = f". {x64.REMEDY}" if info.bits == 32 and not x64.has_x64() else ""
+            raise ValueError(
+                f"{op}: {number} does not fit {dtype}, from {info.min} to {info.max}{remedy}"
+            )
     return np.array(list(map(int, numbers)), dtype)
 
 

@@ -42,4 +42,4 @@ def share_data(
     if isinstance(x, SelectedRows):
         x = checked("share_data", x)
         return assemble(x.rows, x.height, share_data(x.value))
-    return share_data_p.bind(as_array("share_data", "x", x))[0]
+    return share_data_p.bind(x if isinstance(x, jax.Array) else as_array("share_data", "x", x))[0]
