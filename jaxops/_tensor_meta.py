@@ -1,6 +1,7 @@
 """The static description of a `DenseTensor`, and the arithmetic that makes views of it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import SupportsIndex
 
@@ -109,6 +110,19 @@ def selected_meta(meta: DenseTensorMeta, selection: Selection) -> DenseTensorMet
     strides = [0 if axis is None else view.strides[axis] for axis in selection.source_axes]
     # An empty view has no first element, and the computed offset may lie outside the holder.
     return with_view(meta, dims, strides, 0 if 0 in dims else view.offset)
+
+
+def reshaped_dims(meta: DenseTensorMeta, dims: tuple[object, ...]) -> tuple[int, ...]:
+    """The shape that the arguments of ``reshape`` ask for, with one -1 in it worked out."""
+    is_sequence = len(dims) == 1 and isinstance(dims[0], Iterable) and getattr(dims[0], "ndim", 1)
+    given = as_ints("reshape", "dims", dims[0] if is_sequence else dims)
+    known = math.prod(n for n in given if n != -1)
+    found = given
+    if given.count(-1) == 1 and known != 0:
+        found = tuple(meta.numel // known if n == -1 else n for n in given)
+    if math.prod(found) != meta.numel or any(n < 0 for n in found):
+        raise ValueError(f"reshape: cannot reshape {meta.dims} to {given}")
+    return found
 
 
 def checked_meta(op: str, meta: object, holder: jax.Array) -> DenseTensorMeta:

@@ -1,9 +1,9 @@
 """The `DenseTensor` container: a flat holder seen through strides, with sequence offsets."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, SupportsIndex, TypeVar
+from typing import SupportsIndex, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +12,26 @@ from jax.typing import DTypeLike
 
 from jaxops._assignment import assign
 from jaxops._base.checks import check_view_in_holder
-from jaxops._frontend import display
-from jaxops._frontend.arguments import as_array, as_axes
-from jaxops._frontend.holders import StorageProperties, check_unbatched, is_same_storage, storage_of
+from jaxops._frontend import display, holders, paddle_tensors, x64
+from jaxops._frontend.arguments import as_array, as_axes, as_int, unwrapped
+from jaxops._frontend.array_like import ArrayLikeTensor, Function
+from jaxops._frontend.holders import StorageProperties, check_unbatched
 from jaxops._frontend.input_types import ArrayInput, BasicIndex, IntegerInput, StaticInts
 from jaxops._frontend.lod import Lod, as_lod
 from jaxops._frontend.selection import Selection, is_basic_index, parse_index
-from jaxops._tensor_meta import DenseTensorMeta, checked_meta, selected_meta, view_of, with_view
+from jaxops._tensor_meta import (
+    DenseTensorMeta,
+    checked_meta,
+    reshaped_dims,
+    selected_meta,
+    view_of,
+    with_view,
+)
 from jaxops.primitives.read_view import read_view_p
-
-T = TypeVar("T")
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class DenseTensor:
+class DenseTensor(ArrayLikeTensor):
     """Paddle's tensor: a flat ``holder``, a static ``meta`` that views it, and a LoD.
 
     A LoD ("level of detail") is a list of offset vectors that cut axis 0 into sequences of
@@ -34,6 +40,10 @@ class DenseTensor:
 
     ``t[index]``, for a static basic index, is a view. A view shares the holder and costs nothing
     until it is read. It keeps the LoD if it leaves axis 0 as it is.
+
+    Arithmetic, comparisons and ``@`` give a tensor, which keeps the LoD if the rows stay. It also
+    has ``len``, ``tolist``, ``sum``, ``mean``, ``min``, ``max``, ``any`` and ``all``, and
+    ``jax.numpy`` takes it for an array. It is hashed by identity.
 
     Args:
         holder: A vector that holds the elements.
@@ -44,8 +54,8 @@ class DenseTensor:
     Raises:
         TypeError: If ``meta`` does not have the holder's dtype, or ``lod`` is not a list of
             integer vectors.
-        ValueError: If the holder is not flat, the view leaves it, or a level of the LoD does not
-            rise from 0 to the number of things that it cuts.
+        ValueError: If the holder is not flat or has an integer that needs x64, the view leaves
+            it, or a level of the LoD does not rise from 0 to the number of things that it cuts.
 
     Example:
         >>> t = jaxops.DenseTensor.from_array(jnp.arange(6).reshape(2, 3))
@@ -70,18 +80,21 @@ class DenseTensor:
         """Make a tensor of an array.
 
         Args:
-            x: An array, a scalar or nested lists.
-            lod: As for the constructor.
+            x: An array, a scalar, nested lists or a tensor, which may be Paddle's.
+            lod: As for the constructor. By default, the LoD of ``x`` if it has one.
 
         Returns:
             A contiguous tensor with the shape and elements of ``x``.
 
         Raises:
             TypeError: If ``x`` is no array, or ``lod`` is not a list of integer vectors.
-            ValueError: If the offsets do not cut axis 0.
+            ValueError: If the offsets do not cut axis 0, or ``x`` has an integer that needs x64.
         """
-        x = as_array("from_array", "x", x)
-        return cls(x.ravel(), DenseTensorMeta(x.shape, x.dtype), lod)
+        array = as_array("from_array", "x", x)
+        if isinstance(lod, tuple) and not lod:
+            is_ours = isinstance(x, DenseTensor) and x.shape == array.shape
+            lod = x.lod if is_ours else paddle_tensors.lod_of(x)  # type: ignore[union-attr]
+        return cls(array.ravel(), DenseTensorMeta(array.shape, array.dtype), lod)
 
     @property
     def holder(self) -> jax.Array:
@@ -104,6 +117,11 @@ class DenseTensor:
         return self.meta.dims
 
     @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
     def dtype(self) -> np.dtype:
         """The type of an element."""
         return self.meta.dtype
@@ -124,6 +142,16 @@ class DenseTensor:
         return self.meta.numel
 
     @property
+    def size(self) -> int:
+        """`numel`, under NumPy's name."""
+        return self.numel
+
+    @property
+    def T(self) -> "DenseTensor":
+        """The view with the axes reversed."""
+        return self.transpose()
+
+    @property
     def is_contiguous(self) -> bool:
         """Whether the strides are row-major, ignoring axes of length one as NumPy does."""
         return self.meta.is_contiguous
@@ -131,7 +159,7 @@ class DenseTensor:
     @property
     def storage_properties(self) -> StorageProperties:
         """The holder's ``sharding``, ``devices``, ``memory_kind`` and ``nbytes``."""
-        return storage_of(self.holder)
+        return holders.storage_of(self.holder)
 
     def __getitem__(self, index: BasicIndex) -> "DenseTensor":
         selection = self._select("DenseTensor", index)
@@ -169,6 +197,47 @@ class DenseTensor:
             with_view(self.meta, dims, strides, self.offset), keep_lod=axes[:1] == [0]
         )
 
+    @overload
+    def reshape(self, dims: StaticInts, /) -> "DenseTensor": ...
+    @overload
+    def reshape(self, *dims: SupportsIndex) -> "DenseTensor": ...
+    def reshape(self, *dims: SupportsIndex | StaticInts) -> "DenseTensor":
+        """Give the same elements, in row-major order, another shape.
+
+        Args:
+            *dims: The new lengths, or one sequence of them. One may be -1.
+
+        Returns:
+            A view if this tensor is contiguous, and otherwise a copy. The LoD stays if axis 0
+            keeps its length.
+
+        Raises:
+            ValueError: If the number of elements would change.
+
+        Example:
+            >>> jaxops.DenseTensor.from_array([4, 5, 6], [[0, 1, 3]]).reshape(-1, 1)
+            DenseTensor(int32[3, 1], strides=(1, 1), offset=0, holder=int32[3], lod=[[0, 1, 3]])
+        """
+        shape = reshaped_dims(self.meta, dims)
+        source = self.contiguous()
+        meta = with_view(source.meta, shape, None, source.offset)
+        return source._view(meta, keep_lod=shape[:1] == self.shape[:1])
+
+    def astype(self, dtype: DTypeLike) -> "DenseTensor":
+        """Cast the elements, as a JAX array does.
+
+        Args:
+            dtype: The new dtype.
+
+        Returns:
+            A contiguous tensor with the same LoD.
+
+        Example:
+            >>> jaxops.DenseTensor.from_array([1.5, -2.5]).astype("int8").tolist()
+            [1, -2]
+        """
+        return tensor_like(self, self.to_array().astype(dtype), self.lod)
+
     def as_strided(
         self, dims: StaticInts, strides: StaticInts, offset: SupportsIndex = 0
     ) -> "DenseTensor":
@@ -203,6 +272,7 @@ class DenseTensor:
         Returns:
             An array of this shape, after any batch axes that ``vmap`` gave the holder.
         """
+        x64.check_survives_narrowing("DenseTensor", "the holder", self.holder)
         read: Callable[[jax.Array], jax.Array] = partial(read_view_p, view=view_of(self.meta))
         for _ in self.holder.shape[:-1]:
             read = jax.vmap(read)
@@ -224,7 +294,7 @@ class DenseTensor:
             raise TypeError(f"data: the tensor holds {self.dtype}, not {np.dtype(dtype)}")
         return self.to_array()
 
-    def set(self, index: BasicIndex, value: "ArrayInput | DenseTensor") -> "DenseTensor":
+    def set(self, index: BasicIndex, value: ArrayInput) -> "DenseTensor":
         """Write through the view. This tensor and the others that share its holder do not change.
 
         Args:
@@ -240,7 +310,7 @@ class DenseTensor:
             ValueError: If the elements written overlap, or the value does not broadcast or fit.
         """
         selection = self._select("set", index)
-        holder = assign("set", self.holder, selection, elements_of(value), meta=self.meta)
+        holder = assign("set", self.holder, selection, value, meta=self.meta)
         return unchecked_tensor(holder, self.meta, self.lod)
 
     def resize(self, dims: StaticInts) -> "DenseTensor":
@@ -250,24 +320,55 @@ class DenseTensor:
             dims: The new shape.
 
         Returns:
-            A contiguous view of the same holder if that is large enough, and otherwise zeros. The
-            LoD stays if axis 0 keeps its length.
+            This tensor if it has that shape. Otherwise a contiguous view of the same holder if
+            that is large enough, or else zeros. The LoD stays if axis 0 keeps its length.
 
         Raises:
-            ValueError: If this tensor is not contiguous, or has batch axes from ``vmap``.
+            ValueError: If the shape changes and this tensor is not contiguous, or if it has batch
+                axes from ``vmap``.
         """
         check_unbatched("resize", self.holder)
+        meta = with_view(self.meta, dims, None, self.offset)
+        if meta.dims == self.shape:
+            return self
         if not self.is_contiguous:
             raise ValueError(
                 f"resize: the tensor must be contiguous, got dims {self.shape} with strides "
                 f"{self.strides}. Call .contiguous() first."
             )
-        meta = with_view(self.meta, dims, None, self.offset)
         if meta.offset + meta.numel <= self.holder.size:
             return self.set_meta(meta)
-        zeros = jnp.zeros_like(self.holder, shape=(meta.numel,))
-        meta = with_view(meta, meta.dims, None, 0)
-        return unchecked_tensor(zeros, self.meta, self.lod).set_meta(meta)
+        return self._on_zeros(meta.dims, self.dtype, meta.numel)
+
+    def allocate(
+        self, dtype: DTypeLike | None = None, requested_size: SupportsIndex = 0
+    ) -> "DenseTensor":
+        """Make sure of a holder of some dtype and size, as Paddle's ``AllocateFrom`` does.
+
+        Args:
+            dtype: The type of an element, by default the present one.
+            requested_size: How many elements to have room for after the offset, so that a later
+                `resize` keeps the holder. 0 asks for no more than the view needs.
+
+        Returns:
+            This tensor if its holder will do. Otherwise contiguous zeros with its shape and LoD.
+
+        Raises:
+            ValueError: If ``requested_size`` is neither 0 nor at least `numel`, or the tensor has
+                batch axes from ``vmap``.
+
+        Example:
+            >>> jaxops.DenseTensor.from_array([1, 2]).allocate("float16", 8)
+            DenseTensor(float16[2], strides=(1,), offset=0, holder=float16[8])
+        """
+        check_unbatched("allocate", self.holder)
+        size = as_int("allocate", "requested_size", requested_size)
+        if size != 0 and size < self.numel:
+            raise ValueError(f"allocate: requested_size must be at least {self.numel}, got {size}")
+        dtype = self.dtype if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+        if dtype == self.dtype and (size == 0 or self.offset + size <= self.holder.size):
+            return self
+        return self._on_zeros(self.shape, dtype, size or self.numel)
 
     def reset_lod(self, lod: Iterable[IntegerInput]) -> "DenseTensor":
         """Cut axis 0 into other sequences.
@@ -284,21 +385,48 @@ class DenseTensor:
         """
         return unchecked_tensor(self.holder, self.meta, as_lod("reset_lod", lod, self.shape))
 
-    def set_meta(self, meta: DenseTensorMeta) -> "DenseTensor":
+    def set_meta(
+        self, meta: DenseTensorMeta, lod: Iterable[IntegerInput] | None = None
+    ) -> "DenseTensor":
         """View the holder through another meta.
 
         Args:
-            meta: The new dims, strides, offset and layout.
+            meta: The new dims, dtype, strides, offset and layout. Another dtype reads the same
+                bytes, as in Paddle, and its elements are the unit of the strides and the offset.
+            lod: As for the constructor. By default the LoD stays if axis 0 keeps its length.
 
         Returns:
-            A view, which keeps the LoD if axis 0 keeps its length.
+            A view. With another dtype its holder is a copy, since a JAX array has one dtype.
 
         Raises:
-            TypeError: If ``meta`` does not have the holder's dtype.
-            ValueError: If the view leaves the holder.
+            TypeError: If the dtype needs x64, or ``lod`` is not a list of integer vectors.
+            ValueError: If the view leaves the holder, or the offsets do not cut axis 0.
         """
-        meta = checked_meta("set_meta", meta, self.holder)
-        return self._view(meta, keep_lod=meta.dims[:1] == self.shape[:1])
+        op, holder = "set_meta", self.holder
+        check_unbatched(op, holder)
+        if isinstance(meta, DenseTensorMeta):
+            holder = holders.reinterpreted(op, holder, meta.dtype)
+        meta = checked_meta(op, meta, holder)
+        kept = self.lod if meta.dims[:1] == self.shape[:1] else ()
+        return unchecked_tensor(holder, meta, kept if lod is None else as_lod(op, lod, meta.dims))
+
+    def set_storage_properties(self, placement: holders.Placement) -> "DenseTensor":
+        """Move the holder, and so change what `storage_properties` reports.
+
+        Args:
+            placement: A device, or a sharding of the flat holder, which has a memory kind.
+
+        Returns:
+            The same view of a holder that is placed there. Each of its devices has the whole LoD.
+
+        Example:
+            >>> cpu = jax.devices("cpu")[0]
+            >>> t = jaxops.DenseTensor.from_array([1, 2]).set_storage_properties(cpu)
+            >>> t.storage_properties.devices == {cpu}
+            True
+        """
+        lod = jax.device_put(self.lod, holders.replicated(placement))
+        return unchecked_tensor(jax.device_put(self.holder, placement), self.meta, lod)
 
     def is_shared_with(self, other: "DenseTensor") -> bool:
         """Tell whether two tensors have one holder.
@@ -317,7 +445,7 @@ class DenseTensor:
         """
         if not isinstance(other, DenseTensor):
             raise TypeError(f"is_shared_with: expected a DenseTensor, got {type(other).__name__}")
-        return is_same_storage(self.holder, other.holder)
+        return holders.is_same_storage(self.holder, other.holder)
 
     def recursive_sequence_lengths(self) -> list[list[int] | jax.Array]:
         """Give the LoD as lengths instead of offsets.
@@ -329,15 +457,6 @@ class DenseTensor:
             jnp.diff(level) if isinstance(level, jax.core.Tracer) else np.diff(level).tolist()
             for level in self.lod
         ]
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.to_array(), dtype, copy=copy)
-
-    def __dlpack__(self, **options: Any) -> object:
-        return self.to_array().__dlpack__(**options)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return jax.device_put(self.holder).__dlpack_device__()
 
     def __repr__(self) -> str:
         return display.dense_tensor_text(self.holder, self.dtype, view_of(self.meta), self.lod)
@@ -370,6 +489,14 @@ class DenseTensor:
             )
         return parse_index(op, index, self.shape)
 
+    def _on_zeros(self, dims: StaticInts, dtype: DTypeLike, size: int) -> "DenseTensor":
+        meta = DenseTensorMeta(dims, dtype, layout=self.meta.layout)
+        zeros = jnp.zeros_like(self.holder, dtype, shape=(size,))
+        return unchecked_tensor(zeros, meta, self.lod if meta.dims[:1] == self.shape[:1] else ())
+
+    def _with_result(self, fun: Function, operands: Sequence[ArrayInput]) -> "DenseTensor":
+        return _computed(fun, *operands)
+
     def _view(self, meta: DenseTensorMeta, *, keep_lod: bool) -> "DenseTensor":
         return unchecked_tensor(self.holder, meta, self.lod if keep_lod else ())
 
@@ -386,6 +513,20 @@ def tensor_like(source: DenseTensor, elements: jax.Array, lod: Lod) -> DenseTens
     batch = source.holder.shape[:-1]
     meta = DenseTensorMeta(elements.shape[len(batch) :], elements.dtype, layout=source.meta.layout)
     return unchecked_tensor(elements.reshape(*batch, meta.numel), meta, lod)
+
+
+def _computed(fun: Function, *operands: ArrayInput) -> DenseTensor:
+    """The result of an operator, with the LoD of the first tensor whose rows are its rows."""
+    axes = [0 if isinstance(x, DenseTensor) and x.holder.ndim > 1 else None for x in operands]
+    if 0 in axes:
+        return jax.vmap(partial(_computed, fun), axes)(*operands)
+    result = fun(*map(unwrapped, operands))
+    tensors = [x for x in operands if isinstance(x, DenseTensor)]
+    alike = [t for t in tensors if t.ndim == result.ndim and t.shape[:1] == result.shape[:1]]
+    if fun is jnp.matmul:  # which sums over the rows of a vector, and of a matrix on the right
+        alike = [t for t in tensors if t is operands[0] and 1 < t.ndim >= result.ndim]
+        alike = [t for t in alike if t.shape[0] == result.shape[0]]
+    return tensor_like(tensors[0], result, next((t.lod for t in alike if t.lod), ()))
 
 
 def elements_of(x: DenseTensor | T) -> jax.Array | T:

@@ -1,9 +1,14 @@
-"""Questions about a holder: the flat array in which a `DenseTensor` keeps its elements."""
+"""The storage of a holder: the flat array in which a `DenseTensor` keeps its elements."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from jaxops._frontend import x64
+
+Placement: TypeAlias = "jax.Device | jax.sharding.Sharding"  # type: ignore[name-defined]
 
 
 class StorageProperties(NamedTuple):
@@ -23,6 +28,22 @@ def storage_of(holder: jax.Array) -> StorageProperties:
     return StorageProperties(
         sharding, frozenset(holder.devices()), sharding.memory_kind, holder.nbytes
     )
+
+
+def replicated(placement: Placement) -> Placement:
+    """The same devices, each with the whole of an array."""
+    return placement.update(spec=jax.P()) if isinstance(placement, jax.NamedSharding) else placement
+
+
+def reinterpreted(op: str, holder: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The holder's bytes as ``dtype``, less those at the end that do not fill an element."""
+    narrow = jax.dtypes.canonicalize_dtype(dtype)
+    if narrow == holder.dtype:
+        return holder
+    if narrow != dtype:
+        raise TypeError(f"{op}: cannot read a holder of {holder.dtype} as {dtype}. {x64.REMEDY}")
+    group = max(jax.dtypes.itemsize_bits(dtype) // jax.dtypes.itemsize_bits(holder.dtype), 1)
+    return jnp.asarray(holder)[: holder.size - holder.size % group].view(dtype)
 
 
 def is_same_storage(first: jax.Array, second: jax.Array) -> bool:

@@ -18,7 +18,7 @@ class HostArray(Protocol):
 
 
 class ArrayWrapper(Protocol):
-    """An object that stands for a JAX array, such as a Flax ``Param``."""
+    """An object that stands for a JAX array, such as a `DenseTensor` or a Flax ``Param``."""
 
     def __jax_array__(self) -> jax.Array: ...
 
@@ -35,8 +35,10 @@ class DynamicSliceLike(Protocol):
 ArrayInput: TypeAlias = ArrayLike | HostArray | ArrayWrapper | Sequence["ArrayInput"]
 # The same, of integers: ids and offsets.
 IntegerInput: TypeAlias = int | np.integer | jax.Array | HostArray | Sequence["IntegerInput"]
-# Python or NumPy integers that are known when tracing: shapes, axes and slice bounds.
+# Python or NumPy integers that are known when tracing: shapes and axes.
 StaticInts: TypeAlias = Iterable[SupportsIndex]
+# The same, but each may also be traced: a list of scalars, or one vector.
+SliceBounds: TypeAlias = Iterable[SupportsIndex]
 
 _BasicItem: TypeAlias = SupportsIndex | slice | DynamicSliceLike | EllipsisType | None
 # An index that NumPy calls basic: it has no array or mask, so it selects evenly spaced elements.

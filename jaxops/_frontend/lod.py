@@ -19,11 +19,16 @@ from jaxops._frontend.arguments import as_ids, host_integers, is_on_device
 Lod: TypeAlias = tuple[jax.Array, ...]
 
 
+def is_known(x: jax.Array) -> bool:
+    """Whether this process can read the values: they are not traced, or held by another host."""
+    return not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
+
+
 def as_offsets(op: str, name: str, offsets: object, total: Dim, *, exact: bool) -> jax.Array:
     """Offsets into ``total`` items, checked unless traced. ``exact`` ones must end at the last."""
     array = as_ids(op, name, offsets)
     check_offsets(op, array)
-    if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
+    if not is_known(array):
         return array
     # Host offsets are read as given, so that an error shows them and not their int32 form.
     values = host_integers(op, name, array if is_on_device(offsets) else offsets)
@@ -40,9 +45,9 @@ def as_offsets(op: str, name: str, offsets: object, total: Dim, *, exact: bool) 
 
 def as_lod(op: str, lod: object, dims: Shape) -> Lod:
     """int32 levels, outermost first. The last cuts axis 0; each other cuts the next's sequences."""
-    if not isinstance(lod, Iterable) or any(np.isscalar(level) for level in lod):
+    given = list(lod) if isinstance(lod, Iterable) else None
+    if given is None or any(np.isscalar(level) for level in given):
         raise TypeError(f"{op}: lod must be a list of levels, such as [[0, 2, 5]], got {lod!r}")
-    given = list(lod)
     if given and not dims:
         raise ValueError(f"{op}: a LoD needs an axis to cut, got a scalar tensor")
     levels: list[jax.Array] = []
@@ -50,7 +55,5 @@ def as_lod(op: str, lod: object, dims: Shape) -> Lod:
         name = f"LoD level {number}"
         total = levels[0].size - 1 if levels else dims[0]
         level = as_offsets(op, name, given[number], total, exact=True)
-        if level.size == 1:
-            raise ValueError(f"{op}: {name} must have at least two entries, got one")
         levels.insert(0, saturate_to_int32(jnp.asarray(level)))
     return tuple(levels)

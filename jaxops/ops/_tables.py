@@ -7,7 +7,7 @@ import jax
 from jaxops._base.checks import check_table
 from jaxops._frontend.arguments import as_array, as_padding
 from jaxops._frontend.input_types import ArrayInput
-from jaxops.dense_tensor import DenseTensor, elements_of
+from jaxops.dense_tensor import DenseTensor
 from jaxops.log_quantized import LogQuantized
 
 TableInput: TypeAlias = ArrayInput | DenseTensor | LogQuantized
@@ -21,7 +21,7 @@ def as_table(
     if isinstance(weight, LogQuantized):
         dictionary = as_array(op, "dict", weight.dict)
         weight = weight.codes
-    table = as_array(op, "weight", elements_of(weight))
+    table = as_array(op, "weight", weight)
     padding_idx = as_padding(op, padding_idx)
     check_table(op, table, padding_idx)
     return table, dictionary, padding_idx

@@ -8,7 +8,7 @@ import numpy as np
 from jaxops._frontend.arguments import as_array, host_integers, is_on_device
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
 from jaxops._frontend.values import cast
-from jaxops.dense_tensor import DenseTensor, elements_of, tensor_like
+from jaxops.dense_tensor import DenseTensor, tensor_like
 from jaxops.primitives.dequantize_log import dequantize_log_p
 
 
@@ -23,7 +23,7 @@ def dequantize_log(x: IntegerInput | DenseTensor, dict: ArrayInput) -> jax.Array
 
     Args:
         x: int8 codes of any shape.
-        dict: A floating vector of up to 128 entries.
+        dict: A floating vector of up to 128 entries, as an array or a `DenseTensor`.
 
     Returns:
         Values with the shape of ``x`` and the dtype of ``dict``. If ``x`` is a `DenseTensor` so is
@@ -38,7 +38,7 @@ def dequantize_log(x: IntegerInput | DenseTensor, dict: ArrayInput) -> jax.Array
         Array([ 2. , -0.5], dtype=float32)
     """
     op = "dequantize_log"
-    codes = elements_of(x)
+    codes: object = x
     # An array must already be int8. Python integers have no dtype, so they need only fit.
     if not is_on_device(codes) and not hasattr(codes, "dtype"):
         codes = cast(op, host_integers(op, "x", codes).tolist(), np.dtype("int8"))

@@ -6,7 +6,7 @@ import jax
 
 from jaxops._frontend.arguments import as_ids
 from jaxops._frontend.input_types import IntegerInput
-from jaxops.dense_tensor import DenseTensor, elements_of, tensor_like
+from jaxops.dense_tensor import DenseTensor, tensor_like
 from jaxops.ops._tables import TableInput, as_table
 from jaxops.primitives.embedding import embedding_p
 
@@ -50,6 +50,6 @@ def embedding(
     """
     op = "embedding"
     table, dictionary, padding_idx = as_table(op, weight, padding_idx)
-    rows = as_ids(op, "ids", elements_of(ids), table.shape[0])
+    rows = as_ids(op, "ids", ids, table.shape[0])
     found = embedding_p(rows, table, dictionary, padding_idx=padding_idx, nan_past_end=True)
     return tensor_like(ids, found, ids.lod) if isinstance(ids, DenseTensor) else found

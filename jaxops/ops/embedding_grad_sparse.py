@@ -12,7 +12,7 @@ from jaxops._base.summation import Terms
 from jaxops._frontend.arguments import as_array, as_ids, as_padding
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
 from jaxops._frontend.values import cast
-from jaxops.dense_tensor import DenseTensor, elements_of
+from jaxops.dense_tensor import DenseTensor
 from jaxops.log_quantized import LogQuantized
 from jaxops.ops._tables import TableInput
 from jaxops.primitives.embedding import read_rows
@@ -59,8 +59,8 @@ def embedding_grad_sparse(
     padding_idx = as_padding(op, padding_idx)
     check_table(op, table, padding_idx)
     height, *row_shape = table.shape
-    ids = as_ids(op, "ids", elements_of(ids), height)
-    out_grad = as_array(op, "out_grad", elements_of(out_grad))
+    ids = as_ids(op, "ids", ids, height)
+    out_grad = as_array(op, "out_grad", out_grad)
     if out_grad.shape != (expected := (*ids.shape, *row_shape)):
         raise ValueError(f"{op}: out_grad must have shape {expected}, got {out_grad.shape}")
     dtype = jax.dtypes.canonicalize_dtype(table.dtype)

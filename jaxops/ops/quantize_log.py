@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._frontend.arguments import unwrapped
 from jaxops._frontend.input_types import ArrayInput
-from jaxops.dense_tensor import DenseTensor, elements_of
+from jaxops._frontend.paddle_tensors import to_numpy
+from jaxops.dense_tensor import DenseTensor
 from jaxops.log_quantized import LogQuantized
 from jaxops.ops._codebooks import fitted_codebook, log2_codebook
 
@@ -40,12 +42,12 @@ def quantize_log(x: ArrayInput | DenseTensor, *, method: str = "fitted") -> LogQ
     """
     if method not in ("fitted", "log2"):
         raise ValueError(f'quantize_log: method must be "fitted" or "log2", got {method!r}')
-    x = elements_of(x)
+    x = unwrapped(x)
     if isinstance(x, jax.core.Tracer):
         raise TypeError(
             "quantize_log: x must be concrete, got a traced value. Call it outside jit."
         )
-    array = np.asarray(x)
+    array = to_numpy(x)
     if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "iu"):
         raise TypeError(f"quantize_log: x must hold real numbers, got {array.dtype}")
     make_codebook = fitted_codebook if method == "fitted" else log2_codebook

@@ -1,11 +1,11 @@
 """Pooling the sequences of a `DenseTensor`."""
 
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from jaxops._base.ragged import clean_offsets
 from jaxops._base.rows import per_row
 from jaxops._frontend.holders import check_unbatched
+from jaxops._frontend.input_types import ArrayInput
 from jaxops._frontend.values import cast
 from jaxops.dense_tensor import DenseTensor, tensor_like
 from jaxops.primitives.sequence_pool import sequence_pool_p
@@ -13,7 +13,7 @@ from jaxops.primitives.sequence_pool import sequence_pool_p
 _MODES = dict(SUM="sum", AVERAGE="mean", SQRT="sqrtn", MAX="max", FIRST="first", LAST="last")
 
 
-def sequence_pool(x: DenseTensor, pooltype: str, *, pad_value: ArrayLike = 0) -> DenseTensor:
+def sequence_pool(x: DenseTensor, pooltype: str, *, pad_value: ArrayInput = 0) -> DenseTensor:
     """Reduce each sequence of the last LoD level to one row.
 
     Args:
