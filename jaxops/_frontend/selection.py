@@ -13,8 +13,10 @@ from jaxops._base.compat import DynamicSlice
 from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.shapes import Dim, Shape
 from jaxops._base.slices import Span, Window, span_of
-from jaxops._frontend.arguments import as_axes, as_int, as_ints
-from jaxops._frontend.input_types import DynamicSliceLike, Index, StaticInts
+from jaxops._frontend.arguments import as_array, as_axes, as_entries, as_int, as_ints, unwrapped
+from jaxops._frontend.input_types import DynamicSliceLike, Index, SliceBounds, StaticInts
+from jaxops._frontend.paddle_tensors import to_numpy
+from jaxops._frontend.traced_slices import TracedSlice
 
 
 class Selection(NamedTuple):
@@ -27,11 +29,14 @@ class Selection(NamedTuple):
         window: The positions picked on each axis of the array.
         traced_starts: The start of each span whose own ``start`` is None, in order.
         source_axes: For each axis of ``x[index]``, the array's axis, or None if the index adds it.
+        traced_slices: Slices with a traced bound or step, in order of axis. The window has the
+            whole of those axes.
     """
 
     window: Window
     traced_starts: tuple[jax.Array, ...]
     source_axes: tuple[int | None, ...]
+    traced_slices: tuple[TracedSlice, ...] = ()
 
     @property
     def shape(self) -> Shape:
@@ -40,18 +45,28 @@ class Selection(NamedTuple):
 
 
 def index_items(index: Index) -> tuple[Any, ...]:
-    """What stands between the commas of an index."""
-    return index if isinstance(index, tuple) else (index,)
+    """What stands between the commas of an index, with JAX or NumPy arrays for other tensors."""
+    return tuple(map(_as_item, index if isinstance(index, tuple) else (index,)))
+
+
+def _as_item(item: object) -> object:
+    if type(item) in (int, slice):
+        return item
+    item = unwrapped(item)
+    is_foreign = hasattr(item, "__array__") and not isinstance(item, jax.Array | np.generic)
+    return to_numpy(item) if is_foreign else item
+
+
+def is_array_item(item: Any) -> bool:
+    """Whether one of `index_items` is an array or a mask."""
+    if isinstance(item, bool | list | tuple | range):
+        return True
+    return hasattr(item, "ndim") and (item.ndim > 0 or item.dtype == bool)
 
 
 def is_basic_index(index: Index) -> bool:
     """Whether an index has no array or mask in it."""
-    for item in index_items(index):
-        if isinstance(item, bool | np.bool_ | list | tuple | range):
-            return False
-        if hasattr(item, "ndim") and (item.ndim > 0 or item.dtype == bool):
-            return False
-    return True
+    return not any(map(is_array_item, index_items(index)))
 
 
 def parse_index(op: str, index: Index, shape: Shape) -> Selection:
@@ -83,18 +98,17 @@ def parse_index(op: str, index: Index, shape: Shape) -> Selection:
 def parse_slice_attributes(
     op: str,
     shape: Shape,
-    starts: StaticInts,
-    ends: StaticInts,
-    steps: StaticInts | None,
+    starts: SliceBounds,
+    ends: SliceBounds,
+    steps: SliceBounds | None,
     axes: StaticInts | None,
     decrease_axes: StaticInts,
     none_axes: StaticInts,
 ) -> Selection:
     """The selection that Paddle's attributes describe. `jaxops.set_value` explains each."""
     rank = len(shape)
-    starts = as_ints(op, "starts (for a traced start, use setitem with jax.ds)", starts)
-    ends = as_ints(op, "ends", ends)
-    steps = (1,) * len(starts) if steps is None else as_ints(op, "steps", steps)
+    starts, ends = _as_bounds(op, "starts", starts), _as_bounds(op, "ends", ends)
+    steps = (1,) * len(starts) if steps is None else _as_bounds(op, "steps", steps)
     axes = range(len(starts)) if axes is None else as_ints(op, "axes", axes)
     if not len(starts) == len(ends) == len(steps) == len(axes):
         raise ValueError(
@@ -102,12 +116,17 @@ def parse_slice_attributes(
             f"got {len(starts)}, {len(ends)}, {len(steps)} and {len(axes)}"
         )
     window = [Span(0, length) for length in shape]
+    traced: dict[int, TracedSlice] = {}
     for axis, start, end, step in zip(as_axes(op, "axes", axes, rank), starts, ends, steps):
-        window[axis] = span_of(start, end, _as_step(op, step), shape[axis])
+        step = step if isinstance(step, jax.Array) else _as_step(op, step)
+        if any(isinstance(n, jax.core.Tracer) for n in (start, end, step)):
+            traced[axis] = TracedSlice(axis, start, end, step)
+        else:
+            window[axis] = span_of(start, end, step, shape[axis])
 
     dropped = as_axes(op, "decrease_axes", decrease_axes, rank)
     for axis in dropped:
-        if window[axis].count != 1:
+        if window[axis].count != 1 and axis not in traced:
             error = IndexError if window[axis].count == 0 else ValueError
             raise error(
                 f"{op}: axis {axis} is in decrease_axes, so its slice must select one of its "
@@ -119,7 +138,17 @@ def parse_slice_attributes(
         source_axes += [None] * added_before.count(axis)
         if axis < rank and axis not in dropped:
             source_axes.append(axis)
-    return Selection(tuple(window), (), tuple(source_axes))
+    slices = tuple(traced[axis] for axis in sorted(traced))
+    return Selection(tuple(window), (), tuple(source_axes), slices)
+
+
+def _as_bounds(op: str, name: str, bounds: SliceBounds) -> tuple[Dim, ...]:
+    """Integers, each static or a traced scalar."""
+    each = f"each of {name}"
+    return tuple(
+        _as_traced_position(op, each, x) if isinstance(x, jax.core.Tracer) else as_int(op, each, x)
+        for x in map(unwrapped, as_entries(op, name, bounds))
+    )
 
 
 def _expand_ellipsis(op: str, items: Sequence[object], rank: int) -> list[object]:
@@ -145,20 +174,21 @@ def _dynamic_slice_span(op: str, item: DynamicSliceLike, axis: int, length: Dim)
     if count < 0:
         raise ValueError(f"{op}: the size of jax.ds must not be negative, got {count}")
     step = _as_step(op, item.stride)
-    if isinstance(item.start, jax.Array):
-        return Span(_as_traced_position(op, item.start), count, step)
-    start = as_int(op, "the start of jax.ds", item.start)
+    name, start = "the start of jax.ds", unwrapped(item.start)
+    if isinstance(start, jax.Array):
+        return Span(_as_traced_position(op, name, start), count, step)
+    start = as_int(op, name, start)
     if count:
         for position in (start, start + (count - 1) * step):
-            _check_position(op, position, axis, length, lowest=0)
+            check_position(op, position, axis, length, lowest=0)
     return Span(start, count, step)
 
 
 def _integer_span(op: str, item: object, axis: int, length: Dim) -> Span:
     if isinstance(item, jax.Array):
-        return Span(_wrap_negative(_as_traced_position(op, item), length), 1)
+        return Span(_wrap_negative(_as_traced_position(op, "a traced index", item), length), 1)
     position = as_int(op, "an index", item)
-    _check_position(op, position, axis, length, lowest=-length)
+    check_position(op, position, axis, length, lowest=-length)
     return Span(position + length if position < 0 else position, 1)
 
 
@@ -170,11 +200,12 @@ def _wrap_negative(position: jax.Array, length: Dim) -> jax.Array:
         return jnp.where(position < 0, position.astype(jnp.int64) + length, position)
 
 
-def _as_traced_position(op: str, position: jax.Array) -> jax.Array:
+def _as_traced_position(op: str, name: str, position: jax.Array) -> jax.Array:
     """An int32 or int64 scalar. A narrower one would overflow when a length is added to it."""
-    check_integer(op, "a traced index", position)
+    position = as_array(op, name, position)
+    check_integer(op, name, position)
     if position.ndim:
-        raise ValueError(f"{op}: the start of jax.ds must be a scalar, got shape {position.shape}")
+        raise ValueError(f"{op}: {name} must be a scalar, got shape {position.shape}")
     return position if position.dtype == jnp.int64 else saturate_to_int32(position)
 
 
@@ -185,7 +216,8 @@ def _as_step(op: str, step: object) -> int:
     return step
 
 
-def _check_position(op: str, position: Dim, axis: int, length: Dim, *, lowest: Dim) -> None:
+def check_position(op: str, position: Dim, axis: int, length: Dim, *, lowest: Dim) -> None:
+    """A position that is known when tracing must lie on its axis."""
     if not is_symbolic_dim(length) and not lowest <= position < length:
         raise IndexError(
             f"{op}: index {position} is out of range for axis {axis} of length {length}"

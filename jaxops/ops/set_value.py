@@ -8,9 +8,10 @@ from typing import overload
 
 import jax
 
-from jaxops._assignment import assign, scatter
+from jaxops._assignment import assign, assign_by_arrays
 from jaxops._frontend.arguments import as_array, as_ints
-from jaxops._frontend.input_types import ArrayInput, Index, StaticInts
+from jaxops._frontend.holders import check_unbatched
+from jaxops._frontend.input_types import ArrayInput, Index, SliceBounds, StaticInts
 from jaxops._frontend.selection import (
     Selection,
     is_basic_index,
@@ -18,17 +19,17 @@ from jaxops._frontend.selection import (
     parse_slice_attributes,
 )
 from jaxops._frontend.values import cast
-from jaxops.dense_tensor import DenseTensor, elements_of, unchecked_tensor
+from jaxops.dense_tensor import DenseTensor, unchecked_tensor
 
 
 @overload
 def set_value(
     x: DenseTensor,
-    values: ArrayInput | DenseTensor,
+    values: ArrayInput,
     *,
-    starts: StaticInts = (),
-    ends: StaticInts = (),
-    steps: StaticInts | None = None,
+    starts: SliceBounds = (),
+    ends: SliceBounds = (),
+    steps: SliceBounds | None = None,
     axes: StaticInts | None = None,
     decrease_axes: StaticInts = (),
     none_axes: StaticInts = (),
@@ -37,11 +38,11 @@ def set_value(
 @overload
 def set_value(
     x: ArrayInput,
-    values: ArrayInput | DenseTensor,
+    values: ArrayInput,
     *,
-    starts: StaticInts = (),
-    ends: StaticInts = (),
-    steps: StaticInts | None = None,
+    starts: SliceBounds = (),
+    ends: SliceBounds = (),
+    steps: SliceBounds | None = None,
     axes: StaticInts | None = None,
     decrease_axes: StaticInts = (),
     none_axes: StaticInts = (),
@@ -49,11 +50,11 @@ def set_value(
 ) -> jax.Array: ...
 def set_value(
     x: ArrayInput | DenseTensor,
-    values: ArrayInput | DenseTensor,
+    values: ArrayInput,
     *,
-    starts: StaticInts = (),
-    ends: StaticInts = (),
-    steps: StaticInts | None = None,
+    starts: SliceBounds = (),
+    ends: SliceBounds = (),
+    steps: SliceBounds | None = None,
     axes: StaticInts | None = None,
     decrease_axes: StaticInts = (),
     none_axes: StaticInts = (),
@@ -64,6 +65,11 @@ def set_value(
     The value broadcasts and is cast as in NumPy's assignment. Python numbers arrive exactly, or
     are rounded once to a floating dtype. The result is linear in ``x`` and the value together. A
     donated ``x`` is updated in place.
+
+    ``starts``, ``ends`` and ``steps`` may be tensors or lists of them, and may be traced. The
+    length of a traced slice is not known, so nothing about it raises: a value of length one on
+    that axis fills the slice, any other is written in order until it or the slice runs out, and a
+    step of 0 selects nothing. Filling a traced slice, or a traced step, costs the whole axis.
 
     Args:
         x: An array, or a `DenseTensor`, which is written through its view and keeps its LoD.
@@ -81,8 +87,8 @@ def set_value(
 
     Raises:
         IndexError: If the slice of an axis in ``decrease_axes`` is empty.
-        TypeError: If an attribute is not static integers, or the value is not numbers or is
-            complex where ``x`` is real.
+        TypeError: If an attribute is not integers or a list of axes is traced, or the value is not
+            numbers or is complex where ``x`` is real.
         ValueError: If the attributes differ in length, an axis repeats or is out of range, a step
             is 0, or an axis in ``decrease_axes`` has several elements selected; if the value does
             not fill ``shape``, does not broadcast, or has a Python number out of the dtype's
@@ -97,7 +103,7 @@ def set_value(
     attributes = (starts, ends, steps, axes, decrease_axes, none_axes)
     selection = parse_slice_attributes(op, x.shape, *attributes)
     if shape is not None:
-        flat, shape = cast(op, elements_of(values), x.dtype), as_ints(op, "shape", shape)
+        flat, shape = cast(op, values, x.dtype), as_ints(op, "shape", shape)
         if min(shape, default=0) < 0 or math.prod(shape) != flat.size:
             raise ValueError(f"{op}: values must fill shape {shape}, got {flat.size} of them")
         values = flat.reshape(shape)
@@ -107,11 +113,11 @@ def set_value(
 @overload
 def set_value_with_tensor(
     x: DenseTensor,
-    value: ArrayInput | DenseTensor,
+    value: ArrayInput,
     *,
-    starts: StaticInts = (),
-    ends: StaticInts = (),
-    steps: StaticInts | None = None,
+    starts: SliceBounds = (),
+    ends: SliceBounds = (),
+    steps: SliceBounds | None = None,
     axes: StaticInts | None = None,
     decrease_axes: StaticInts = (),
     none_axes: StaticInts = (),
@@ -119,22 +125,22 @@ def set_value_with_tensor(
 @overload
 def set_value_with_tensor(
     x: ArrayInput,
-    value: ArrayInput | DenseTensor,
+    value: ArrayInput,
     *,
-    starts: StaticInts = (),
-    ends: StaticInts = (),
-    steps: StaticInts | None = None,
+    starts: SliceBounds = (),
+    ends: SliceBounds = (),
+    steps: SliceBounds | None = None,
     axes: StaticInts | None = None,
     decrease_axes: StaticInts = (),
     none_axes: StaticInts = (),
 ) -> jax.Array: ...
 def set_value_with_tensor(
     x: ArrayInput | DenseTensor,
-    value: ArrayInput | DenseTensor,
+    value: ArrayInput,
     *,
-    starts: StaticInts = (),
-    ends: StaticInts = (),
-    steps: StaticInts | None = None,
+    starts: SliceBounds = (),
+    ends: SliceBounds = (),
+    steps: SliceBounds | None = None,
     axes: StaticInts | None = None,
     decrease_axes: StaticInts = (),
     none_axes: StaticInts = (),
@@ -172,29 +178,31 @@ def set_value_with_tensor(
 
 
 @overload
-def setitem(x: DenseTensor, index: Index, value: ArrayInput | DenseTensor) -> DenseTensor: ...
+def setitem(x: DenseTensor, index: Index, value: ArrayInput) -> DenseTensor: ...
 @overload
-def setitem(x: ArrayInput, index: Index, value: ArrayInput | DenseTensor) -> jax.Array: ...
+def setitem(x: ArrayInput, index: Index, value: ArrayInput) -> jax.Array: ...
 def setitem(
-    x: ArrayInput | DenseTensor, index: Index, value: ArrayInput | DenseTensor
+    x: ArrayInput | DenseTensor, index: Index, value: ArrayInput
 ) -> jax.Array | DenseTensor:
     """`set_value` in NumPy's spelling: what ``x`` would be after ``x[index] = value``.
 
     Args:
         x: An array or a `DenseTensor`.
-        index: Any basic index, and also traced integers and ``jax.ds(start, size, stride)`` with
-            a traced start. A traced integer wraps once if it is negative; the start of a
-            ``jax.ds`` does not. Traced positions outside ``x`` are dropped, and the window is
-            never shifted. Array and mask indices go to ``x.at[index].set``.
+        index: Any NumPy index, and also ``jax.ds(start, size, stride)``. Integers, arrays, masks
+            and the start of a ``jax.ds`` may be traced. A position out of range raises if it is in
+            a Python or NumPy value. If it is in a JAX array it is dropped, alone: a window is never
+            shifted. A negative position wraps once, unless it is in a ``jax.ds``. A traced mask
+            must be the only array in the index, and takes one value for all that it selects.
         value: A scalar, a nested list or an array, broadcast and cast as in `set_value`.
 
     Returns:
         A new array or `DenseTensor`, with the shape and dtype of ``x``.
 
     Raises:
-        IndexError: If a static index is out of range, or the index has too many entries.
-        TypeError: If a slice has a traced bound, an index is not an integer, or the value is not
-            numbers or is complex where ``x`` is real.
+        IndexError: If a static index is out of range, the index has too many entries, its arrays
+            do not broadcast, or a mask has the wrong shape.
+        TypeError: If a slice has a traced bound, an index is not an integer, a traced mask stands
+            beside another array, or the value is not numbers or is complex where ``x`` is real.
         ValueError: If a step is 0, the value does not broadcast or has a Python number out of the
             dtype's range, or the elements written to a `DenseTensor` overlap.
 
@@ -204,13 +212,17 @@ def setitem(
         >>> write = jax.jit(lambda x, i: jaxops.setitem(x, jax.ds(i, 3), [1, 2, 3]))
         >>> write(jnp.zeros(5, int), 3)
         Array([0, 0, 0, 1, 2], dtype=int32)
+        >>> jax.jit(lambda x: jaxops.setitem(x, x < 2, 9))(jnp.arange(4))
+        Array([9, 9, 2, 3], dtype=int32)
     """
     op = "setitem"
     x = _as_destination(op, x)
     if is_basic_index(index):
         return _assign_to(op, x, parse_index(op, index, x.shape), value)
-    result = scatter(op, elements_of(x), index, elements_of(value))
-    return x.set(..., result) if isinstance(x, DenseTensor) else result
+    if not isinstance(x, DenseTensor):
+        return assign_by_arrays(op, x, index, value)
+    check_unbatched(op, x.holder)
+    return x.set(..., assign_by_arrays(op, x.to_array(), index, value))
 
 
 def _as_destination(op: str, x: ArrayInput | DenseTensor) -> jax.Array | DenseTensor:
@@ -218,9 +230,9 @@ def _as_destination(op: str, x: ArrayInput | DenseTensor) -> jax.Array | DenseTe
 
 
 def _assign_to(
-    op: str, x: jax.Array | DenseTensor, selection: Selection, value: ArrayInput | DenseTensor
+    op: str, x: jax.Array | DenseTensor, selection: Selection, value: ArrayInput
 ) -> jax.Array | DenseTensor:
     if not isinstance(x, DenseTensor):
-        return assign(op, x, selection, elements_of(value))
-    holder = assign(op, x.holder, selection, elements_of(value), meta=x.meta)
+        return assign(op, x, selection, value)
+    holder = assign(op, x.holder, selection, value, meta=x.meta)
     return unchecked_tensor(holder, x.meta, x.lod)
