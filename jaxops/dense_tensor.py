@@ -527,8 +527,3 @@ def _computed(fun: Function, *operands: ArrayInput) -> DenseTensor:
         alike = [t for t in tensors if t is operands[0] and 1 < t.ndim >= result.ndim]
         alike = [t for t in alike if t.shape[0] == result.shape[0]]
     return tensor_like(tensors[0], result, next((t.lod for t in alike if t.lod), ()))
-
-
-def elements_of(x: DenseTensor | T) -> jax.Array | T:
-    """The elements of a `DenseTensor` as an array, and anything else as it is."""
-    return x.to_array() if isinstance(x, DenseTensor) else x

@@ -1,13 +1,18 @@
 """Looking up bags of rows and pooling each bag into one row."""
 
+import warnings
 from typing import SupportsIndex
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from jaxops._base.dtypes import saturate_to_int32
+from jaxops._base.shapes import Dim
 from jaxops._frontend.arguments import as_array, as_ids
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
-from jaxops._frontend.lod import as_offsets
-from jaxops.dense_tensor import DenseTensor, elements_of
+from jaxops._frontend.lod import as_offsets, is_known
+from jaxops.dense_tensor import DenseTensor
 from jaxops.ops._tables import TableInput, as_table
 from jaxops.primitives.embedding_bag import embedding_bag_p
 
@@ -22,6 +27,7 @@ def embedding_bag(
     mode: str = "sum",
     per_sample_weights: ArrayInput | DenseTensor | None = None,
     padding_idx: SupportsIndex | None = -1,
+    include_last_offset: bool = True,
 ) -> jax.Array:
     """Look up each bag of ids and pool its rows.
 
@@ -30,15 +36,18 @@ def embedding_bag(
     The result is differentiable in the table, its dictionary and the weights.
 
     Args:
-        ids: Of shape ``(bags, length)``, or flat with ``offsets``. A `DenseTensor` with a LoD
-            brings its last level as the offsets.
+        ids: Of shape ``(bags, length)``, or ``(n,)`` or ``(n, 1)`` with ``offsets``. A
+            `DenseTensor` with a LoD brings its last level as the offsets.
         weight: The table, as for `embedding`.
-        offsets: ``bags + 1`` positions, from 0 up. Ids past the last one are ignored.
+        offsets: ``bags + 1`` positions, from 0 up. Ids past the last one are ignored. That warns
+            if nothing is traced and one of them is neither negative nor padding.
         mode: ``"sum"``, ``"mean"``, ``"sqrtn"`` (the sum over the root of the count) or ``"max"``
             (whose gradient goes to the first maximum).
         per_sample_weights: A factor for each id's row, applied before pooling. The mean still
             divides by the count.
         padding_idx: As for `embedding`.
+        include_last_offset: If False, as is PyTorch's default, ``offsets`` has only the start of
+            each bag, and the last bag runs to the end of the ids. It has no effect on a LoD.
 
     Returns:
         An array of shape ``(bags, *weight.shape[1:])``, even if ``ids`` is a `DenseTensor`.
@@ -53,18 +62,55 @@ def embedding_bag(
     Example:
         >>> jaxops.embedding_bag([0, 1, 3], jnp.arange(4.0), [0, 2, 2, 3], mode="mean")
         Array([0.5, 0. , 3. ], dtype=float32)
+        >>> jaxops.embedding_bag([0, 1, 3], jnp.arange(4.0), [0, 2], include_last_offset=False)
+        Array([1., 3.], dtype=float32)
     """
     op = "embedding_bag"
     if mode not in _MODES:
         raise ValueError(f"{op}: mode must be one of {_MODES}, got {mode!r}")
     table, dictionary, padding_idx = as_table(op, weight, padding_idx)
-    if isinstance(ids, DenseTensor) and ids.lod and offsets is None:
-        offsets = ids.lod[-1]
-    ids = as_ids(op, "ids", elements_of(ids), table.shape[0])
-    if offsets is not None:
+    lod = ids.lod if isinstance(ids, DenseTensor) else ()
+    ids = as_ids(op, "ids", ids, table.shape[0])
+    weights = per_sample_weights
+    weights = None if weights is None else as_array(op, "per_sample_weights", weights)
+    if (offsets is not None or lod) and ids.shape[1:] == (1,):  # as Paddle keeps its ids
+        if weights is not None and weights.shape == ids.shape:
+            weights = weights.reshape(ids.size)
+        ids = ids.reshape(ids.size)
+    if offsets is None:
+        offsets = as_offsets(op, "offsets", lod[-1], ids.size, exact=False) if lod else None
+    elif include_last_offset:
         offsets = as_offsets(op, "offsets", offsets, ids.size, exact=False)
-    if per_sample_weights is not None:
-        per_sample_weights = as_array(op, "per_sample_weights", elements_of(per_sample_weights))
+        _warn_of_ids_left_out(ids, offsets, padding_idx)
+    else:
+        offsets = _with_last_offset(op, offsets, ids.size)
     return embedding_bag_p(
-        ids, table, offsets, per_sample_weights, dictionary, mode=mode, padding_idx=padding_idx
+        ids, table, offsets, weights, dictionary, mode=mode, padding_idx=padding_idx
     )
+
+
+def _with_last_offset(op: str, starts: IntegerInput, total: Dim) -> jax.Array:
+    """Offsets, from the start of each bag."""
+    array = as_ids(op, "offsets", starts)
+    if array.ndim != 1:
+        raise ValueError(f"{op}: offsets must be a vector, got shape {array.shape}")
+    if array.size != 0:
+        as_offsets(op, "offsets", starts, total, exact=False)
+    return jnp.pad(saturate_to_int32(array), (0, 1), constant_values=total)
+
+
+def _warn_of_ids_left_out(ids: jax.Array, offsets: jax.Array, padding_idx: int) -> None:
+    """PyTorch's default offsets would otherwise lose the last bag without a word."""
+    if not (is_known(ids) and is_known(offsets)) or ids.ndim != 1:
+        return
+    end = int(np.asarray(offsets)[-1])
+    if end == ids.size:
+        return
+    rest = np.asarray(ids)[end:]
+    if ((rest >= 0) & (rest != padding_idx)).any():
+        warnings.warn(
+            f"embedding_bag: the offsets end at {end}, which leaves out {rest.size} of the "
+            f"{ids.size} ids. If they are the start of each bag, as in PyTorch, pass "
+            "include_last_offset=False. If those ids are filler, make them negative.",
+            stacklevel=3,
+        )
