@@ -25,5 +25,9 @@ def get_slice(x: jax.Array, starts: Starts, *, window: Window, target: Target) -
             if span.start is None:
                 where = first + span.step * lax.iota(index_dtype(x), span.count)
                 index = (*[slice(None)] * axis, where)
-                bits = bits.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+                # mode="fill" would narrow int64 positions, as it is expanded outside this context.
+                bits = bits.at[index].get(mode="clip", wrap_negative_indices=False)
+                inside = (where >= 0) & (where < x.shape[axis])
+                others = [i for i in range(x.ndim) if i != axis]
+                bits = jnp.where(lax.expand_dims(inside, others), bits, jnp.zeros((), bits.dtype))
         return from_bits(bits, x.dtype)

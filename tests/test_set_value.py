@@ -274,6 +274,6 @@ def test_positions_past_two_to_the_31():
     def run(start):
         x = setitem(jnp.zeros(size, jnp.int8), s_[7 :: 2**30], [1, 2, 3])
         x = setitem(setitem(x, s_[-2:], 4), start, 5)
-        return x[-5:]
+        return set_value(x, [6, 7], starts=[start - 3], ends=[start - 2])[-6:]
 
-    assert run(-3).tolist() == [0, 3, 5, 4, 4]
+    assert run(-3).tolist() == [6, 0, 3, 5, 4, 4]
