@@ -30,7 +30,7 @@ def as_array(op: str, name: str, x: object) -> jax.Array:
     try:
         leaves, lists = jax.tree.flatten(x, lambda item: not isinstance(item, list | tuple))
         leaves = [_readable(leaf) for leaf in leaves]
-        array = jnp.asarray(lists.unflatten(leaves))
+        array = jnp.asarray(jax.tree.unflatten(lists, leaves))
     except (TypeError, ValueError) as error:
         raise TypeError(f"{op}: {name} must be an array, got {type(x).__name__}") from error
     except OverflowError as error:
@@ -56,7 +56,7 @@ def unwrapped(x: Any) -> Any:
     return x.__jax_array__() if _is_wrapper(x) else x
 
 
-def _is_wrapper(x: object) -> bool:
+def _is_wrapper(x: Any) -> bool:
     return hasattr(x, "__jax_array__") and not isinstance(x, jax.Array) and not is_symbolic_dim(x)
 
 
@@ -114,6 +114,7 @@ def as_int(op: str, name: str, x: Any) -> Dim:
 
 def as_entries(op: str, name: str, xs: object) -> tuple[object, ...]:
     """The entries of a sequence of integers, unchecked."""
+    xs = to_numpy(xs) if is_paddle_tensor(xs) else xs
     if not isinstance(xs, Iterable) or getattr(xs, "ndim", 1) == 0:
         raise TypeError(f"{op}: {name} must be a sequence of integers, got {xs!r}")
     return tuple(xs)

@@ -119,7 +119,7 @@ def parse_slice_attributes(
     traced: dict[int, TracedSlice] = {}
     for axis, start, end, step in zip(as_axes(op, "axes", axes, rank), starts, ends, steps):
         step = step if isinstance(step, jax.Array) else _as_step(op, step)
-        if any(isinstance(n, jax.core.Tracer) for n in (start, end, step)):
+        if isinstance(step, jax.Array) or any(isinstance(n, jax.Array) for n in (start, end)):
             traced[axis] = TracedSlice(axis, start, end, step)
         else:
             window[axis] = span_of(start, end, step, shape[axis])
@@ -144,11 +144,15 @@ def parse_slice_attributes(
 
 def _as_bounds(op: str, name: str, bounds: SliceBounds) -> tuple[Dim, ...]:
     """Integers, each static or a traced scalar."""
-    each = f"each of {name}"
-    return tuple(
-        _as_traced_position(op, each, x) if isinstance(x, jax.core.Tracer) else as_int(op, each, x)
-        for x in map(unwrapped, as_entries(op, name, bounds))
-    )
+    return tuple(_as_bound(op, f"each of {name}", x) for x in as_entries(op, name, bounds))
+
+
+def _as_bound(op: str, name: str, bound: object) -> Dim:
+    item: Any = _as_item(bound)
+    if getattr(item, "shape", None) == (1,):  # as Paddle's scalars often are
+        item = item[0]
+    is_traced = isinstance(item, jax.core.Tracer)
+    return _as_traced_position(op, name, item) if is_traced else as_int(op, name, item)
 
 
 def _expand_ellipsis(op: str, items: Sequence[object], rank: int) -> list[object]:

@@ -71,8 +71,9 @@ def as_masked_write(
 
 def _spans_less(count: Dim, step: int | jax.Array, length: Dim) -> bool:
     """Whether ``count`` positions, ``step`` apart, are known to fit an axis of that length."""
-    is_static = isinstance(count, int) and isinstance(step, int) and isinstance(length, int)
-    return is_static and bool((count - 1) * abs(step) < length)
+    if isinstance(count, int) and isinstance(step, int) and isinstance(length, int):
+        return (count - 1) * abs(step) < length
+    return False
 
 
 def _resolve(
