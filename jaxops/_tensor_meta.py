@@ -1,7 +1,6 @@
 """The static description of a `DenseTensor`, and the arithmetic that makes views of it."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import SupportsIndex
 
@@ -114,7 +113,7 @@ def selected_meta(meta: DenseTensorMeta, selection: Selection) -> DenseTensorMet
 
 def reshaped_dims(meta: DenseTensorMeta, dims: tuple[object, ...]) -> tuple[int, ...]:
     """The shape that the arguments of ``reshape`` ask for, with one -1 in it worked out."""
-    is_sequence = len(dims) == 1 and isinstance(dims[0], Iterable) and getattr(dims[0], "ndim", 1)
+    is_sequence = len(dims) == 1 and np.iterable(dims[0])
     given = as_ints("reshape", "dims", dims[0] if is_sequence else dims)
     known = math.prod(n for n in given if n != -1)
     found = given

@@ -14,7 +14,7 @@ from jaxops._assignment import assign
 from jaxops._base.checks import check_view_in_holder
 from jaxops._frontend import display, holders, paddle_tensors, x64
 from jaxops._frontend.arguments import as_array, as_axes, as_int, unwrapped
-from jaxops._frontend.array_like import ArrayLikeTensor, Function
+from jaxops._frontend.array_like import ArrayLikeTensor, Function, LeftToTheCaller
 from jaxops._frontend.holders import StorageProperties, check_unbatched
 from jaxops._frontend.input_types import ArrayInput, BasicIndex, IntegerInput, StaticInts
 from jaxops._frontend.lod import Lod, as_lod
@@ -42,7 +42,7 @@ class DenseTensor(ArrayLikeTensor):
     until it is read. It keeps the LoD if it leaves axis 0 as it is.
 
     Arithmetic, comparisons and ``@`` give a tensor, which keeps the LoD if the rows stay. It also
-    has ``len``, ``tolist``, ``sum``, ``mean``, ``min``, ``max``, ``any`` and ``all``, and
+    has ``len``, ``item``, ``tolist``, ``sum``, ``mean``, ``min``, ``max``, ``any`` and ``all``, and
     ``jax.numpy`` takes it for an array. It is hashed by identity.
 
     Args:
@@ -201,11 +201,12 @@ class DenseTensor(ArrayLikeTensor):
     def reshape(self, dims: StaticInts, /) -> "DenseTensor": ...
     @overload
     def reshape(self, *dims: SupportsIndex) -> "DenseTensor": ...
-    def reshape(self, *dims: SupportsIndex | StaticInts) -> "DenseTensor":
+    def reshape(self, *dims: SupportsIndex | StaticInts, order: None = None) -> "DenseTensor":
         """Give the same elements, in row-major order, another shape.
 
         Args:
             *dims: The new lengths, or one sequence of them. One may be -1.
+            order: Not supported. ``np.reshape`` and ``jnp.reshape`` take one, and give an array.
 
         Returns:
             A view if this tensor is contiguous, and otherwise a copy. The LoD stays if axis 0
@@ -218,6 +219,8 @@ class DenseTensor(ArrayLikeTensor):
             >>> jaxops.DenseTensor.from_array([4, 5, 6], [[0, 1, 3]]).reshape(-1, 1)
             DenseTensor(int32[3, 1], strides=(1, 1), offset=0, holder=int32[3], lod=[[0, 1, 3]])
         """
+        if order is not None:
+            raise LeftToTheCaller("reshape: a DenseTensor takes no order. Use jnp.reshape.")
         shape = reshaped_dims(self.meta, dims)
         source = self.contiguous()
         meta = with_view(source.meta, shape, None, source.offset)
@@ -425,6 +428,7 @@ class DenseTensor(ArrayLikeTensor):
             >>> t.storage_properties.devices == {cpu}
             True
         """
+        x64.check_survives_narrowing("set_storage_properties", "the holder", self.holder)
         lod = jax.device_put(self.lod, holders.replicated(placement))
         return unchecked_tensor(jax.device_put(self.holder, placement), self.meta, lod)
 

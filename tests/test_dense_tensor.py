@@ -134,6 +134,75 @@ def test_resize_meta_and_storage():
     assert jax.jit(lambda t: t.storage_properties.nbytes)(t) == 24
 
 
+def test_resize_keeps_a_strided_view_of_those_dims_and_a_lod_that_still_fits():
+    t = tensor(2, 3, lod=[[0, 1, 2]])
+    strided = t[:, ::-2]
+    close(strided.resize((2, 2)).data(), [[2, 0], [5, 3]])
+    for kept in (strided.resize((2, 2)), t.resize((2, 9)), t.resize((2,))):
+        assert kept.recursive_sequence_lengths() == [[1, 1]]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint8", "float16", "complex64"])
+def test_another_dtype_in_the_meta_reads_the_same_bytes(dtype):
+    t = tensor(7)
+    expected = np.frombuffer(np.asarray(t).tobytes(), dtype, count=3)[1:]
+    meta = DenseTensorMeta((2,), dtype, offset=1)
+    same_bits(t.set_meta(meta).data(), expected)
+    same_bits(jax.jit(lambda t: t.set_meta(meta))(t).data(), expected)
+
+
+def test_set_meta_takes_a_lod():
+    t = tensor(2, 3, lod=[[0, 2]])
+    flat = t.set_meta(DenseTensorMeta((6,), "float32"), [[0, 1, 6]])
+    assert (flat.recursive_sequence_lengths(), flat.is_shared_with(t)) == ([[1, 5]], True)
+    assert t.set_meta(t.meta, []).lod == ()
+
+
+def test_allocate_keeps_a_holder_that_will_do():
+    t = tensor(2, 3, lod=[[0, 2]])
+    assert t.allocate() is t.allocate("float32", 6) is t
+    roomy, other = t[:, 1:].allocate(requested_size=6), t.allocate("int8")
+    assert (roomy.holder.size, roomy.offset, roomy.recursive_sequence_lengths()) == (6, 0, [[2]])
+    assert roomy.resize((6,)).is_shared_with(roomy)
+    same_bits(other.data(), np.zeros((2, 3), np.int8))
+
+
+def test_storage_properties_are_set_by_moving_the_holder():
+    devices, t = jax.devices("cpu"), tensor(4, 2, lod=[[0, 1, 4]]).transpose([0, 1])
+    mesh = jax.sharding.Mesh(devices, "x")
+    for placement, where in [
+        (devices[1], devices[1:2]),
+        (jax.NamedSharding(mesh, jax.P("x")), devices),
+    ]:
+        moved = t.set_storage_properties(placement)
+        assert moved.storage_properties.devices == moved.lod[0].devices() == set(where)
+        close(jaxops.sequence_pool(moved, "SUM").data(), [[0, 1], [12, 15]])
+
+
+def test_from_array_keeps_the_lod_of_a_tensor():
+    t = tensor(3, lod=[[0, 1, 3]])
+    assert DenseTensor.from_array(t).recursive_sequence_lengths() == [[1, 2]]
+    assert DenseTensor.from_array(t, []).lod == ()
+
+
+@pytest.mark.exhaustive
+def test_the_tensors_of_a_running_paddle():
+    paddle = pytest.importorskip("paddle")
+    ids = paddle.to_tensor([[0], [1], [3]])
+    ids.get_tensor().set_lod([[0, 2, 3]])
+    for source in (ids, ids.get_tensor()):
+        t = DenseTensor.from_array(source)
+        assert (t.tolist(), t.recursive_sequence_lengths()) == ([[0], [1], [3]], [[2, 1]])
+    halves = paddle.to_tensor([1.5, -2.0]).astype("bfloat16")
+    same_bits(DenseTensor.from_array(halves).data(), jnp.bfloat16([1.5, -2]))
+    start, ends = paddle.to_tensor([1]), paddle.to_tensor([3])
+    close(jaxops.set_value(jnp.zeros(4), halves, starts=[start], ends=ends), [0, 1.5, -2, 0])
+    close(jaxops.setitem(jnp.zeros(2), halves < 0, 1), [0, 1])
+    close(DenseTensor.from_array(paddle.arange(4).reshape([2, 2]).T).data(), [[0, 2], [1, 3]])
+    with pytest.raises(ValueError, match="x64"):
+        DenseTensor.from_array(paddle.to_tensor([2**40]))
+
+
 def test_operators_keep_the_lod():
     lod = [[0, 1, 3]]
     codes = DenseTensor.from_array(np.int8([1, 0, 1]), lod)
@@ -192,7 +261,12 @@ def test_dlpack_with_pytorch():
         (lambda t: DenseTensorMeta((1,), "float32", layout="X"), ValueError, "layout must"),
         (lambda t: DenseTensorMeta((1,), str), TypeError, "dtype must"),
         (lambda t: DenseTensor(t.data(), t.meta), ValueError, "holder must be flat"),
-        (lambda t: t.set_meta(DenseTensorMeta((1,), "int32")), TypeError, "holder's dtype"),
+        (lambda t: DenseTensor([1], t.meta), TypeError, "holder's dtype"),
+        (lambda t: t.set_meta(DenseTensorMeta((1,), "int64")), TypeError, "x64"),
+        (lambda t: t.set_meta(DenseTensorMeta((3,), "complex64")), ValueError, "leaves its holder"),
+        (lambda t: t.set_meta(t.meta, [[0, 3]]), ValueError, "must end at 2"),
+        (lambda t: t.allocate(requested_size=3), ValueError, "at least 4, got 3"),
+        (lambda t: t.reset_lod([[0]]), ValueError, "must end at 2"),
         (lambda t: t.as_strided((4, 2), (1, 1)), ValueError, "leaves its holder"),
         (lambda t: t.as_strided((2,), (-1,)), ValueError, "leaves its holder"),
         (lambda t: t.transpose().resize((4,)), ValueError, "must be contiguous"),

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops._frontend.arguments import as_array
+from jaxops._frontend.holders import can_be_read_together
 from jaxops._frontend.input_types import ArrayInput
 
 Tensor = TypeVar("Tensor", bound="ArrayLikeTensor")
@@ -19,8 +20,23 @@ Axes: TypeAlias = int | Sequence[int] | None
 _OPERAND_TYPES = (bool, int, float, complex, list, tuple, np.generic, np.ndarray, jax.Array)
 
 
+class LeftToTheCaller(TypeError, AttributeError):
+    """Declines ``t.reshape(..., order=)``, which ``np.reshape`` and ``jnp.reshape`` try first.
+
+    NumPy catches the one base and JAX the other, and each then reshapes an array of its own kind.
+    """
+
+
 def _is_operand(x: object) -> bool:
     return isinstance(x, _OPERAND_TYPES) or hasattr(x, "__jax_array__")
+
+
+def _as_comparand(x: object) -> jax.Array | None:
+    """``x`` as an array, or None if it is something else, such as a string or a list of them."""
+    try:
+        return as_array("==", "an operand", x) if _is_operand(x) else None
+    except TypeError:
+        return None
 
 
 def _unary(fun: Function) -> Callable[[Tensor], Tensor]:
@@ -47,9 +63,10 @@ def _reduction(name: str) -> Function:
 class ArrayLikeTensor:
     """The array behaviour of `DenseTensor`, which supplies the members that are declared first."""
 
-    # What `bool` gives. It is unset but on the result of an operator, and flattening forgets it.
+    # What `bool` gives: a constant, or a test of all the elements, any, or the only one. It is set
+    # on the boolean result of an operator alone, and views and flattening forget it.
     __slots__ = ("_truth",)
-    _truth: bool | None
+    _truth: bool | Literal["all", "any", "only"]
 
     if TYPE_CHECKING:
 
@@ -70,7 +87,7 @@ class ArrayLikeTensor:
         )
         result = self._with_result(fun, operands)
         if result.dtype == bool:
-            result._truth = None
+            result._truth = "only"
         return result
 
     __neg__, __pos__ = _unary(jnp.negative), _unary(jnp.positive)
@@ -109,34 +126,34 @@ class ArrayLikeTensor:
     __hash__ = object.__hash__
 
     def _equality(self, fun: Function, other: object, by_identity: bool) -> Self:
-        """Between two tensors its truth goes by identity, as ``t in tensors`` and a dict need."""
-        if not isinstance(other, ArrayLikeTensor):
-            return self._compute(fun, self, other) if _is_operand(other) else NotImplemented
-        pairs = zip(reversed(self.shape), reversed(other.shape))
-        broadcasts = all(n == m or 1 in (n, m) for n, m in pairs)
-        if not (broadcasts and self._has_elements() and other._has_elements()):
+        """Containers take the truth of ``==``, so ``t in items`` must neither raise nor guess."""
+        operand = other if isinstance(other, ArrayLikeTensor) else _as_comparand(other)
+        if operand is None or not self._is_comparable_with(operand):
             return NotImplemented
-        result = self._compute(fun, self, other)
-        result._truth = by_identity
+        result = self._compute(fun, self, operand)
+        if isinstance(operand, ArrayLikeTensor) or 0 in result.shape:
+            result._truth = by_identity
+        else:
+            result._truth = "all" if fun is jnp.equal else "any"
         return result
 
-    def _has_elements(self) -> bool:
-        """Not if the holder was donated, or a transformation put some other object in its place."""
-        if isinstance(self.holder, np.ndarray | jax.core.Tracer):
-            return True
-        return isinstance(self.holder, jax.Array) and not self.holder.is_deleted()
+    def _is_comparable_with(self, other: "ArrayLikeTensor | jax.Array") -> bool:
+        pairs = zip(reversed(self.shape), reversed(other.shape))
+        holder = other.holder if isinstance(other, ArrayLikeTensor) else other
+        broadcasts = all(n == m or 1 in (n, m) for n, m in pairs)
+        return broadcasts and can_be_read_together(self.holder, holder)
 
     def __bool__(self) -> bool:
-        truth = getattr(self, "_truth", True)
-        if truth is not None and (self.shape or self.dtype != bool):
+        truth = getattr(self, "_truth", True) if self.shape else "only"
+        if isinstance(truth, bool):
             return truth
         elements = self.to_array()
-        if elements.size != 1:
+        if truth == "only" and elements.size != 1:
             raise ValueError(
                 f"DenseTensor: a comparison of shape {elements.shape} is neither true nor false. "
                 "Call .any() or .all()."
             )
-        return bool(elements)
+        return bool(elements.any() if truth == "any" else elements.all())
 
     def __len__(self) -> int:
         if not self.shape:
@@ -156,6 +173,10 @@ class ArrayLikeTensor:
 
     def __complex__(self) -> complex:
         return complex(self.to_array())
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self.to_array().item()
 
     def tolist(self) -> Any:
         """The elements as nested lists of Python numbers."""

@@ -40,10 +40,20 @@ def reinterpreted(op: str, holder: jax.Array, dtype: np.dtype) -> jax.Array:
     narrow = jax.dtypes.canonicalize_dtype(dtype)
     if narrow == holder.dtype:
         return holder
-    if narrow != dtype:
+    if narrow != dtype or jax.dtypes.canonicalize_dtype(holder.dtype) != holder.dtype:
         raise TypeError(f"{op}: cannot read a holder of {holder.dtype} as {dtype}. {x64.REMEDY}")
     group = max(jax.dtypes.itemsize_bits(dtype) // jax.dtypes.itemsize_bits(holder.dtype), 1)
     return jnp.asarray(holder)[: holder.size - holder.size % group].view(dtype)
+
+
+def can_be_read_together(*holders: object) -> bool:
+    """Not if one is donated or a transformation's placeholder, or they are on different devices."""
+    if not all(isinstance(x, np.ndarray | jax.Array) for x in holders):
+        return False
+    placed = [x for x in holders if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)]
+    if any(x.is_deleted() for x in placed):
+        return False
+    return len({frozenset(x.devices()) for x in placed if x.committed}) <= 1
 
 
 def is_same_storage(first: jax.Array, second: jax.Array) -> bool:

@@ -31,7 +31,8 @@ class DynamicSliceLike(Protocol):
     stride: int
 
 
-# An array, a scalar, or nested lists of them.
+# An array, a scalar, or nested lists of them. A `DenseTensor` is one too, so an operator that gives
+# a tensor for a tensor lists that overload first, and tells mypy that the overlap is meant.
 ArrayInput: TypeAlias = ArrayLike | HostArray | ArrayWrapper | Sequence["ArrayInput"]
 # The same, of integers: ids and offsets.
 IntegerInput: TypeAlias = int | np.integer | jax.Array | HostArray | Sequence["IntegerInput"]

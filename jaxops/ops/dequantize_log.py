@@ -13,7 +13,7 @@ from jaxops.primitives.dequantize_log import dequantize_log_p
 
 
 @overload
-def dequantize_log(x: DenseTensor, dict: ArrayInput) -> DenseTensor: ...
+def dequantize_log(x: DenseTensor, dict: ArrayInput) -> DenseTensor: ...  # type: ignore[overload-overlap]
 @overload
 def dequantize_log(x: IntegerInput, dict: ArrayInput) -> jax.Array: ...
 def dequantize_log(x: IntegerInput | DenseTensor, dict: ArrayInput) -> jax.Array | DenseTensor:

@@ -12,7 +12,7 @@ from jaxops.primitives.embedding import embedding_p
 
 
 @overload
-def embedding(
+def embedding(  # type: ignore[overload-overlap]
     ids: DenseTensor, weight: TableInput, *, padding_idx: SupportsIndex | None = -1
 ) -> DenseTensor: ...
 @overload

@@ -23,7 +23,7 @@ from jaxops.dense_tensor import DenseTensor, unchecked_tensor
 
 
 @overload
-def set_value(
+def set_value(  # type: ignore[overload-overlap]
     x: DenseTensor,
     values: ArrayInput,
     *,
@@ -111,7 +111,7 @@ def set_value(
 
 
 @overload
-def set_value_with_tensor(
+def set_value_with_tensor(  # type: ignore[overload-overlap]
     x: DenseTensor,
     value: ArrayInput,
     *,
@@ -178,7 +178,7 @@ def set_value_with_tensor(
 
 
 @overload
-def setitem(x: DenseTensor, index: Index, value: ArrayInput) -> DenseTensor: ...
+def setitem(x: DenseTensor, index: Index, value: ArrayInput) -> DenseTensor: ...  # type: ignore[overload-overlap]
 @overload
 def setitem(x: ArrayInput, index: Index, value: ArrayInput) -> jax.Array: ...
 def setitem(

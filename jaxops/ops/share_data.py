@@ -12,7 +12,7 @@ from jaxops.selected_rows import SelectedRows, assemble, checked
 
 
 @overload
-def share_data(x: DenseTensor) -> DenseTensor: ...
+def share_data(x: DenseTensor) -> DenseTensor: ...  # type: ignore[overload-overlap]
 @overload
 def share_data(x: SelectedRows) -> SelectedRows: ...
 @overload
