@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxops._base.shapes import Shape
 from jaxops._base.slices import View, without_unused_steps
+from jaxops._frontend.arguments import as_array
 from jaxops._frontend.array_index import Array, parse_array_index
 from jaxops._frontend.holders import check_unbatched
 from jaxops._frontend.input_types import ArrayInput, Index
@@ -35,7 +36,8 @@ def assign(
     With a ``meta``, ``x`` is a tensor's flat holder, and the selection is of the view that the
     meta describes.
     """
-    aligned = _align(op, cast(op, value, x.dtype if meta is None else meta.dtype), selection)
+    x = x if meta is None else as_array(op, "the holder", x)  # unflattening checks nothing
+    aligned = _align(op, cast(op, value, x.dtype), selection)
     selection = selection._replace(window=without_unused_steps(selection.window))
     if meta is None:
         return _write(x, selection, aligned)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxops._base.pytrees import PyTree
 from jaxops._base.rows import is_live, masked
+from jaxops._frontend.arguments import as_array
 from jaxops.selected_rows import SelectedRows, assemble, changeable, concatenate, is_sparse
 
 __all__ = ["leaves", "map"]
@@ -88,6 +89,7 @@ def _map_slots(f: Callable[..., jax.Array], xs: Sequence[PyTree]) -> SelectedRow
             f"tree.map: f must return an array with a value for each slot, {rows.shape}, got "
             f"{getattr(value, 'shape', type(value).__name__)}. To reduce, use jaxops.tree.leaves."
         )
+    value = as_array("tree.map", "the result of f", value)
     return assemble(rows, height, masked(live, value), merged=True)
 
 
