@@ -93,7 +93,8 @@ def test_bad_traced_offsets_stay_inside_the_ids(backend):
 
 
 def test_ids_outside_any_bag_touch_no_row():
-    g = jaxops.grad(lambda t: embedding_bag([1, 0, 2], t, [0, 2], padding_idx=0).sum())(TABLE)
+    with pytest.warns(UserWarning, match="leaves out 1 of the 3 ids"):
+        g = jaxops.grad(lambda t: embedding_bag([1, 0, 2], t, [0, 2], padding_idx=0).sum())(TABLE)
     assert g.rows.tolist() == [1, 4, 4]
 
 
@@ -106,11 +107,69 @@ def test_sixteen_bit_rows_are_summed_in_float32(backend):
 def test_empty_inputs(mode, backend):
     close(embedding_bag([], TABLE, [0, 0], mode=mode), [0])
     close(embedding_bag(np.zeros((2, 0), int), TABLE, mode=mode), [0, 0])
-    assert embedding_bag([1], TABLE, [0], mode=mode).shape == (0,)
+    assert embedding_bag([-1], TABLE, [0], mode=mode).shape == (0,)
 
 
 def test_a_dense_tensor_brings_its_offsets():
     close(embedding_bag(DenseTensor.from_array([0, 1, 3], [[0, 2, 3]]), TABLE), [3, 8])
+
+
+@pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_ids_may_be_a_column_as_in_paddle(jit):
+    ids, weights = DenseTensor.from_array([[0], [1], [3]], [[0, 2, 3]]), np.float32([1, 2, 3])
+    bag = jit(lambda *args, w=None: embedding_bag(*args, per_sample_weights=w))
+    close(bag(ids, TABLE[:, None]), [[3], [8]])
+    close(bag(ids, TABLE, w=weights), [5, 24])
+    close(bag(ids.data(), TABLE, ids.lod[0], w=weights[:, None]), [5, 24])
+    close(bag(ids.reset_lod([]), TABLE), [1, 2, 8])
+
+
+def test_a_lod_may_have_no_sequence():
+    x = DenseTensor.from_array(np.zeros((0, 1), int), [[0], [0]])
+    assert x.recursive_sequence_lengths() == [[], []]
+    pooled = jax.jit(lambda x: sequence_pool(x, "MAX"))(x)
+    assert (pooled.shape, pooled.lod[0].tolist()) == ((0, 1), [0])
+    assert embedding_bag(x, TABLE).shape == (0,)
+
+
+@modes
+def test_offsets_may_be_the_start_of_each_bag(mode, backend):
+    def bag(table, ids, starts):
+        return embedding_bag(ids, table, starts, mode=mode, include_last_offset=False)
+
+    ids, starts = np.array([3, 0, 1, 1, 2]), np.int8([[0, 2, 3], [0, 0, 5]])
+    expected = [oracles.bag(ids, TABLE, [*row, 5], mode) for row in starts]
+    close(bag(TABLE, ids, starts[0].tolist()), expected[0])
+    close(jax.jit(jax.vmap(bag, (None, None, 0)))(TABLE, ids, starts), expected)
+
+
+def test_starts_of_bags_at_their_limits():
+    def bag(ids, starts=None, table=TABLE):
+        return embedding_bag(ids, table, starts, include_last_offset=False)
+
+    close(bag(np.zeros(300, int), jnp.int8([0, 100])), [100, 200])
+    close(bag([], [0]), [0])
+    assert bag([], []).shape == (0,)
+    close(bag(DenseTensor.from_array([0, 1, 3], [[0, 2, 3]])), [3, 8])
+    close(jaxops.grad(lambda t: bag([3, 1, 3], [0, 1], t)[1])(TABLE).to_dense(), [0, 1, 0, 1])
+    any_ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), jnp.int32)
+    exported = jax.export.export(jax.jit(bag))(any_ids, jnp.array([0, 1]))
+    close(exported.call(jnp.arange(4), jnp.array([0, 1])), [1, 14])
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_starts_of_bags_agree_with_pytorch(mode):
+    torch = pytest.importorskip("torch")
+    args = np.array([3, 0, 1, 1, 2]), normal(np.random.default_rng(0), 4, 2), np.array([0, 2, 2, 3])
+    expected = torch.nn.functional.embedding_bag(*map(torch.tensor, args), mode=mode)
+    close(embedding_bag(*args, mode=mode, include_last_offset=False), expected.numpy())
+
+
+def test_offsets_that_leave_ids_out_warn_unless_those_are_filler():
+    with pytest.warns(UserWarning, match="include_last_offset=False") as caught:
+        close(embedding_bag([0, 1, 2, 3], TABLE, [0, 2, 3]), [3, 4])
+    assert caught[0].filename == __file__
+    close(embedding_bag([0, 1, -1, 3], TABLE, [0, 2], padding_idx=3), [3])
 
 
 @pytest.mark.parametrize(
@@ -120,6 +179,9 @@ def test_a_dense_tensor_brings_its_offsets():
         (lambda t: embedding_bag([[0]], TABLE, mode="min"), ValueError, "mode must be"),
         (lambda t: embedding_bag([0], TABLE, [0, 2]), ValueError, "must end at or before 1"),
         (lambda t: embedding_bag([0], TABLE, [0.0, 1.0]), TypeError, "offsets must be integers"),
+        (lambda t: embedding_bag(t, TABLE, [1], include_last_offset=False), ValueError, "at 0"),
+        (lambda t: embedding_bag(t, TABLE, [0, 3], include_last_offset=False), ValueError, "got 3"),
+        (lambda t: embedding_bag(t, TABLE, [[0]], include_last_offset=False), ValueError, "vector"),
         (lambda t: embedding_bag([[4]], TABLE), IndexError, "below the height"),
         (
             lambda t: embedding_bag([[0]], TABLE, per_sample_weights=[1.0]),
