@@ -76,6 +76,13 @@ def test_a_traced_mask_takes_a_value_that_broadcasts(index, mask_shape, value_sh
     same_bits(results, [oracles.assign(x, index(mask), value) for mask in masks])
 
 
+def test_an_empty_array_selects_nothing_whatever_else_is_wrong():
+    def write(x, mask):
+        return [setitem(x, at, 1) for at in (mask, np.zeros(0, bool), ([], [9]))]
+
+    same_bits(jax.jit(write)(jnp.zeros((2, 3)), jnp.zeros(0, bool)), np.zeros((3, 2, 3), "f"))
+
+
 def test_a_masked_write_has_derivatives_and_hides_a_nan():
     def loss(x, v):
         return (setitem(x, jnp.isnan(x), v) ** 2).sum()
@@ -164,6 +171,12 @@ def test_traced_bounds_beside_the_other_attributes():
     same_bits(jax.jit(write)(value, 1, jnp.array([2])), expected)
     same_bits(write(value, jnp.array(1), jnp.array([2])), expected)
     close(jax.jit(jax.grad(lambda *args: (write(*args) ** 2).sum()))(value, 1, 2), 2 * value)
+
+
+def test_bounds_that_jit_closes_over_are_still_checked():
+    one = jnp.array([1])
+    with pytest.raises(ValueError, match=r"shape \(0,\), got \(2,\)"):
+        jax.jit(lambda x: set_value(x, [1, 2], starts=one, ends=[one]))(jnp.zeros(4))
 
 
 def test_a_value_at_traced_bounds_costs_no_copy_of_a_donated_array():

@@ -112,9 +112,15 @@ def as_int(op: str, name: str, x: Any) -> Dim:
         raise TypeError(f"{op}: {name} must be an integer, got {x!r}") from None
 
 
+def on_host_if_known(x: object) -> object:
+    """A JAX or Paddle array as NumPy's, whose elements stay static when it is indexed under jit."""
+    is_known = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return to_numpy(x) if is_known or is_paddle_tensor(x) else x
+
+
 def as_entries(op: str, name: str, xs: object) -> tuple[object, ...]:
     """The entries of a sequence of integers, unchecked."""
-    xs = to_numpy(xs) if is_paddle_tensor(xs) else xs
+    xs = on_host_if_known(xs)
     if not isinstance(xs, Iterable) or getattr(xs, "ndim", 1) == 0:
         raise TypeError(f"{op}: {name} must be a sequence of integers, got {xs!r}")
     return tuple(xs)

@@ -66,7 +66,7 @@ def parse_array_index(op: str, index: Index, shape: Shape) -> ArraySelection:
         axes = range(axis, axis + _axes_taken(array))
         taken.update(axes)
         if array.dtype != bool:
-            positions[axis] = _checked_positions(op, array, axis, shape[axis])
+            positions[axis] = array
             shapes.append(array.shape)
             continue
         _check_mask(op, array, shape[axes.start : axes.stop], is_alone=len(arrays) == 1)
@@ -78,12 +78,17 @@ def parse_array_index(op: str, index: Index, shape: Shape) -> ArraySelection:
             positions.update(zip(axes, found.T))
             shapes.append(found.shape[:1])
 
+    block = _block(op, shapes)
+    if 0 not in block:  # else no position is used, and NumPy checks none
+        for axis, array in positions.items():
+            _check_positions(op, array, axis, shape[axis])
+
     # NumPy puts the block where the arrays and integers stand if they stand together, else first.
     advanced = [i for i, item in enumerate(items) if not _gives_own_axes(item)]
     together = advanced[-1] - advanced[0] == len(advanced) - 1
     block_at = sum(left_out if item is Ellipsis else 1 for item in items[: advanced[0]])
     basic = basic._replace(source_axes=tuple(i for i in basic.source_axes if i not in taken))
-    return ArraySelection(basic, positions, mask, _block(op, shapes), block_at if together else 0)
+    return ArraySelection(basic, positions, mask, block, block_at if together else 0)
 
 
 def _gives_own_axes(item: object) -> bool:
@@ -102,21 +107,19 @@ def _as_index_array(op: str, item: object) -> Array:
         array = as_array(op, "an index", item)
         if array.dtype != bool:
             check_integer(op, "an index", array)
-        return array
+        return np.zeros(0, array.dtype) if array.shape == (0,) else array
     host = np.asarray(item)
     return host if host.dtype == bool else host_integers(op, "an index", item)
 
 
-def _checked_positions(op: str, array: Array, axis: int, length: Dim) -> Array:
-    if isinstance(array, jax.Array):
-        return array
-    for position in (array.min(), array.max()) if array.size else ():
-        check_position(op, int(position), axis, length, lowest=-length)
-    return array
+def _check_positions(op: str, array: Array, axis: int, length: Dim) -> None:
+    if isinstance(array, np.ndarray):
+        for position in (array.min(), array.max()):
+            check_position(op, int(position), axis, length, lowest=-length)
 
 
 def _check_mask(op: str, mask: Array, lengths: Shape, *, is_alone: bool) -> None:
-    if mask.shape != lengths:
+    if mask.shape != lengths and mask.shape != (0,):  # NumPy lets an empty one index any axis
         raise IndexError(
             f"{op}: a mask must have the shape {lengths} of its axes, got {mask.shape}"
         )

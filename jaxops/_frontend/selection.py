@@ -13,7 +13,15 @@ from jaxops._base.compat import DynamicSlice
 from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.shapes import Dim, Shape
 from jaxops._base.slices import Span, Window, span_of
-from jaxops._frontend.arguments import as_array, as_axes, as_entries, as_int, as_ints, unwrapped
+from jaxops._frontend.arguments import (
+    as_array,
+    as_axes,
+    as_entries,
+    as_int,
+    as_ints,
+    on_host_if_known,
+    unwrapped,
+)
 from jaxops._frontend.input_types import DynamicSliceLike, Index, SliceBounds, StaticInts
 from jaxops._frontend.paddle_tensors import to_numpy
 from jaxops._frontend.traced_slices import TracedSlice
@@ -148,7 +156,7 @@ def _as_bounds(op: str, name: str, bounds: SliceBounds) -> tuple[Dim, ...]:
 
 
 def _as_bound(op: str, name: str, bound: object) -> Dim:
-    item: Any = _as_item(bound)
+    item: Any = on_host_if_known(unwrapped(bound))
     if getattr(item, "shape", None) == (1,):  # as Paddle's scalars often are
         item = item[0]
     is_traced = isinstance(item, jax.core.Tracer)
