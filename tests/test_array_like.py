@@ -149,14 +149,17 @@ CALLS = {
 }
 
 
+@pytest.mark.parametrize("jit", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("name", CALLS)
-def test_every_operator_takes_tensors(name):
+def test_every_operator_takes_tensors(name, jit):
     fun, *args = CALLS[name]
-    tensors = list(map(tensor, args))
-    results = [fun(*map(jnp.asarray, args)), fun(*tensors), jax.jit(fun)(*tensors)]
-    expected, *others = [x.to_dense() if isinstance(x, SelectedRows) else x for x in results]
-    for result in others:
-        same_bits(result, expected)
+
+    def both(tensors, arrays):
+        results = fun(*tensors), fun(*arrays)
+        return [x.to_dense() if isinstance(x, SelectedRows) else x for x in results]
+
+    run = jax.jit(both) if jit else both
+    same_bits(*run(list(map(tensor, args)), list(map(jnp.asarray, args))))
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_traced_writes_go_through_a_view_and_keep_the_lod():
         assert result.recursive_sequence_lengths() == [[1, 2]]
 
 
-@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("step", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize(
     "rows", [s_[:], np.arange(2), np.ones(2, bool), "traced array", "traced mask"], ids=str
 )

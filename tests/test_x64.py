@@ -59,8 +59,12 @@ def test_an_integer_arrives_whole_or_is_refused(name):
     for number in (2**31, -(2**31) - 1):
         with pytest.raises(ValueError, match="jax_enable_x64"):
             enter(np.array([number, 0]))
-    with jax.enable_x64(True):
-        assert enter(np.array([2**40 + 5, 0])).tolist()[0] == 2**40 + 5
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ENTRANCES)
+def test_with_x64_every_integer_arrives(name, x64):
+    assert ENTRANCES[name](np.array([2**40 + 5, 0])).tolist()[0] == 2**40 + 5
 
 
 def test_unsigned_integers_have_their_own_range():
