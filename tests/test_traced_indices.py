@@ -140,7 +140,7 @@ def assign_in_order(x, start, end, step, value):
 
 @pytest.mark.parametrize(
     ("step", "size"),
-    [(1, 1), (1, 2), (1, 7), (2, 2), (-3, 1), (-1, 2), ("traced", 1), ("traced", 2)],
+    [(1, 1), (1, 2), (1, 7), (2, 2), (-3, 1), (-1, 2), (-2, 3), ("traced", 1), ("traced", 2)],
 )
 def test_traced_bounds_select_what_a_slice_does(step, size, backend):
     rng = np.random.default_rng(0)

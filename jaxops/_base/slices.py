@@ -16,7 +16,10 @@ from jaxops._base.shapes import Dim, Shape
 
 
 class Span(NamedTuple):
-    """``count`` positions on one axis, ``step`` apart. A ``start`` of None is a traced operand."""
+    """``count`` positions on one axis, ``step`` apart.
+
+    A ``start`` of None is a traced operand, and the step is then positive.
+    """
 
     start: Any
     count: Dim  # type: ignore[assignment]

@@ -55,11 +55,15 @@ def as_masked_write(
             axis, length, size = traced.axis, x.shape[traced.axis], value.shape[traced.axis]
             first, count, step = _resolve(traced, length, jnp.dtype(index_dtype(x)))
             fills = size == 1 and axis not in single
-            if not fills and _spans_less(size, traced.step, length):
+            static_step = traced.step if isinstance(traced.step, int) else None
+            if not fills and static_step and _spans_less(size, static_step, length):
                 # The value bounds the selection, so the rest of the axis need not be visited.
-                spans[axis] = Span(None, size, traced.step if size > 1 else 1)  # type: ignore[arg-type]
-                starts.append(first)
                 chosen = lax.iota(count.dtype, size) < count
+                if static_step < 0:  # a span with a traced start must run forwards
+                    first += (size - 1) * step
+                    chosen, value = chosen[::-1], lax.rev(value, [axis])
+                spans[axis] = Span(None, size, abs(static_step) if size > 1 else 1)
+                starts.append(first)
             else:
                 number, rest = jnp.divmod(lax.iota(count.dtype, length) - first, step)
                 count = count if fills else jnp.minimum(count, size)
@@ -69,11 +73,9 @@ def as_masked_write(
     return MaskedWrite(tuple(spans), tuple(starts), value, mask)
 
 
-def _spans_less(count: Dim, step: int | jax.Array, length: Dim) -> bool:
+def _spans_less(count: Dim, step: int, length: Dim) -> bool:
     """Whether ``count`` positions, ``step`` apart, are known to fit an axis of that length."""
-    if isinstance(count, int) and isinstance(step, int) and isinstance(length, int):
-        return (count - 1) * abs(step) < length
-    return False
+    return isinstance(count, int) and isinstance(length, int) and (count - 1) * abs(step) < length
 
 
 def _resolve(
