@@ -8,6 +8,8 @@ import pytest
 from cases import CASES
 from harness import CHECKS, normal, slope
 
+# The bags of the table leave a live id out on purpose, to show that it is ignored.
+pytestmark = pytest.mark.filterwarnings("ignore:embedding_bag. the offsets end:UserWarning")
 checks = pytest.mark.parametrize("check", CHECKS, ids=lambda f: f.__name__.removeprefix("check_"))
 cases = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
