@@ -6,6 +6,7 @@ from jaxops.autodiff.grad import explain_grad, grad, value_and_grad
 from jaxops.autodiff.rows_read import rows_read
 from jaxops.collectives import pmean, psum
 from jaxops.dense_tensor import DenseTensor
+from jaxops.explain.step import explain_step
 from jaxops.log_quantized import LogQuantized
 from jaxops.ops.dequantize_log import dequantize_log
 from jaxops.ops.embedding import embedding
@@ -38,6 +39,7 @@ __all__ = [
     "embedding_grad_sparse",
     "eqx",
     "explain_grad",
+    "explain_step",
     "get_tensor_from_selected_rows",
     "grad",
     "hash_ids",

@@ -136,14 +136,14 @@ def _mesh_primitives() -> list[Primitive]:
             return total(x), jax.sharding.reshard(x, jax.P("x"))
 
     *_, mapped, placed = _equations(program)
-    return [eqn.primitive for eqn in (placed, *mapped.params["jaxpr"].eqns)]
+    return [eqn.primitive for eqn in (placed, mapped, *mapped.params["jaxpr"].eqns)]
 
 
 def _exported(names: str) -> frozenset[Primitive]:
     return frozenset(getattr(primitives, f"{name}_p") for name in names.split())
 
 
-reshard_p, pvary_p, psum_invariant_p = _mesh_primitives()
+reshard_p, shard_map_p, pvary_p, psum_invariant_p = _mesh_primitives()
 
 # The result is the operand, with the same derivative.
 COPIES = frozenset({primitives.copy_p, primitives.name_p, pvary_p})
@@ -178,6 +178,10 @@ CALLS = {
     primitives.remat_p: "jaxpr",
     primitives.custom_jvp_call_p: "call_jaxpr",
     primitives.custom_vjp_call_p: "call_jaxpr",
+}
+# The result is the first operand, with the last one written to a part of it.
+SCATTERS = _exported("scatter scatter_add scatter_max scatter_min scatter_mul") | {
+    lax.scatter_sub_p
 }
 # Every operand is a part of the result.
 JOINING = frozenset({primitives.concatenate_p, lax.stack_p})

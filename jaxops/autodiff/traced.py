@@ -1,30 +1,25 @@
 """Tracing a loss, and deciding which of its leaves get sparse gradients."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr
 from jax.tree_util import keystr
 from jax.typing import ArrayLike
 
 from jaxops._base import compat
 from jaxops._base.pytrees import PyTree, TreeDef
 from jaxops._frontend.arguments import as_int
+from jaxops.autodiff.sources import source_line
 from jaxops.autodiff.survey import Findings, survey
 
 ArgNums: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 # True, False or "auto", or a pytree prefix of the gradient that holds them.
 Sparsity: TypeAlias = bool | str | PyTree
-
-# The folders of the installed packages, and of this one.
-_LIBRARIES = (str(Path(jax.__file__).parents[1]) + os.sep, str(Path(__file__).parents[1]) + os.sep)
 
 
 class LeafReport(NamedTuple):
@@ -154,7 +149,7 @@ def _report(
         report = LeafReport(path, False, "it is not a floating array with rows")
     elif leaf in findings.dense_uses:
         calls = findings.dense_uses[leaf]
-        operation, source = compat.primitive_of(calls[-1]).name, _source_line(calls)
+        operation, source = compat.primitive_of(calls[-1]).name, source_line(calls)
         report = LeafReport(
             path, False, f"it is used by {operation} at {source}", operation, source
         )
@@ -165,21 +160,3 @@ def _report(
     if wish is True and not report.sparse:
         raise ValueError(f"grad: sparse is True for {path}, but {report.reason}")
     return report
-
-
-def _source_line(calls: Sequence[JaxprEqn]) -> str:
-    """The innermost line of the user's that leads to the last of ``calls``."""
-    # A library's jit is traced once, so the lines within it may lead to some earlier caller.
-    eqn = next(filter(_is_library_jit, calls), calls[-1])
-    frames: Sequence[Any] = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
-    for frame in frames:
-        if not frame.file_name.startswith(_LIBRARIES):
-            return f"{frame.file_name}:{frame.line_num}"
-    return source_info_util.summarize(eqn.source_info)
-
-
-def _is_library_jit(eqn: JaxprEqn) -> bool:
-    if eqn.primitive is not compat.primitives.jit_p:
-        return False
-    jaxpr, _ = compat.open_jaxpr(eqn.params["jaxpr"])
-    return (jaxpr.debug_info.func_filename or "").startswith(_LIBRARIES)

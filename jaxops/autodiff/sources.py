@@ -1,0 +1,44 @@
+"""Finding the line of the user's that an equation comes from."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+from jaxops._base import compat
+
+# The folders of the installed packages, and of this one.
+LIBRARIES = (str(Path(jax.__file__).parents[1]) + os.sep, str(Path(__file__).parents[1]) + os.sep)
+_AUTODIFF = str(Path(__file__).parent) + os.sep
+
+
+def source_line(calls: Sequence[JaxprEqn]) -> str:
+    """The innermost line of the user's that leads to the last of ``calls``."""
+    # A library's jit is traced once, so the lines within it may lead to some earlier caller.
+    eqn = next(filter(_is_library_jit, calls), calls[-1])
+    for frame in _frames(eqn):
+        if not frame.file_name.startswith(LIBRARIES):
+            return f"{frame.file_name}:{frame.line_num}"
+    return source_info_util.summarize(eqn.source_info)
+
+
+def is_under_sparse_grad(calls: Sequence[JaxprEqn]) -> bool:
+    """Whether the last of ``calls`` is part of a loss that `jaxops.grad` differentiates."""
+    # The lines within any jit may lead to some earlier caller, so the outermost derivative decides.
+    eqn = next((x for x in calls if "jvp(" in str(x.source_info.name_stack)), calls[-1])
+    return any(frame.file_name.startswith(_AUTODIFF) for frame in _frames(eqn))
+
+
+def _frames(eqn: JaxprEqn) -> Sequence[Any]:
+    return eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+
+
+def _is_library_jit(eqn: JaxprEqn) -> bool:
+    if eqn.primitive is not compat.primitives.jit_p:
+        return False
+    jaxpr, _ = compat.open_jaxpr(eqn.params["jaxpr"])
+    return (jaxpr.debug_info.func_filename or "").startswith(LIBRARIES)
