@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Literal, TypeAlias, cast
 
 import jax
-from jax import lax
+from jax import lax, nn
 from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.extend import source_info_util
@@ -231,6 +231,41 @@ def _upgraded_operations(flags: tuple[bool | None, ...]) -> dict[type, Primitive
         for eqn in _equations(example)
         if "_prim" in eqn.params
     }
+
+
+def elementwise_function(eqn: JaxprEqn) -> Callable[..., jax.Array] | None:
+    """The function that an equation calls, if it is one of JAX's with a derivative of its own.
+
+    Such a derivative is traced for one shape, so for another the function must be called again.
+    """
+    if primitive_of(eqn) is not primitives.custom_jvp_call_p:
+        return None
+    shapes = [shape for x in eqn.invars if (shape := getattr(x.aval, "shape", ()))]
+    if shapes != [array_type(x).shape for x in eqn.outvars] or _transposes(eqn):  # under vmap
+        return None
+    return _elementwise_functions().get(_callee(eqn).debug_info.func_src_info)
+
+
+@functools.cache
+def _elementwise_functions() -> dict[str, Callable[..., jax.Array]]:
+    def definition(call: Callable[..., jax.Array]) -> str:
+        eqn = _equations(call)[-1]
+        while eqn.primitive is primitives.jit_p:
+            eqn = _callee(eqn).eqns[-1]
+        return _callee(eqn).debug_info.func_src_info
+
+    found: dict[str, Callable[..., jax.Array]] = {definition(f): f for f in (nn.relu, nn.relu6)}
+    return found | {definition(nn.softplus): jax.numpy.logaddexp}
+
+
+def _callee(eqn: JaxprEqn) -> Jaxpr:
+    return open_jaxpr(params_of(eqn)[CALLS[primitive_of(eqn)]])[0]
+
+
+def _transposes(eqn: JaxprEqn) -> bool:
+    if primitive_of(eqn) in CALLS:
+        return any(map(_transposes, _callee(eqn).eqns))
+    return eqn.primitive is primitives.transpose_p
 
 
 def scan_roles(eqn: JaxprEqn) -> tuple[ScanRole, ...]:

@@ -16,6 +16,7 @@ from jaxops.autodiff.traced import (
     LeafReport,
     Sparsity,
     TracedLoss,
+    advised_reports,
     argument_positions,
     trace_loss,
 )
@@ -40,6 +41,10 @@ def grad(
     Flax or Equinox embedding layer, at any depth of ``jit``, ``vmap``, ``scan``, ``cond`` and
     ``checkpoint``. Once densified, the result equals that of ``jax.grad``. As under ``jit``,
     ``fun`` is traced, so Python cannot branch on the values of its arrays.
+
+    A leaf for which ``sparse`` is ``True`` may also be worked on row by row before the lookup, as
+    in ``(table * 8)[ids]``, have a padding row zeroed or joined on, or be read in part, as in
+    ``table[ids, :k]``. That work is then done on the rows that are looked up, and on no others.
 
     Args:
         fun: A function that returns a scalar, or a scalar and auxiliary data.
@@ -151,7 +156,7 @@ def explain_grad(
     Returns:
         A function with the arguments of ``fun``. It returns a tuple with one entry for each leaf,
         whose fields are ``path``, ``sparse``, ``reason``, and for a dense use its ``operation``
-        and ``source`` line.
+        and ``source`` line. The reason says so if ``sparse=True`` would make a dense leaf sparse.
 
     Raises:
         TypeError: From the returned function, as for `grad`.
@@ -167,7 +172,8 @@ def explain_grad(
 
     def report(*args: Arguments.args, **kwargs: Arguments.kwargs) -> GradReport:
         with naming_the_framework_function(_differentiated(args, argnums), allow_int=False):
-            return GradReport(trace_loss(fun, argnums, has_aux, sparse, args, kwargs).reports)
+            traced = trace_loss(fun, argnums, has_aux, sparse, args, kwargs)
+        return GradReport(advised_reports(traced))
 
     return report
 

@@ -10,12 +10,13 @@ from typing import Any, ParamSpec
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxops._base import compat
 from jaxops._base.pytrees import PyTree, TreeDef
 from jaxops.autodiff import rewrite, slots
+from jaxops.autodiff.hoisting import hoist_lookups
 from jaxops.autodiff.survey import survey
 from jaxops.autodiff.traced import ArgNums, argument_positions
 from jaxops.selected_rows import slots_of
@@ -28,7 +29,8 @@ def rows_read(
 ) -> Callable[Arguments, PyTree]:
     """The rows of each table that ``fun`` would look up, for `optim.catch_up`.
 
-    Every lookup counts, even one that has no gradient. Only what the ids depend on is computed.
+    Every lookup counts, even one that has no gradient, or that `grad` follows only with
+    ``sparse=True``. Only what the ids depend on is computed.
 
     Args:
         fun: Any function that ``jax.jit`` could trace, such as a loss. Ids that it draws at random
@@ -66,7 +68,8 @@ def rows_read(
             by_position = dict(zip(numbers, chosen))
             out = fun(*(by_position.get(i, x) for i, x in enumerate(args)), **kwargs)
             # To return a table is to read all of it.
-            return [x.sum() for x in jax.tree.leaves(out) if _has_rows(x)]
+            results = (x for x in jax.tree.leaves(out) if isinstance(x, jax.Array))
+            return [x.sum() if _has_rows(x) else x for x in results]
 
         tables = list(arrays.values())
         by_table, places = _rows_of(jax.make_jaxpr(flat)(*tables), tables), list(arrays)
@@ -82,8 +85,10 @@ def _has_rows(x: Any) -> bool:
     return is_array and x.ndim > 0 and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _rows_of(closed: compat.AnyJaxpr, arrays: Sequence[jax.Array]) -> dict[int, jax.Array]:
+def _rows_of(closed: ClosedJaxpr, arrays: Sequence[jax.Array]) -> dict[int, jax.Array]:
     """The rows that are read of those inputs for which they can be known ahead, by position."""
+    _, findings = survey(closed, range(len(arrays)), every_read=True)
+    closed = hoist_lookups(closed, arrays, findings.not_plainly_read)
     _, findings = survey(closed, range(len(arrays)), every_read=True)
     tables = [i for i in range(len(arrays)) if i not in findings.dense_uses]
     plan, _ = survey(closed, tables, every_read=True)

@@ -19,7 +19,7 @@ _AUTODIFF = str(Path(__file__).parent) + os.sep
 def source_line(calls: Sequence[JaxprEqn]) -> str:
     """The innermost line of the user's that leads to the last of ``calls``."""
     # A library's jit is traced once, so the lines within it may lead to some earlier caller.
-    eqn = next(filter(_is_library_jit, calls), calls[-1])
+    eqn = next(filter(is_library_jit, calls), calls[-1])
     for frame in _frames(eqn):
         if not frame.file_name.startswith(LIBRARIES):
             return f"{frame.file_name}:{frame.line_num}"
@@ -37,7 +37,7 @@ def _frames(eqn: JaxprEqn) -> Sequence[Any]:
     return eqn.source_info.traceback.frames if eqn.source_info.traceback else []
 
 
-def _is_library_jit(eqn: JaxprEqn) -> bool:
+def is_library_jit(eqn: JaxprEqn) -> bool:
     if eqn.primitive is not compat.primitives.jit_p:
         return False
     jaxpr, _ = compat.open_jaxpr(eqn.params["jaxpr"])

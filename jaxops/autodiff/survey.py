@@ -1,8 +1,8 @@
 """Following the candidate tables through a jaxpr, without running it."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,12 +28,19 @@ class Findings:
 
     Attributes:
         looked_up: The leaves that have rows looked up.
+        sliced: Those from which a run of rows is cut.
         dense_uses: For a leaf that is used densely, the first equation that does so, preceded by
             the calls that lead to it.
     """
 
     looked_up: set[int] = field(default_factory=set)
+    sliced: set[int] = field(default_factory=set)
     dense_uses: dict[int, tuple[JaxprEqn, ...]] = field(default_factory=dict)
+
+    @property
+    def not_plainly_read(self) -> set[int]:
+        """The leaves that have some use other than a lookup by ids."""
+        return self.sliced.union(self.dense_uses)
 
 
 def survey(
@@ -90,26 +97,21 @@ class _Surveyor:
             return self.follow_control_flow(eqn, operands, live), []
         if lookup := _as_lookup(eqn, operands, any(live)):
             operands = [x for i, x in enumerate(operands) if i != lookup.rule.table_position]
-            if not lookup.rule.is_slicing:
-                self.findings.looked_up.add(lookup.table.leaf)
+            kind = self.findings.sliced if lookup.rule.is_slicing else self.findings.looked_up
+            kind.add(lookup.table.leaf)
         self.note_dense_use(eqn, operands, any(live) or _has_effects(eqn))
         return lookup, []
 
     def follow_control_flow(self, eqn: JaxprEqn, operands: Aliases, live: list[bool]) -> Nested:
         """Tables may enter the bodies. One that a body returns, carries or scans over is dense."""
         primitive, params = compat.primitive_of(eqn), compat.params_of(eqn)
-        options: dict[str, Hashable]
         roles: tuple[compat.ScanRole, ...] = ()
         if primitive is primitives.cond_p:
             bodies, operands = params["branches"], operands[1:]
-            options = {"platforms": params.get("branches_platforms")}
         elif primitive is primitives.remat_p:
             bodies = [params["jaxpr"]]
-            prevent_cse = bool(np.any(params.get("prevent_cse", True)))
-            options = {"policy": params["policy"], "prevent_cse": prevent_cse}
         else:
             bodies, roles = [params["jaxpr"]], compat.scan_roles(eqn)
-            options = {name: params[name] for name in ("length", "reverse", "unroll")}
             reaches_loss = any(live) or _has_effects(eqn)
             changing = [x for x, role in zip(operands, roles) if role != "constant"]
             self.note_dense_use(eqn, changing, reaches_loss)
@@ -122,7 +124,7 @@ class _Surveyor:
             for result, is_live in zip(results, live):
                 self.note_dense_use(eqn, [result], is_live)
             plans.append(plan)
-        return Nested(primitive, tuple(plans), tuple(options.items()), roles)
+        return Nested(primitive, tuple(plans), tuple(control_flow_options(eqn).items()), roles)
 
     def inside(self, eqn: JaxprEqn) -> "_Surveyor":
         return _Surveyor(self.findings, (*self.calls, eqn))
@@ -131,6 +133,29 @@ class _Surveyor:
         for x in operands:
             if x and x.counts(reaches_loss):
                 self.findings.dense_uses.setdefault(x.leaf, (*self.calls, eqn))
+
+
+def control_flow_options(eqn: JaxprEqn) -> dict[str, Any]:
+    """What it takes, beside the bodies, to make a ``cond``, ``checkpoint`` or ``scan`` again."""
+    primitive, params = compat.primitive_of(eqn), compat.params_of(eqn)
+    if primitive is primitives.cond_p:
+        return {"platforms": params.get("branches_platforms")}
+    if primitive is primitives.remat_p:
+        prevent_cse = bool(np.any(params.get("prevent_cse", True)))
+        return {"policy": params["policy"], "prevent_cse": prevent_cse}
+    return {name: params[name] for name in ("length", "reverse", "unroll")}
+
+
+def keeps_table(eqn: JaxprEqn) -> bool:
+    """Whether the result is still the table, if the one operand is."""
+    primitive = compat.primitive_of(eqn)
+    return primitive in compat.COPIES | compat.PLACEMENTS | _STOP_GRADIENTS or _is_float_cast(eqn)
+
+
+def _is_float_cast(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is primitives.convert_element_type_p and all(
+        jnp.issubdtype(array_type(x).dtype, jnp.floating) for x in (*eqn.invars, *eqn.outvars)
+    )
 
 
 def _passed_on(jaxpr: Jaxpr, eqn: JaxprEqn, operands: Aliases) -> tuple[PassOn, TableAlias] | None:
@@ -145,12 +170,9 @@ def _passed_on(jaxpr: Jaxpr, eqn: JaxprEqn, operands: Aliases) -> tuple[PassOn, 
         return PassOn.APPLY, table
     if primitive in _STOP_GRADIENTS:
         return PassOn.APPLY, table._replace(stopped=True)
-    if primitive is primitives.convert_element_type_p:
-        if all(
-            jnp.issubdtype(array_type(x).dtype, jnp.floating) for x in (*eqn.invars, *eqn.outvars)
-        ):
-            return PassOn.CAST, table._replace(casts=(*table.casts, eqn.params["new_dtype"]))
-    elif primitive is primitives.broadcast_in_dim_p:
+    if _is_float_cast(eqn):
+        return PassOn.CAST, table._replace(casts=(*table.casts, eqn.params["new_dtype"]))
+    if primitive is primitives.broadcast_in_dim_p:
         if mapped_cond.repeats_table(eqn, batch_rank):
             table_rank = array_type(eqn.invars[0]).ndim - batch_rank
             return PassOn.REPEAT, table._replace(batch=tuple(eqn.params["shape"][:-table_rank]))

@@ -14,12 +14,15 @@ from jax.typing import ArrayLike
 from jaxops._base import compat
 from jaxops._base.pytrees import PyTree, TreeDef
 from jaxops._frontend.arguments import as_int
+from jaxops.autodiff.hoisting import hoist_lookups
 from jaxops.autodiff.sources import source_line
 from jaxops.autodiff.survey import Findings, survey
 
 ArgNums: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 # True, False or "auto", or a pytree prefix of the gradient that holds them.
 Sparsity: TypeAlias = bool | str | PyTree
+
+_NOT_WANTED = "sparse is False"
 
 
 class LeafReport(NamedTuple):
@@ -100,10 +103,28 @@ def trace_loss(
     jaxpr = jax.make_jaxpr(flat)(*leaves)
     candidates = {i for i, x in enumerate(leaves) if wishes[i] is not False and _may_be_table(x)}
     _, findings = survey(jaxpr, candidates)
+    insisted = {i for i in findings.not_plainly_read if wishes[i] is True}
+    hoisted = hoist_lookups(jaxpr, leaves, insisted)
+    after = findings if hoisted is jaxpr else survey(hoisted, candidates)[1]
     reports = [
-        _report(i, path, wishes[i], i in candidates, findings) for i, path in enumerate(paths)
+        _report(i, path, wish, i in candidates, after if wish is True else findings)
+        for i, (path, wish) in enumerate(zip(paths, wishes))
     ]
-    return TracedLoss(jaxpr, leaves, tree, reports, rebuild_aux)
+    return TracedLoss(hoisted, leaves, tree, reports, rebuild_aux)
+
+
+def advised_reports(traced: TracedLoss) -> list[LeafReport]:
+    """The reports, saying of each dense leaf whether ``sparse=True`` would make it a table."""
+    reports = traced.reports
+    dense = {i for i, x in enumerate(reports) if not x.sparse and _may_be_table(traced.leaves[i])}
+    _, findings = survey(hoist_lookups(traced.jaxpr, traced.leaves, dense), dense)
+    tables = findings.looked_up.difference(findings.dense_uses)
+    return [
+        x._replace(reason=f"{x.reason}; sparse=True would make it sparse")
+        if i in tables and x.reason != _NOT_WANTED
+        else x
+        for i, x in enumerate(reports)
+    ]
 
 
 def argument_positions(op: str, argnums: ArgNums, count: int) -> list[int]:
@@ -144,7 +165,7 @@ def _report(
     leaf: int, path: str, wish: bool | str, is_candidate: bool, findings: Findings
 ) -> LeafReport:
     if wish is False:
-        return LeafReport(path, False, "sparse is False")
+        return LeafReport(path, False, _NOT_WANTED)
     if not is_candidate:
         report = LeafReport(path, False, "it is not a floating array with rows")
     elif leaf in findings.dense_uses:

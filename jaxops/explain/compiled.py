@@ -13,6 +13,7 @@ _INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*
 _ARRAY_TYPE = re.compile(r"\w+\[([\d,]*)\]")
 _NAME = re.compile(r"%([\w.-]+)")
 _CALLEES = re.compile(r"(?:calls|body|condition|to_apply|\w+_computations?)=(\{.*?\}|\S+)")
+_CONTROL_FLOW = frozenset({"call", "conditional", "while"})
 # These hand a buffer on, or change a part of it. Our kernels are custom calls.
 _IN_PLACE = frozenset(
     """add-dependency bitcast call conditional custom-call dynamic-update-slice get-tuple-element
@@ -53,10 +54,10 @@ class _Computation:
 
 
 def whole_writes(text: str) -> list[WholeWrite]:
-    """Those of a compiled module. What lies within a fusion is never stored, so is left out."""
+    """Those of a compiled module. What lies within a fusion or a reduction is never stored."""
     found = []
     for computation in _parse(text):
-        if computation.caller and computation.caller.opcode == "fusion":
+        if computation.caller and computation.caller.opcode not in _CONTROL_FLOW:
             continue
         for instruction in computation.instructions.values():
             if (opcode := _main_opcode(instruction)) not in _IN_PLACE:
