@@ -14,7 +14,7 @@ PINNED = Path(__file__).parents[1] / "tests" / "public_api.txt"
 TOPICS = {
     "Lookups": ["embedding", "embedding_bag", "embedding_grad_sparse", "hash_ids"],
     "Gradients": ["grad", "value_and_grad", "explain_grad", "psum", "pmean"],
-    "Training steps": ["make_step", "apply_updates", "rows_read"],
+    "Training steps": ["make_step", "explain_step", "apply_updates", "rows_read"],
     "Row-sparse values": [
         "SelectedRows",
         "merge_selected_rows",

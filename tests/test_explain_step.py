@@ -24,6 +24,7 @@ HEIGHT, WIDTH = 4000, 8
 IDS = np.arange(16, dtype=np.int32)
 TABLE = "args[0]['table']"
 SGD, ADAM = jaxops.optim.sgd(0.1), jaxops.optim.adam(0.1)
+CAUGHT_UP = jaxops.optim.adamw(0.1, catch_up=True)
 exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
@@ -33,10 +34,13 @@ def like(*shape, dtype="float32", **options):
 
 # The kernel is large, and has the table's shape.
 PARAMS = {"table": like(HEIGHT, WIDTH), "kernel": like(HEIGHT, WIDTH)}
+GRADS = PARAMS | {"table": jaxops.SelectedRows(IDS, HEIGHT, np.ones((len(IDS), WIDTH), np.float32))}
 
 
 def head(params, rows):
-    logits = jax.nn.relu(rows.reshape(-1, WIDTH)) @ params["kernel"].T
+    x = jax.nn.relu(jax.nn.standardize(rows.reshape(-1, WIDTH)))
+    x *= jax.random.bernoulli(jax.random.key(0, impl="rbg"), 0.9, x.shape) / 0.9
+    logits = x @ params["kernel"].T
     return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.zeros(len(logits), int)).sum()
 
 
@@ -50,10 +54,11 @@ def train(params, state, ids, *, loss=loss, opt=SGD, grad=jaxops.grad):
 
 
 def explain(step, opt=SGD, params=PARAMS, donate=(0, 1)):
-    state = jax.eval_shape(opt.init, params)
-    return jaxops.explain_step(jax.jit(step, donate_argnums=donate), min_bytes=10_000)(
-        params, state, IDS
-    )
+    return explain_jitted(jax.jit(step, donate_argnums=donate), opt, params)
+
+
+def explain_jitted(step, opt, params=PARAMS):
+    return jaxops.explain_step(step, min_bytes=10_000)(params, jax.eval_shape(opt.init, params), IDS)
 
 
 def kinds(report):
@@ -78,11 +83,13 @@ def only_finding(report, path=TABLE):
         ADAM,
         exhaustive(jaxops.optim.rowwise_adagrad(0.1)),
         exhaustive(optax.chain(jaxops.optim.clip_by_global_norm(1.0), jaxops.optim.adamw(0.1))),
-        exhaustive(jaxops.optim.accumulate(ADAM, 2)),
+        exhaustive(jaxops.optim.accumulate(ADAM, 2, like=GRADS)),
+        exhaustive(CAUGHT_UP),
+        exhaustive(jaxops.optim.accumulate(jaxops.optim.rmsprop(0.1, catch_up=True), 2, like=GRADS)),
     ],
 )
-def test_a_good_step_with_dense_weights_is_ok(opt):
-    report = explain(functools.partial(train, opt=opt), opt)
+def test_make_step_is_ok_beside_dense_weights(opt):
+    report = explain_jitted(jaxops.make_step(loss, opt), opt)
     assert report.ok
     assert sum("table" in x.path for x in report) > 1
     for entry in report:
@@ -146,6 +153,56 @@ def test_a_dense_use_in_the_loss(fun):
     finding = only_finding(explain(functools.partial(train, loss=fun)))
     assert (finding.kind, line_of(finding)[-6:]) == ("dense gradient", "# here")
     assert "only the rows that are looked up" in finding.remedy
+
+
+def test_work_before_the_lookup_in_the_loss():
+    def scaled(params, ids):
+        return head(params, (params["table"] * 8)[ids])  # here
+
+    finding = only_finding(explain_jitted(jaxops.make_step(scaled, SGD), SGD))
+    assert (finding.kind, line_of(finding)[-6:]) == ("dense gradient", "# here")
+    assert "sparse=True" in finding.remedy
+    sparse = {"table": True, "kernel": "auto"}
+    assert explain_jitted(jaxops.make_step(scaled, SGD, sparse=sparse), SGD).ok
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [
+        jaxops.optim.sgd(0.1, momentum=0.9, catch_up=True),
+        exhaustive(jaxops.optim.accumulate(CAUGHT_UP, 2, like=GRADS)),
+    ],
+)
+def test_a_stale_read(opt):
+    def step(params, state, ids):
+        params, state = jaxops.optim.catch_up(params, state, jaxops.rows_read(loss)(params, ids))
+        return train(params, state, ids, opt=opt)
+
+    report = explain(functools.partial(train, opt=opt), opt)
+    assert kinds(report) == {TABLE: ["stale read"]}
+    assert line_of(only_finding(report)).endswith("# the lookup")
+    assert all(x.cost == "batch" for x in report if x.is_table)
+    assert repr(report).startswith("stale: ")
+    assert explain(step, opt).ok
+
+
+@pytest.mark.exhaustive
+def test_only_the_table_that_lags_is_read_stale():
+    def both(params, ids):
+        return (params["table"][ids] * params["kernel"][ids]).sum()
+
+    opt = optax.partition({"table": CAUGHT_UP, "kernel": ADAM}, {x: x for x in PARAMS})
+    report = explain(functools.partial(train, loss=both, opt=opt), opt)
+    assert kinds(report) == {TABLE: ["stale read"]}
+
+
+def test_catching_up_every_row_in_every_step():
+    def step(params, state, ids):
+        return train(*jaxops.optim.catch_up(params, state), ids, opt=CAUGHT_UP)  # here
+
+    report = explain(step, CAUGHT_UP)
+    assert {kind for own in kinds(report).values() for kind in own} == {"full catch-up"}
+    assert line_of(only_finding(report)).endswith("# here")
 
 
 def test_a_densified_gradient():
@@ -243,6 +300,9 @@ def test_an_average():
     report = jaxops.explain_step(jax.jit(step, donate_argnums=(0, 1)))(PARAMS, PARAMS, IDS)
     assert kinds(report) == {TABLE: ["average"], "args[1]['table']": ["average"]}
     assert line_of(only_finding(report)).endswith("# here")
+    assert "jaxops.optim.param_ema" in only_finding(report).remedy
+    opt = optax.chain(SGD, jaxops.optim.param_ema(0.99))
+    assert explain(functools.partial(train, opt=opt), opt).ok
 
 
 def test_work_that_xla_fuses_into_the_lookup_or_drops_is_free():
@@ -284,6 +344,38 @@ def test_results_in_another_order():
     assert jaxops.explain_step(jax.jit(lambda *xs: step(*xs)[::-1], donate_argnums=(0, 1)))(*args).ok
 
 
+def test_a_table_that_is_returned_twice():
+    def step(table, ids):
+        return table.at[ids].add(1), table
+
+    report = assert_copied(lambda _, *xs: step(*xs), 0.0, like(HEIGHT, WIDTH), IDS)
+    assert "Return it once" in only_finding(report, "args[1]").remedy
+    assert jaxops.explain_step(jax.jit(lambda *xs: step(*xs)[0], donate_argnums=0))(
+        like(HEIGHT, WIDTH), IDS
+    ).ok
+
+
+def test_an_update_in_each_branch_of_a_cond():
+    def step(_, table, ids):
+        branches = (lambda t, n=n: t.at[ids + n].add(1) for n in (0, 1))
+        return lax.cond(ids[0] > 0, *branches, table)  # here
+
+    finding = only_finding(assert_copied(step, 0.0, like(HEIGHT, WIDTH), IDS), "args[1]")
+    assert ("cond" in finding.reason, line_of(finding)[-6:]) == (True, "# here")
+
+
+@pytest.mark.exhaustive
+def test_the_native_kernels_write_to_a_part_of_a_bfloat16_table():
+    pytest.importorskip("numba")
+    params = PARAMS | {"table": like(HEIGHT, WIDTH, dtype="bfloat16")}
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert explain_jitted(jaxops.make_step(loss, ADAM), ADAM, params).ok
+        with jaxops.backend("xla"):
+            report = explain_jitted(jaxops.make_step(loss, ADAM), ADAM, params)
+    assert report.ok != CPU_WIDENS_BFLOAT16_SCATTER
+    assert all("jaxops[cpu]" in x.remedy for entry in report for x in entry.findings)
+
+
 def test_a_dtype_that_xla_cannot_write_in_part():
     def report(dtype):
         step = jax.jit(lambda table, ids: table.at[ids].add(1), donate_argnums=0)
@@ -319,7 +411,7 @@ WRAPPERS = {
     "custom_vjp": custom_vjp,
     "scan": lambda f: lambda t, i: lax.scan(lambda t, i: (f(t, i), None), t, i.reshape(2, -1))[0],
     "while": lambda f: lambda t, i: lax.fori_loop(0, i[3], lambda n, t: f(t, i + n), t),
-    "cond": lambda f: lambda t, i: lax.cond(i[0] > 0, f, lambda t, i: f(t, i + 1), t, i),
+    "cond": lambda f: lambda t, i: lax.cond(i[0] > 0, f, lambda t, i: t, t, i),
     "shard_map": sharded,
 }
 

@@ -299,7 +299,7 @@ class Model(nn.Module):
     def __call__(self, ids):
         table = self.param("table", nn.initializers.normal(1.0), (4000, 4))
         x = jnp.concatenate([jnp.zeros((1, 4)), unit(table) * 8])[ids, :3]
-        x = nn.Dropout(0.1, deterministic=False)(nn.LayerNorm()(x))
+        x = nn.Dropout(0.1, deterministic=False)(x + nn.LayerNorm()(x))
         return ((nn.Dense(1)(nn.gelu(x))[:, 0] - ids % 3) ** 2).mean()
 
 

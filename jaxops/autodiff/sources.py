@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -17,13 +18,22 @@ _AUTODIFF = str(Path(__file__).parent) + os.sep
 
 
 def source_line(calls: Sequence[JaxprEqn]) -> str:
-    """The innermost line of the user's that leads to the last of ``calls``."""
-    # A library's jit is traced once, so the lines within it may lead to some earlier caller.
-    eqn = next(filter(is_library_jit, calls), calls[-1])
-    for frame in _frames(eqn):
+    """`user_line`, or failing that a line of a library."""
+    return user_line(calls) or source_info_util.summarize(_traced_for_this_call(calls).source_info)
+
+
+def user_line(calls: Sequence[JaxprEqn]) -> str | None:
+    """The innermost line of the user's that leads to the last of ``calls``, if one does."""
+    for frame in _frames(_traced_for_this_call(calls)):
         if not frame.file_name.startswith(LIBRARIES):
             return f"{frame.file_name}:{frame.line_num}"
-    return source_info_util.summarize(eqn.source_info)
+    return None
+
+
+def is_made_by(module: ModuleType, calls: Sequence[JaxprEqn]) -> bool:
+    """Whether some function of ``module`` leads to the last of ``calls``."""
+    eqn = _traced_for_this_call(calls)
+    return any(frame.file_name == module.__file__ for frame in _frames(eqn))
 
 
 def is_under_sparse_grad(calls: Sequence[JaxprEqn]) -> bool:
@@ -33,12 +43,17 @@ def is_under_sparse_grad(calls: Sequence[JaxprEqn]) -> bool:
     return any(frame.file_name.startswith(_AUTODIFF) for frame in _frames(eqn))
 
 
-def _frames(eqn: JaxprEqn) -> Sequence[Any]:
-    return eqn.source_info.traceback.frames if eqn.source_info.traceback else []
-
-
 def is_library_jit(eqn: JaxprEqn) -> bool:
     if eqn.primitive is not compat.primitives.jit_p:
         return False
     jaxpr, _ = compat.open_jaxpr(eqn.params["jaxpr"])
     return (jaxpr.debug_info.func_filename or "").startswith(LIBRARIES)
+
+
+def _traced_for_this_call(calls: Sequence[JaxprEqn]) -> JaxprEqn:
+    """A library's jit is traced once, so the lines within it may lead to some earlier caller."""
+    return next(filter(is_library_jit, calls), calls[-1])
+
+
+def _frames(eqn: JaxprEqn) -> Sequence[Any]:
+    return eqn.source_info.traceback.frames if eqn.source_info.traceback else []

@@ -4,6 +4,7 @@
 2. `dataflow` flattens the jaxpr into one graph, in which `accesses` says how each equation touches
    each operand.
 3. `tables` tells the tables and their state from ordinary weights.
-4. `checks` looks for each kind of fault, in that graph and in what `compiled` reads from XLA.
+4. `checks` looks for each kind of fault (`buffers`, `passes`, `lagging`) in the `evidence`: that
+   graph, and what `compiled` reads from XLA.
 5. `step` gathers the findings into a `report`, which `display` shows.
 """

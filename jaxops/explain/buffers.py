@@ -54,7 +54,8 @@ def compiled_into_a_pass(evidence: Evidence, table: Table) -> Iterator[Finding]:
             "rewritten",
             f"On a CPU, this version of XLA cannot write to a part of a {argument.aval.dtype} array.",
             evidence.step.source,
-            "Store it as float16 or float32. For bfloat16, installing jaxops[cpu] is enough.",
+            "Store it as float16 or float32. The optimizers of jaxops can also write to "
+            "bfloat16, once jaxops[cpu] is installed.",
         )
     elif opcodes and table.output is not None:
         yield _why_copied(evidence, table)
@@ -102,8 +103,7 @@ def _is_returned_out_of_order(evidence: Evidence, table: Table) -> bool:
 
     donors = [x.number for x in arguments if x.donated and is_alike(x.aval)]
     takers = [i for i, x in enumerate(results) if is_alike(x.aval)]
-    donor = dict(zip(takers, donors)).get(table.output or 0)
-    return donor not in (None, table.number)
+    return (table.output, table.number) not in zip(takers, donors)
 
 
 def _read_that_may_come_late(table: Table) -> Operation | None:

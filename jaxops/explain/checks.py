@@ -5,29 +5,40 @@ from typing import TypeAlias
 
 from jaxops.explain.buffers import compiled_into_a_pass, not_donated
 from jaxops.explain.evidence import Evidence
+from jaxops.explain.lagging import holds_row_marks, stale_read
 from jaxops.explain.passes import dense_gradient, passed_over
 from jaxops.explain.report import Finding
 from jaxops.explain.tables import Table
 
 Check: TypeAlias = Callable[[Evidence, Table], Iterator[Finding]]
-
-# Faults that the traced step shows.
-CHECKS: tuple[Check, ...] = (not_donated, dense_gradient, passed_over)
-# Faults that only the compiled step shows. Any of the others would cause some, so these are looked
-# for only in a family of arrays that has none of those.
-COMPILED_CHECKS: tuple[Check, ...] = (compiled_into_a_pass,)
+# By the position of the table among the arguments.
+Findings: TypeAlias = dict[int, tuple[Finding, ...]]
 
 
-def findings(evidence: Evidence) -> dict[int, tuple[Finding, ...]]:
-    """Those of each table, by its position among the arguments."""
+def costs(evidence: Evidence) -> Findings:
+    """Why each table costs more than the batch.
 
-    def run(checks: tuple[Check, ...], table: Table) -> tuple[Finding, ...]:
-        return tuple(dict.fromkeys(x for check in checks for x in check(evidence, table)))
-
+    Any fault that the traced step shows would also show in the compiled one, so that is consulted
+    only for a family of arrays that has none.
+    """
     tables = evidence.tables
-    traced = {i: run(CHECKS, table) for i, table in tables.items()}
-    faulty = {x for i, table in tables.items() if traced[i] for x in table.family}
-    return {
-        i: traced[i] if table.value in faulty else run(COMPILED_CHECKS, table)
-        for i, table in tables.items()
-    }
+    # All that a user decides about the marks, and their table does not show, is their donation.
+    marks = {i for i, table in tables.items() if holds_row_marks(table)}
+    found = {i: _run(evidence, table, not_donated) for i, table in tables.items()}
+    others = {i: table for i, table in tables.items() if i not in marks}
+    for i, table in others.items():
+        found[i] += _run(evidence, table, dense_gradient, passed_over)
+    faulty = {x for i, table in tables.items() if found[i] for x in table.family}
+    for i, table in others.items():
+        if table.value not in faulty:
+            found[i] = _run(evidence, table, compiled_into_a_pass)
+    return found
+
+
+def mistakes(evidence: Evidence) -> Findings:
+    """What costs nothing, but changes the result of training."""
+    return {i: _run(evidence, table, stale_read) for i, table in evidence.tables.items()}
+
+
+def _run(evidence: Evidence, table: Table, *checks: Check) -> tuple[Finding, ...]:
+    return tuple(x for check in checks for x in check(evidence, table))

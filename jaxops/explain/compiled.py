@@ -119,6 +119,8 @@ def _parameter_behind(instruction: _Instruction, shape: tuple[int, ...]) -> int 
             instruction = instruction.callees[0].root
         elif opcode in ("bitcast", "opt-barrier", "while"):
             instruction = operands[0]
+        elif opcode.startswith("all-gather") and len(operands) == 1:
+            instruction, shape, indices = operands[0], operands[0].shapes[0], []
         else:
             alike = [x for x in operands if x.shapes == [shape]]
             # A kernel returns the arrays that it updates in the order in which it takes them.

@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
 from jaxops._base import compat
 from jaxops._base.compat import primitives
-from jaxops.autodiff.sources import source_line
+from jaxops.autodiff.sources import user_line
 from jaxops.explain.accesses import HANDED_ON, Access, Touch, accesses
 
 Node = TypeVar("Node")
@@ -52,8 +52,13 @@ class Operation:
         return compat.primitive_of(self.calls[-1])
 
     @property
-    def source(self) -> str:
-        return source_line(self.calls)
+    def source(self) -> str | None:
+        return user_line(self.calls)
+
+    @property
+    def is_in_loss(self) -> bool:
+        """Whether it is in the forward pass of something that is differentiated."""
+        return self.is_under("jvp") and not self.is_under("transpose")
 
     def is_under(self, transformation: str) -> bool:
         """Whether JAX made it in a ``"jvp"``, a ``"transpose"`` or the like."""

@@ -55,9 +55,11 @@ def report_html(entries: Sequence["ArrayReport"]) -> str:
 
 
 def _headline(entries: Sequence["ArrayReport"]) -> str:
-    if slow := [x for x in entries if not x.ok]:
+    if slow := [x for x in entries if x.is_table and x.cost == "whole"]:
         arrays = "1 array" if len(slow) == 1 else f"{len(slow)} arrays"
         return f"slow: the step costs the whole of {arrays} ({_total_size(slow)})"
+    if not all(x.ok for x in entries):
+        return "stale: every table costs only the batch, but the loss reads rows that lag"
     if any(x.is_table for x in entries):
         return "ok: every table costs only the batch"
     return "ok: no argument is a table that is much taller than the batch"

@@ -8,6 +8,7 @@ from jaxops.autodiff.sources import is_under_sparse_grad
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import Operation, Use, Value, reachable, uses_of, versions_of
 from jaxops.explain.evidence import Evidence
+from jaxops.explain.lagging import is_catching_up
 from jaxops.explain.report import Finding
 from jaxops.explain.tables import PRODUCTS, Table, descendants, same_rows
 
@@ -20,7 +21,13 @@ _PASSES = {
     ),
     "average": (
         "A running average blends every row.",
-        "Update the average now and then, in a jitted function of its own.",
+        "End the optimizer's chain with jaxops.optim.param_ema, and read the average with "
+        "jaxops.optim.averaged.",
+    ),
+    "full catch-up": (
+        "jaxops.optim.catch_up brings every row up to date, since it is not told which will be read.",
+        "Give it the rows from jaxops.rows_read. That finds them unless the loss reads the whole "
+        "table, or computes the ids from a table's values.",
     ),
     "where": (
         "A where chooses between two versions of every row.",
@@ -53,7 +60,7 @@ def dense_gradient(evidence: Evidence, table: Table) -> Iterator[Finding]:
     makers = _dense_gradient_makers(evidence, table)
     if not makers:
         return
-    of_loss = [x for x in uses_of(_stored_versions(evidence, table)) if _is_in_loss(x.operation)]
+    of_loss = [x for x in uses_of(_stored_versions(evidence, table)) if x.operation.is_in_loss]
     dense_uses = [x for x in of_loss if x.access.touch is Touch.WHOLE]
     first = next((x.operation for x in (*dense_uses, *of_loss) if x.successor is None), makers[0])
     source = first.source
@@ -121,12 +128,10 @@ def _is_fresh(value: Value) -> bool:
     return all(x.makers or not x.shape for x in sources)
 
 
-def _is_in_loss(operation: Operation) -> bool:
-    return operation.is_under("jvp") and not operation.is_under("transpose")
-
-
 def _kind(evidence: Evidence, use: Use) -> str:
     """What a pass is for, going by where its results end up."""
+    if is_catching_up(use.operation):
+        return "full catch-up"
     results = descendants(same_rows(use))
     later = [use, *uses_of(results)]
     operations = {x.operation.primitive for x in later if x.access.touch is Touch.WHOLE}

@@ -8,7 +8,7 @@ from jaxops.explain import display
 
 
 class Finding(NamedTuple):
-    """One reason why a step costs the whole of a table.
+    """One reason why a step costs the whole of a table, or reads rows of it that lag.
 
     Attributes:
         kind: A short name, such as ``"not donated"``.
@@ -33,7 +33,7 @@ class ArrayReport(NamedTuple):
         cost: ``"batch"`` if the step touches only a part of it, else ``"whole"``.
         is_table: Whether it is a table or a table's state. Other arrays, such as the kernel of a
             dense layer, are meant to be used whole.
-        findings: For a table, why it costs the whole array.
+        findings: For a table, what there is to mend.
     """
 
     path: str
@@ -56,7 +56,7 @@ class StepReport(tuple[ArrayReport, ...]):
 
     @property
     def ok(self) -> bool:
-        """Whether every table, and its state, costs only the batch."""
+        """Whether there is nothing to mend in any table, or in its state."""
         return all(entry.ok for entry in self)
 
     def __repr__(self) -> str:

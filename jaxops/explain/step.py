@@ -31,7 +31,7 @@ def explain_step(
     Returns:
         A function with the arguments of ``step``, in which a ``jax.ShapeDtypeStruct`` may stand
         for any array. It returns a report that prints well, whose ``ok`` says that every table and
-        its state cost only the batch. The report is a tuple with an entry for each large array,
+        its state cost only the batch, and that no row is read before it has caught up. The report is a tuple with an entry for each large array,
         whose fields are ``path``, ``shape``, ``dtype``, ``cost`` (``"batch"`` or ``"whole"``),
         ``is_table``, ``ok`` and ``findings``. A finding has a ``kind``, a ``reason``, a ``source``
         line and a ``remedy``. Arrays that are not tables, such as dense weights, have none.
@@ -69,11 +69,12 @@ def _explain(step: CapturedStep, min_bytes: int | None) -> StepReport:
     tables = find_tables(flow)
     large = _large_arguments(step.arguments, tables, min_bytes)
     tables = {x.number: tables[x.number] for x in large if x.number in tables}
-    findings = checks.findings(Evidence(step, flow, tables))
+    evidence = Evidence(step, flow, tables)
+    costs, mistakes = checks.costs(evidence), checks.mistakes(evidence)
 
     def entry(x: Argument) -> ArrayReport:
-        own = findings.get(x.number, ())
-        is_whole = bool(own) if x.number in tables else _is_used_whole(flow, x)
+        own = costs.get(x.number, ()) + mistakes.get(x.number, ())
+        is_whole = bool(costs[x.number]) if x.number in tables else _is_used_whole(flow, x)
         cost: Literal["batch", "whole"] = "whole" if is_whole else "batch"
         return ArrayReport(x.path, x.aval.shape, x.aval.dtype, cost, x.number in tables, own)
 

@@ -1,0 +1,57 @@
+"""Checks for a table whose optimizer has ``catch_up=True``."""
+
+from collections.abc import Iterator
+
+from jaxops._base.compat import primitives
+from jaxops.autodiff.sources import is_made_by
+from jaxops.explain.accesses import Touch
+from jaxops.explain.dataflow import Operation, Value, reachable, uses_of
+from jaxops.explain.evidence import Evidence
+from jaxops.explain.report import Finding
+from jaxops.explain.tables import Table, descendants
+from jaxops.optim._catch_up import optimizer, states
+from jaxops.primitives.add_rows import add_rows_p
+from jaxops.primitives.fence import fence_p
+
+
+def stale_read(evidence: Evidence, table: Table) -> Iterator[Finding]:
+    """A lookup in the loss that no `optim.catch_up` comes before."""
+    uses = uses_of(table.versions)
+    writes = (x.operation for x in uses if x.operation.primitive is add_rows_p.primitive)
+    if not any(map(_applies_lagging_updates, writes)):
+        return
+    current = descendants(y for x in uses if is_catching_up(x.operation) for y in x.operation.results)
+    for use in uses:
+        if use.access.touch is Touch.READ and use.operation.is_in_loss and use.operand not in current:
+            yield Finding(
+                "stale read",
+                "Its optimizer has catch_up=True, but the loss reads rows that have not yet taken "
+                "the steps that they missed, so the result is not the dense optimizer's.",
+                use.operation.source,
+                "Build the step with jaxops.make_step, or begin it with params, state = "
+                "jaxops.optim.catch_up(params, state, jaxops.rows_read(loss)(params, batch)).",
+            )
+            return
+
+
+def is_catching_up(operation: Operation) -> bool:
+    """Whether an operation is part of `optim.catch_up`."""
+    return is_made_by(states, operation.calls)
+
+
+def holds_row_marks(table: Table) -> bool:
+    """Whether the optimizer revises this array in a loop, which few steps enter."""
+    calls = (eqn for use in uses_of(table.versions) for eqn in use.operation.calls)
+    return any(x.primitive is primitives.while_p and is_made_by(optimizer, [x]) for x in calls)
+
+
+def _applies_lagging_updates(addition: Operation) -> bool:
+    """Whether the values that are added to a table come from the optimizer that lets it lag."""
+    values = addition.operands[2]
+
+    def sources(x: Value) -> Iterator[Value]:
+        makers = (maker for maker in x.makers if maker.primitive is not fence_p)
+        return (y for maker in makers for y in maker.operands if y.shape == values.shape)
+
+    makers = {maker for x in reachable([values], sources) for maker in x.makers}
+    return any(is_made_by(optimizer, x.calls) for x in makers)
