@@ -155,9 +155,16 @@ def test_a_dense_use_in_the_loss(fun):
     assert "only the rows that are looked up" in finding.remedy
 
 
-def test_work_before_the_lookup_in_the_loss():
+@pytest.mark.parametrize("work", ["normalised", exhaustive("projected"), exhaustive("zeroed")])
+def test_work_before_the_lookup_in_the_loss(work):
     def scaled(params, ids):
-        return head(params, (params["table"] * 8)[ids])  # here
+        table = params["table"]
+        results = {
+            "normalised": table / jnp.linalg.norm(table, axis=1, keepdims=True),  # here
+            "projected": table @ jnp.tri(WIDTH),  # here
+            "zeroed": table.at[0].set(0),  # here
+        }
+        return head(params, results[work][ids])
 
     finding = only_finding(explain_jitted(jaxops.make_step(scaled, SGD), SGD))
     assert (finding.kind, line_of(finding)[-6:]) == ("dense gradient", "# here")

@@ -52,7 +52,7 @@ WORK = {
 MORE_WORK = {
     "mixed": mixed,
     "standardised": lambda t, w: jax.nn.standardize(t) * w[0],
-    "softmax": lambda t, w: jax.nn.softmax(t),
+    "log_softmax": lambda t, w: jax.nn.log_softmax(t),
     "a gain for each row": lambda t, w: t * GAINS[:, None],
     "a constant mask": lambda t, w: jnp.where((GAINS > 0)[:, None], t, w[0]),
     "split": lambda t, w: jnp.multiply(*jnp.split(t, 2, axis=1)),
@@ -275,10 +275,12 @@ def test_a_long_chain_of_layers_is_not_taken_for_work_on_a_table():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
+@pytest.mark.parametrize("kind", ["auto", "explicit", "explicit index", "manual"])
 def test_on_a_mesh(kind):
     def loss(params, ids):
         work = (unit(params["table"]) @ params["w"]) * (jnp.arange(100) > 0)[:, None]
+        if kind == "explicit index" and jax.typeof(ids).sharding.spec != P(None):
+            return jnp.sin(work.at[ids].get(out_sharding=P("x"))).sum()
         return jnp.sin(jaxops.embedding(ids, work)).sum()
 
     params, ids = PARAMS | {"table": PARAMS["table"][:100]}, IDS % 100

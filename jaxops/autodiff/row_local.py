@@ -122,7 +122,7 @@ def rule_for(eqn: JaxprEqn) -> RowRule | None:
         return None
     primitive, params, height = compat.primitive_of(eqn), eqn.params, shapes[0][0]
     if primitive in _PLACEMENTS:
-        return RowRule([0], lambda eqn, operands, rows: [rows.of(operands[0])])
+        return RowRule([0], _of_placement)
     if (sources := _operands_with_the_same_rows(eqn)) is not None:
         return RowRule(sources, functools.partial(_on_the_same_rows, sources))
     if primitive is primitives.iota_p:
@@ -184,6 +184,18 @@ def _for_count(params: Mapping[str, Any], count: Dim) -> dict[str, Any]:
         elif isinstance(value, jax.NamedSharding):
             changes[name] = value.update(spec=jax.P(None, *value.spec[1:]))
     return changes
+
+
+def _of_placement(eqn: JaxprEqn, operands: Sequence[Node], rows: Rows) -> list[jax.Array]:
+    """The rows stay where they are, but may cross to a mesh with other axis types."""
+    before, after = (array_type(x).sharding.mesh for x in (eqn.invars[0], eqn.outvars[0]))
+    if before.empty or before == after:
+        return [rows.of(operands[0])]
+    with jax.sharding.use_abstract_mesh(before):
+        moved = Rows(*jax.tree.map(sharding.to_current_mesh, (rows.numbers, rows.has_gradient)))
+        found = moved.of(operands[0])
+    with jax.sharding.use_abstract_mesh(after):
+        return [sharding.to_current_mesh(found)]
 
 
 def _of_iota(eqn: JaxprEqn, operands: Sequence[Node], rows: Rows) -> list[jax.Array]:

@@ -10,7 +10,7 @@ from jaxops.explain.dataflow import Operation, Use, Value, reachable, uses_of, v
 from jaxops.explain.evidence import Evidence
 from jaxops.explain.lagging import is_catching_up
 from jaxops.explain.report import Finding
-from jaxops.explain.tables import PRODUCTS, Table, descendants, same_rows
+from jaxops.explain.tables import PRODUCTS, Table, descendants, projected_rows, same_rows
 
 # For each kind of pass, what it does to the array and the remedy.
 _PASSES = {
@@ -71,7 +71,7 @@ def dense_gradient(evidence: Evidence, table: Table) -> Iterator[Finding]:
         lookup = next((x.operation for x in of_loss if x.access.touch is Touch.READ), first)
         source, remedy = lookup.source, _USE_SPARSE_GRAD
         reason = "JAX's own derivative of this lookup has a row for every row of the table."
-    elif blocker := next((x for x in dense_uses if _kind(evidence, x) != "before lookup"), None):
+    elif blocker := next((x for x in dense_uses if not _ends_in_lookups(x)), None):
         source = blocker.operation.source
         reason = f"The loss uses the whole table, in {blocker.operation.primitive.name}."
         remedy = (
@@ -139,12 +139,24 @@ def _kind(evidence: Evidence, use: Use) -> str:
         if use.operation.primitive is primitives.select_n_p:
             return "where"
         return "average" if _blends(evidence, use, results) else "rewritten"
-    if not operations.isdisjoint(PRODUCTS) and not any(x.access.rows for x in later):
-        return "product"
-    ends = [x for x in later if not same_rows(x)]
-    if ends and all(x.access.touch is Touch.READ for x in ends):
+    if _ends_in_lookups(use):
         return "before lookup"
+    if not operations.isdisjoint(PRODUCTS):
+        return "product"
     return "passed over" if operations.isdisjoint(compat.REDUCTIONS) else "norm"
+
+
+def _ends_in_lookups(use: Use) -> bool:
+    """Whether some rows of its results are looked up, and only a backward pass needs the others."""
+
+    def rows(x: Use) -> list[Value]:
+        return same_rows(x) or projected_rows(x)
+
+    def forward_uses(x: Use) -> Iterator[Use]:
+        return (y for y in uses_of(rows(x)) if not y.operation.is_under("transpose"))
+
+    ends = [x for x in reachable([use], forward_uses) if not rows(x)]
+    return bool(ends) and all(x.access.touch is Touch.READ for x in ends)
 
 
 def _blends(evidence: Evidence, use: Use, results: set[Value]) -> bool:

@@ -73,6 +73,13 @@ def same_rows(use: Use) -> list[Value]:
     return [x for x in operation.results if x.shape and is_as_tall(x)]
 
 
+def projected_rows(use: Use) -> list[Value]:
+    """The result of ``operand @ matrix``, if this is such a use."""
+    if use.operation.primitive is not primitives.dot_general_p or use.position != 0:
+        return []
+    return [x for x in use.operation.results if x.shape[:1] == use.operand.shape[:1]]
+
+
 def descendants(values: Iterable[Value]) -> set[Value]:
     """``values``, and what is computed from them row for row."""
     return reachable(values, lambda x: (y for use in x.uses for y in same_rows(use)))
@@ -116,11 +123,8 @@ def _relatives(flow: Dataflow, trained: set[Value]) -> dict[Value, list[Value]]:
 
 def _projects_rows(use: Use) -> bool:
     """Whether this is ``(table @ matrix)[ids]``."""
-    if use.operation.primitive is not primitives.dot_general_p or use.position != 0:
-        return False
-    (result,) = use.operation.results
-    is_looked_up = any(x.access.rows for x in uses_of(versions_of(result)))
-    return is_looked_up and result.shape[:1] == use.operand.shape[:1]
+    versions = (y for x in projected_rows(use) for y in versions_of(x))
+    return any(x.access.rows for x in uses_of(versions))
 
 
 def _is_table(table: Table) -> bool:
