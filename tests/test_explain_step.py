@@ -41,7 +41,9 @@ def head(params, rows):
     x = jax.nn.relu(jax.nn.standardize(rows.reshape(-1, WIDTH)))
     x *= jax.random.bernoulli(jax.random.key(0, impl="rbg"), 0.9, x.shape) / 0.9
     logits = x @ params["kernel"].T
-    return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.zeros(len(logits), int)).sum()
+    return optax.softmax_cross_entropy_with_integer_labels(
+        logits, jnp.zeros(len(logits), int)
+    ).sum()
 
 
 def loss(params, ids):
@@ -58,7 +60,9 @@ def explain(step, opt=SGD, params=PARAMS, donate=(0, 1)):
 
 
 def explain_jitted(step, opt, params=PARAMS):
-    return jaxops.explain_step(step, min_bytes=10_000)(params, jax.eval_shape(opt.init, params), IDS)
+    return jaxops.explain_step(step, min_bytes=10_000)(
+        params, jax.eval_shape(opt.init, params), IDS
+    )
 
 
 def kinds(report):
@@ -85,7 +89,9 @@ def only_finding(report, path=TABLE):
         exhaustive(optax.chain(jaxops.optim.clip_by_global_norm(1.0), jaxops.optim.adamw(0.1))),
         exhaustive(jaxops.optim.accumulate(ADAM, 2, like=GRADS)),
         exhaustive(CAUGHT_UP),
-        exhaustive(jaxops.optim.accumulate(jaxops.optim.rmsprop(0.1, catch_up=True), 2, like=GRADS)),
+        exhaustive(
+            jaxops.optim.accumulate(jaxops.optim.rmsprop(0.1, catch_up=True), 2, like=GRADS)
+        ),
     ],
 )
 def test_make_step_is_ok_beside_dense_weights(opt):
@@ -348,7 +354,9 @@ def test_results_in_another_order():
     args = PARAMS["table"], PARAMS["table"], IDS
     findings = [x for entry in assert_copied(step, *args) for x in entry.findings]
     assert {(x.kind, "in the order" in x.remedy) for x in findings} == {("copied", True)}
-    assert jaxops.explain_step(jax.jit(lambda *xs: step(*xs)[::-1], donate_argnums=(0, 1)))(*args).ok
+    assert jaxops.explain_step(jax.jit(lambda *xs: step(*xs)[::-1], donate_argnums=(0, 1)))(
+        *args
+    ).ok
 
 
 def test_a_table_that_is_returned_twice():
@@ -509,7 +517,9 @@ def test_a_linen_train_state():
         return explained(jax.eval_shape(create), IDS, jax.random.key(0))
 
     slow = report(jax.grad, optax.sgd(0.1))
-    assert kinds(slow) == {"args[0].params['Embed_0']['embedding']": ["not donated", "dense gradient"]}
+    assert kinds(slow) == {
+        "args[0].params['Embed_0']['embedding']": ["not donated", "dense gradient"]
+    }
     assert "nn.Embed" in line_of(slow[0].findings[1])
     assert report(jaxops.grad, SGD, donate_argnums=(0,)).ok
 
@@ -602,5 +612,5 @@ def test_bad_arguments():
     with pytest.raises(TypeError, match="min_bytes"):
         jaxops.explain_step(jax.jit(train), min_bytes="large")
     for step in (train, functools.partial(train, loss=jax.jit(loss))):
-        with pytest.raises(TypeError, match="Wrap it in jax.jit"):
+        with pytest.raises(TypeError, match=r"Wrap it in jax\.jit"):
             jaxops.explain_step(step)(PARAMS, SGD.init(PARAMS), IDS)

@@ -7,6 +7,7 @@
 2. `rewrite` runs the loss by that plan, with a zero (a perturbation) added to each lookup's result.
 3. `grad` differentiates in those zeros, and `slots` pairs each cotangent with its rows.
 
-`lookups` and `mapped_cond` know which equations are lookups. Under ``sparse=True``, `hoisting` first
-moves them ahead of the work that `row_local` knows. `rows_read` goes the same way for the rows alone.
+`lookups` and `mapped_cond` know which equations are lookups. Under ``sparse=True``, `hoisting`
+first moves them ahead of the work that `row_local` knows. `rows_read` goes the same way for the
+rows alone.
 """

@@ -35,7 +35,9 @@ _GREATEST_DEPTH = 120
 _DEPTH_OF_A_MOVE = 20
 
 
-def hoist_lookups(closed: ClosedJaxpr, inputs: Sequence[Any], tables: Collection[int]) -> ClosedJaxpr:
+def hoist_lookups(
+    closed: ClosedJaxpr, inputs: Sequence[Any], tables: Collection[int]
+) -> ClosedJaxpr:
     """A jaxpr with the same values and derivatives, traced on ``inputs``. It may be ``closed``."""
     if not tables:
         return closed
@@ -101,7 +103,7 @@ class _Hoister:
         return nodes
 
     def look_up_window(self, eqn: JaxprEqn, table: Node, window: Node) -> Node:
-        """A short slice is a lookup of its rows, so what follows it is no longer work on a table."""
+        """A short slice is a lookup of its rows, so what follows is not work on a table."""
         if _needs_hoisting(eqn, table):
             self.has_hoisted = True
             with compat.at_source_of(eqn):
@@ -116,7 +118,9 @@ class _Hoister:
             body = functools.partial(self.run_body, params["jaxpr"], operands)
             return jax.checkpoint(body, **control_flow_options(eqn))()
         if primitive is primitives.cond_p and control_flow_options(eqn)["platforms"] is None:
-            branches = [functools.partial(self.run_body, x, operands[1:]) for x in params["branches"]]
+            branches = [
+                functools.partial(self.run_body, x, operands[1:]) for x in params["branches"]
+            ]
             return lax.switch(operands[0].whole, branches)
         return self.run_scan(eqn, operands) if primitive is primitives.scan_p else None
 
@@ -142,7 +146,9 @@ def _nodes(eqn: JaxprEqn, operands: list[Node], results: list[Any]) -> list[Node
     if (rule := row_local.rule_for(eqn)) is None:
         return list(map(Node, results))
     sources = [operands[i] for i in rule.sources]
-    depth = max((x.depth for x in sources), default=0) + (_DEPTH_OF_A_MOVE if rule.moves_rows else 1)
+    depth = max((x.depth for x in sources), default=0) + (
+        _DEPTH_OF_A_MOVE if rule.moves_rows else 1
+    )
     if depth > _GREATEST_DEPTH:
         return list(map(Node, results))
 
@@ -214,7 +220,9 @@ def _hoisted_gather(eqn: JaxprEqn, table: Node, given: Node) -> jax.Array:
         positions = jnp.where(has_gradient, positions, -1)
     elif mode != lax.GatherScatterMode.CLIP and ids.size != 0:
         # The nearest row is read, but nothing that went into it gets a gradient.
-        short = jnp.where(per_row(has_gradient.ravel(), short.ndim), short, lax.stop_gradient(short))
+        short = jnp.where(
+            per_row(has_gradient.ravel(), short.ndim), short, lax.stop_gradient(short)
+        )
     parts = indices[..., :column], positions[..., None], indices[..., column + 1 :]
     hints = {"unique_indices": False, "indices_are_sorted": False}
     return row_local.bind(eqn, [short, jnp.concatenate(parts, -1)], **hints)[0]

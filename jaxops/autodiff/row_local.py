@@ -117,7 +117,7 @@ class RowRule(NamedTuple):
 
 def rule_for(eqn: JaxprEqn) -> RowRule | None:
     """The rule of a row-local equation, or None for another."""
-    shapes = [getattr(x.aval, "shape", ()) for x in eqn.outvars]
+    shapes: list[tuple[Dim, ...]] = [getattr(x.aval, "shape", ()) for x in eqn.outvars]
     if not shapes or not all(shape and 0 not in shape for shape in shapes):
         return None
     primitive, params, height = compat.primitive_of(eqn), eqn.params, shapes[0][0]

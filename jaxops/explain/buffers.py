@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from jaxops._base.dtypes import cpu_widens_writes
 from jaxops._base.compat import primitives
+from jaxops._base.dtypes import cpu_widens_writes
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import Operation, reachable, uses_of
 from jaxops.explain.evidence import Evidence
@@ -52,7 +52,7 @@ def compiled_into_a_pass(evidence: Evidence, table: Table) -> Iterator[Finding]:
     elif opcodes and cpu_widens_writes(argument.aval.dtype) and set(opcodes) != {"copy"}:
         yield Finding(
             "rewritten",
-            f"On a CPU, this version of XLA cannot write to a part of a {argument.aval.dtype} array.",
+            f"On a CPU, this XLA cannot write to a part of a {argument.aval.dtype} array.",
             evidence.step.source,
             "Store it as float16 or float32. The optimizers of jaxops can also write to "
             "bfloat16, once jaxops[cpu] is installed.",
@@ -83,7 +83,7 @@ def _why_copied(evidence: Evidence, table: Table) -> Finding:
             "copied",
             "XLA copies it on its way through a cond.",
             choice.operation.source,
-            "Update it on every step, with a gradient that jaxops.tree.map has zeroed if need be.",
+            "Update it on every step, with updates that jaxops.tree.map has zeroed if need be.",
         )
     write = next((x for x in uses if x.access.touch is Touch.WRITE), None)
     return Finding(
@@ -99,11 +99,14 @@ def _is_returned_out_of_order(evidence: Evidence, table: Table) -> bool:
     own = arguments[table.number].aval
 
     def is_alike(aval: object) -> bool:
-        return (getattr(aval, "shape", None), getattr(aval, "dtype", None)) == (own.shape, own.dtype)
+        return (getattr(aval, "shape", None), getattr(aval, "dtype", None)) == (
+            own.shape,
+            own.dtype,
+        )
 
     donors = [x.number for x in arguments if x.donated and is_alike(x.aval)]
     takers = [i for i, x in enumerate(results) if is_alike(x.aval)]
-    return (table.output, table.number) not in zip(takers, donors)
+    return (table.output, table.number) not in list(zip(takers, donors))
 
 
 def _read_that_may_come_late(table: Table) -> Operation | None:
@@ -111,9 +114,7 @@ def _read_that_may_come_late(table: Table) -> Operation | None:
     for write in uses_of(table.versions):
         if write.access.touch is not Touch.WRITE or write.successor is None:
             continue
-        earlier = reachable(
-            [write.operation], lambda x: (m for y in x.operands for m in y.makers)
-        )
+        earlier = reachable([write.operation], lambda x: (m for y in x.operands for m in y.makers))
         later = reachable([write.successor], lambda x: filter(None, (y.successor for y in x.uses)))
         for use in uses_of(table.versions - later):
             if use.access.touch is Touch.READ and use.operation not in earlier:

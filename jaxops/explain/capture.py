@@ -88,7 +88,8 @@ def capture(
     step: Callable[..., object], args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
 ) -> CapturedStep:
     """Call ``step`` under a trace, on copies of its arguments that hold tracers."""
-    while type(step) is functools.partial:
+    # A subclass may bind its arguments in a way of its own.
+    while isinstance(step, functools.partial) and type(step) is functools.partial:
         step, args, kwargs = step.func, (*step.args, *args), {**step.keywords, **kwargs}
     leaves, rebuild = _flatten((tuple(args), dict(kwargs)))
     given = [(path, x) for path, x in leaves if _is_array(x)]
@@ -127,6 +128,7 @@ def _flatten(
     nnx = sys.modules.get("flax.nnx")
     node_types = (nnx.Pytree, nnx.Variable) if nnx else ()
     structure: TreeDef
+    state_structure: TreeDef
     found, structure = jax.tree.flatten_with_path(tree, lambda x: isinstance(x, node_types))
     nodes = {i: x for i, (_, x) in enumerate(found) if isinstance(x, node_types)}
     if nnx is None or not nodes:

@@ -15,10 +15,10 @@ _NAME = re.compile(r"%([\w.-]+)")
 _CALLEES = re.compile(r"(?:calls|body|condition|to_apply|\w+_computations?)=(\{.*?\}|\S+)")
 _CONTROL_FLOW = frozenset({"call", "conditional", "while"})
 # These hand a buffer on, or change a part of it. Our kernels are custom calls.
-_IN_PLACE = frozenset(
-    """add-dependency bitcast call conditional custom-call dynamic-update-slice get-tuple-element
-    opt-barrier parameter scatter tuple while""".split()
-)
+_IN_PLACE = _CONTROL_FLOW | {
+    *("add-dependency", "bitcast", "get-tuple-element", "opt-barrier", "parameter", "tuple"),
+    *("custom-call", "dynamic-update-slice", "scatter"),
+}
 
 
 class WholeWrite(NamedTuple):
@@ -79,7 +79,9 @@ def _parse(text: str) -> list[_Computation]:
             is_root, name, types, opcode, arguments, attributes = match.groups()
             shapes = [tuple(map(int, re.findall(r"\d+", x))) for x in _ARRAY_TYPE.findall(types)]
             operands = [current.instructions[x] for x in _NAME.findall(arguments)]
-            callees = [computations[x] for x in _NAME.findall(" ".join(_CALLEES.findall(attributes)))]
+            callees = [
+                computations[x] for x in _NAME.findall(" ".join(_CALLEES.findall(attributes)))
+            ]
             new = _Instruction(opcode, shapes, arguments, attributes, current, operands, callees)
             current.instructions[name] = new
             if is_root:

@@ -20,9 +20,15 @@ def stale_read(evidence: Evidence, table: Table) -> Iterator[Finding]:
     writes = (x.operation for x in uses if x.operation.primitive is add_rows_p.primitive)
     if not any(map(_applies_lagging_updates, writes)):
         return
-    current = descendants(y for x in uses if is_catching_up(x.operation) for y in x.operation.results)
+    current = descendants(
+        y for x in uses if is_catching_up(x.operation) for y in x.operation.results
+    )
     for use in uses:
-        if use.access.touch is Touch.READ and use.operation.is_in_loss and use.operand not in current:
+        if (
+            use.access.touch is Touch.READ
+            and use.operation.is_in_loss
+            and use.operand not in current
+        ):
             yield Finding(
                 "stale read",
                 "Its optimizer has catch_up=True, but the loss reads rows that have not yet taken "

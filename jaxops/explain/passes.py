@@ -25,7 +25,7 @@ _PASSES = {
         "jaxops.optim.averaged.",
     ),
     "full catch-up": (
-        "jaxops.optim.catch_up brings every row up to date, since it is not told which will be read.",
+        "jaxops.optim.catch_up is not told which rows will be read, so it works on all.",
         "Give it the rows from jaxops.rows_read. That finds them unless the loss reads the whole "
         "table, or computes the ids from a table's values.",
     ),
@@ -107,10 +107,10 @@ def _dense_gradient_makers(evidence: Evidence, table: Table) -> list[Operation]:
 
     def makes_gradient(operation: Operation) -> bool:
         made = [x for x in operation.results if x in table.family and x not in stored]
-        if not made or operation.accesses[:1] and operation.accesses[0].touch is Touch.NOTHING:
+        if not made or any(x.touch is Touch.NOTHING for x in operation.accesses[:1]):
             return False
         fills_zeros = any(x.touch is Touch.WRITE and x.rows for x in operation.accesses)
-        return operation.is_under("transpose") or fills_zeros and _is_fresh(operation.operands[0])
+        return operation.is_under("transpose") or (fills_zeros and _is_fresh(operation.operands[0]))
 
     makers = list(filter(makes_gradient, evidence.flow.operations))
     reached = descendants(x for maker in makers for x in maker.results)

@@ -31,10 +31,11 @@ def explain_step(
     Returns:
         A function with the arguments of ``step``, in which a ``jax.ShapeDtypeStruct`` may stand
         for any array. It returns a report that prints well, whose ``ok`` says that every table and
-        its state cost only the batch, and that no row is read before it has caught up. The report is a tuple with an entry for each large array,
-        whose fields are ``path``, ``shape``, ``dtype``, ``cost`` (``"batch"`` or ``"whole"``),
-        ``is_table``, ``ok`` and ``findings``. A finding has a ``kind``, a ``reason``, a ``source``
-        line and a ``remedy``. Arrays that are not tables, such as dense weights, have none.
+        its state cost only the batch, and that no row is read before it has caught up. The report
+        is a tuple with an entry for each large array, whose fields are ``path``, ``shape``,
+        ``dtype``, ``cost`` (``"batch"`` or ``"whole"``), ``is_table``, ``ok`` and ``findings``. A
+        finding has a ``kind``, a ``reason``, a ``source`` line and a ``remedy``. Arrays that are
+        not tables, such as dense weights, have none.
 
     Raises:
         TypeError: If ``step`` is not callable, or ``min_bytes`` is not an integer. From the
@@ -87,7 +88,9 @@ def _large_arguments(
     if min_bytes is not None:
         return [x for x in arguments if x.nbytes >= min_bytes]
     for_tables = min(_LARGE_BYTES, max((arguments[i].nbytes for i in tables), default=0) / 100)
-    return [x for x in arguments if x.nbytes >= (for_tables if x.number in tables else _LARGE_BYTES)]
+    return [
+        x for x in arguments if x.nbytes >= (for_tables if x.number in tables else _LARGE_BYTES)
+    ]
 
 
 def _is_used_whole(flow: Dataflow, argument: Argument) -> bool:

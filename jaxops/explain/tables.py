@@ -65,7 +65,11 @@ def same_rows(use: Use) -> list[Value]:
     if operation.primitive in PRODUCTS or _changes_first_axis(use):
         return []
     # A padding row may be added, or cut off.
-    resizes = operation.primitive in (primitives.concatenate_p, primitives.pad_p, primitives.slice_p)
+    resizes = operation.primitive in (
+        primitives.concatenate_p,
+        primitives.pad_p,
+        primitives.slice_p,
+    )
 
     def is_as_tall(x: Value) -> bool:
         return height / 2 < x.shape[0] < 2 * height if resizes else x.shape[0] == height > 1
