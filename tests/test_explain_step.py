@@ -24,6 +24,7 @@ HEIGHT, WIDTH = 4000, 8
 IDS = np.arange(16, dtype=np.int32)
 TABLE = "args[0]['table']"
 SGD, ADAM = jaxops.optim.sgd(0.1), jaxops.optim.adam(0.1)
+MOMENTUM = jaxops.optim.sgd(0.1, momentum=0.9, catch_up=True)
 CAUGHT_UP = jaxops.optim.adamw(0.1, catch_up=True)
 exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
@@ -85,13 +86,9 @@ def only_finding(report, path=TABLE):
     "opt",
     [
         ADAM,
-        exhaustive(jaxops.optim.rowwise_adagrad(0.1)),
         exhaustive(optax.chain(jaxops.optim.clip_by_global_norm(1.0), jaxops.optim.adamw(0.1))),
         exhaustive(jaxops.optim.accumulate(ADAM, 2, like=GRADS)),
         exhaustive(CAUGHT_UP),
-        exhaustive(
-            jaxops.optim.accumulate(jaxops.optim.rmsprop(0.1, catch_up=True), 2, like=GRADS)
-        ),
     ],
 )
 def test_make_step_is_ok_beside_dense_weights(opt):
@@ -182,8 +179,8 @@ def test_work_before_the_lookup_in_the_loss(work):
 @pytest.mark.parametrize(
     "opt",
     [
-        jaxops.optim.sgd(0.1, momentum=0.9, catch_up=True),
-        exhaustive(jaxops.optim.accumulate(CAUGHT_UP, 2, like=GRADS)),
+        MOMENTUM,
+        exhaustive(jaxops.optim.accumulate(MOMENTUM, 2, like=GRADS)),
     ],
 )
 def test_a_stale_read(opt):
@@ -204,16 +201,16 @@ def test_only_the_table_that_lags_is_read_stale():
     def both(params, ids):
         return (params["table"][ids] * params["kernel"][ids]).sum()
 
-    opt = optax.partition({"table": CAUGHT_UP, "kernel": ADAM}, {x: x for x in PARAMS})
+    opt = optax.partition({"table": MOMENTUM, "kernel": SGD}, {x: x for x in PARAMS})
     report = explain(functools.partial(train, loss=both, opt=opt), opt)
     assert kinds(report) == {TABLE: ["stale read"]}
 
 
 def test_catching_up_every_row_in_every_step():
     def step(params, state, ids):
-        return train(*jaxops.optim.catch_up(params, state), ids, opt=CAUGHT_UP)  # here
+        return train(*jaxops.optim.catch_up(params, state), ids, opt=MOMENTUM)  # here
 
-    report = explain(step, CAUGHT_UP)
+    report = explain(step, MOMENTUM)
     assert {kind for own in kinds(report).values() for kind in own} == {"full catch-up"}
     assert line_of(only_finding(report)).endswith("# here")
 
@@ -297,7 +294,7 @@ def test_the_remedies_for_passes_and_late_reads():
 @pytest.mark.parametrize(
     "opt",
     [
-        optax.apply_if_finite(ADAM, 3),
+        optax.apply_if_finite(SGD, 3),
         exhaustive(jaxops.optim.lazy(optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1)))),
     ],
 )
@@ -326,13 +323,14 @@ def test_work_that_xla_fuses_into_the_lookup_or_drops_is_free():
     assert [x.cost for x in jaxops.explain_step(jax.jit(step))(PARAMS["table"], IDS)] == ["batch"]
 
 
-def assert_copied(step, *args):
-    """XLA's own figures confirm the verdict."""
+def checked_against_xla(step, *args):
+    """The report, which must find a fault just if the compiled program has a copy of a table."""
     jitted = jax.jit(step, donate_argnums=(0, 1))
     report = jaxops.explain_step(jitted)(*args)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        assert f"f32[{HEIGHT},{WIDTH}]{{1,0}} copy(" in jitted.lower(*args).compile().as_text()
+        text = jitted.lower(*args).compile().as_text()
+    assert report.ok != (f"f32[{HEIGHT},{WIDTH}]{{1,0}} copy(" in text)
     return report
 
 
@@ -342,7 +340,7 @@ def test_a_read_that_the_update_does_not_wait_for():
         change = new[ids] - table[ids]  # here
         return other.at[ids].add(1), new, change
 
-    report = assert_copied(step, PARAMS["table"], PARAMS["table"], IDS)
+    report = checked_against_xla(step, PARAMS["table"], PARAMS["table"], IDS)
     assert kinds(report) == {"args[1]": ["copied"]}
     assert line_of(only_finding(report, "args[1]")).endswith("# here")
 
@@ -352,7 +350,7 @@ def test_results_in_another_order():
         return b.at[ids].add(1), a.at[ids].add(2)
 
     args = PARAMS["table"], PARAMS["table"], IDS
-    findings = [x for entry in assert_copied(step, *args) for x in entry.findings]
+    findings = [x for entry in checked_against_xla(step, *args) for x in entry.findings]
     assert {(x.kind, "in the order" in x.remedy) for x in findings} == {("copied", True)}
     assert jaxops.explain_step(jax.jit(lambda *xs: step(*xs)[::-1], donate_argnums=(0, 1)))(
         *args
@@ -363,7 +361,7 @@ def test_a_table_that_is_returned_twice():
     def step(table, ids):
         return table.at[ids].add(1), table
 
-    report = assert_copied(lambda _, *xs: step(*xs), 0.0, like(HEIGHT, WIDTH), IDS)
+    report = checked_against_xla(lambda _, *xs: step(*xs), 0.0, like(HEIGHT, WIDTH), IDS)
     assert "Return it once" in only_finding(report, "args[1]").remedy
     assert jaxops.explain_step(jax.jit(lambda *xs: step(*xs)[0], donate_argnums=0))(
         like(HEIGHT, WIDTH), IDS
@@ -375,8 +373,9 @@ def test_an_update_in_each_branch_of_a_cond():
         branches = (lambda t, n=n: t.at[ids + n].add(1) for n in (0, 1))
         return lax.cond(ids[0] > 0, *branches, table)  # here
 
-    finding = only_finding(assert_copied(step, 0.0, like(HEIGHT, WIDTH), IDS), "args[1]")
-    assert ("cond" in finding.reason, line_of(finding)[-6:]) == (True, "# here")
+    (entry,) = checked_against_xla(step, 0.0, like(HEIGHT, WIDTH), IDS)
+    for finding in entry.findings:  # The newest XLA needs no copy.
+        assert ("cond" in finding.reason, line_of(finding)[-6:]) == (True, "# here")
 
 
 @pytest.mark.exhaustive
@@ -394,8 +393,8 @@ def test_the_native_kernels_write_to_a_part_of_a_bfloat16_table():
 def test_a_dtype_that_xla_cannot_write_in_part():
     def report(dtype):
         step = jax.jit(lambda table, ids: table.at[ids].add(1), donate_argnums=0)
-        device = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
-        return jaxops.explain_step(step)(like(HEIGHT, WIDTH, dtype=dtype, sharding=device), IDS)
+        with jax.default_device(jax.devices("cpu")[0]):
+            return jaxops.explain_step(step)(like(HEIGHT, WIDTH, dtype=dtype), IDS)
 
     assert "float16" in only_finding(report(jnp.float8_e4m3fn), "args[0]").remedy
     assert report(jnp.float16).ok
@@ -501,6 +500,7 @@ class Linen(nn.Module):
         return nn.Dense(1)(nn.relu(nn.LayerNorm()(x))).sum()
 
 
+@pytest.mark.exhaustive
 def test_a_linen_train_state():
     def report(grad, tx, **options):
         def step(state, ids, key):

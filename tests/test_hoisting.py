@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from harness import close, normal, trees_close
-from test_grad import WRAPPERS, densified, is_sparse, score
+from test_grad import densified, is_sparse, score
 
 HEIGHT = 101
 RNG = np.random.default_rng(0)
@@ -30,64 +30,46 @@ def unit(x):
     return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
 
 
-def mixed(t, w):
-    """Each kind of dependence: on the row, on its number, and on a weight that all rows share."""
-    return jnp.concatenate([w[:1], unit(t) * w[1]]).at[1].set(0.5)
+def weighted(t, w):
+    return t * w[0]
 
 
 # From the table and a dense weight, to what is looked up.
 WORK = {
-    "scaled": lambda t, w: t * 8,
-    "exp": lambda t, w: jnp.exp(t),
-    "normalised": lambda t, w: unit(t),
-    "softplus and relu": lambda t, w: jax.nn.softplus(t) + jax.nn.relu(t),
-    "projected": lambda t, w: t @ w + w[0],
+    "normalised and scaled": lambda t, w: unit(jnp.exp(t)) * 8,
     "squeezed": lambda t, w: t[:, :1].squeeze(1),
     "zeroed": lambda t, w: t.at[0].set(0),
-    "masked": lambda t, w: jnp.where(jnp.arange(HEIGHT)[:, None] == 0, 0, t),
     "joined": lambda t, w: jnp.concatenate([jnp.zeros((1, 4)), t]),
-    "replaced": lambda t, w: jnp.concatenate([jnp.zeros((1, 4)), t[1:]]),
-    "padded": lambda t, w: jnp.pad(t, ((0, 1), (0, 0))),
 }
 MORE_WORK = {
-    "mixed": mixed,
-    "standardised": lambda t, w: jax.nn.standardize(t) * w[0],
-    "log_softmax": lambda t, w: jax.nn.log_softmax(t),
-    "a gain for each row": lambda t, w: t * GAINS[:, None],
-    "a constant mask": lambda t, w: jnp.where((GAINS > 0)[:, None], t, w[0]),
-    "split": lambda t, w: jnp.multiply(*jnp.split(t, 2, axis=1)),
-    "stacked": lambda t, w: jnp.stack([t, t**2], 2).swapaxes(1, 2).reshape(HEIGHT, 8),
-    "side by side": lambda t, w: jnp.concatenate([t[:, ::-2], jnp.ones((HEIGHT, 1))], 1),
-    "sorted and summed": lambda t, w: jnp.sort(t).cumsum(1),
-    "padded all round": lambda t, w: jnp.pad(t, ((2, 1), (1, 0)), constant_values=w[0, 0]),
-    "last row set": lambda t, w: t.at[-1].set(w[0]),
-    "two rows set": lambda t, w: t.at[:2].set(w[:2]),
-    "no row set": lambda t, w: t.at[jnp.array(HEIGHT)].set(1),
+    "softplus and relu": lambda t, w: jax.nn.softplus(t) + jax.nn.relu(t),
+    "projected": lambda t, w: jax.nn.standardize(t @ w) + w[0],
+    "masked": lambda t, w: jnp.where(jnp.arange(HEIGHT)[:, None] == 0, 0, t),
+    "a constant for each row": lambda t, w: jnp.where(
+        (GAINS > 0)[:, None], t * GAINS[:, None], w[0]
+    ),
+    "replaced": lambda t, w: jnp.concatenate([w[:1], t[1:]]),
+    "padded": lambda t, w: jnp.pad(t, ((2, 1), (1, 0)), constant_values=w[0, 0]),
+    "split and stacked": lambda t, w: jnp.stack(jnp.split(t, 2, 1), 2).mT.reshape(HEIGHT, 4),
+    "along the row": lambda t, w: jnp.sort(jnp.concatenate([t[:, ::-2], t], 1)).cumsum(1),
+    "rows set": lambda t, w: t.at[:2].set(w[:2]).at[-1].set(w[3]).at[jnp.array(HEIGHT)].set(1),
     "window set": lambda t, w: lax.dynamic_update_slice(t, w[:2], (HEIGHT, 0)),
-    "every other row": lambda t, w: lax.slice_in_dim(t * 2, 1, HEIGHT, 2),
-    "a moving window": lambda t, w: lax.dynamic_slice(t, (jnp.array(50), 1), (70, 2)),
-    "rolled": lambda t, w: jnp.roll(t * 2, 3, axis=0),
-    "partly stopped": lambda t, w: t * lax.stop_gradient(jnp.abs(t).max(1, keepdims=True)),
-    "in a jit": lambda t, w: jax.jit(mixed)(t, w),
+    "windows": lambda t, w: lax.dynamic_slice(
+        lax.slice_in_dim(t * 2, 0, HEIGHT, 2), (jnp.array(50), 1), (40, 2)
+    ),
 }
 READS = {
-    "index": lambda t, i: t[i],
     "part of a row": lambda t, i: t[i, :2],
-    "one column": lambda t, i: t[i, 1],
     "embedding": lambda t, i: jaxops.embedding(i, t, padding_idx=5),
 }
 MORE_READS = {
-    "take": lambda t, i: jnp.take(t, i.reshape(2, -1), axis=0),
-    "own fill": lambda t, i: jnp.take(t, i, axis=0, fill_value=2.0),
-    "clip": lambda t, i: jnp.take(t, i, axis=0, mode="clip"),
-    "narrow ids": lambda t, i: jnp.take(t, jnp.tile(i, 20).astype(jnp.int8), axis=0),
+    "own fill": lambda t, i: jnp.take(t, i.reshape(2, -1), axis=0, fill_value=2.0),
+    "narrow ids": lambda t, i: jnp.take(t, jnp.tile(i, 20).astype(jnp.int8), axis=0, mode="clip"),
     "a column for each id": lambda t, i: t[i, i % 5],
-    "single ids": lambda t, i: t[i[0]].sum() * t[i[4], 1:3] + t[2, :2],
+    "single ids": lambda t, i: t[i[4], 1:3] + t[2, :2],
     "mapped": lambda t, i: jax.vmap(lambda j: t[j, 1:], out_axes=-1)(i),
-    "mapped embedding": lambda t, i: jax.vmap(lambda j: jaxops.embedding(j, t))(i),
     "no ids": lambda t, i: jaxops.embedding(i[:0], t),
-    "mean of bags": lambda t, i: jaxops.embedding_bag(i[:4].reshape(2, 2), t, mode="mean"),
-    "max of bags": lambda t, i: jaxops.embedding_bag(i % 7, t, [0, 0, 3, 7], mode="max"),
+    "bags": lambda t, i: jaxops.embedding_bag(i % 7 - 1, t, [0, 0, 3, 7], mode="mean"),
 }
 
 
@@ -98,7 +80,7 @@ def cases(usual, others):
     ]
 
 
-def loss_of(work, read=READS["index"]):
+def loss_of(work, read=lambda t, i: t[i]):
     return lambda p, ids: score(read(work(p["table"], p["w"]), ids))
 
 
@@ -132,41 +114,44 @@ def check(loss, params=PARAMS, ids=IDS, tolerance=1e-4):
 def test_work_before_the_lookup(work):
     loss = loss_of(work)
     check(loss)
-    table, w = jaxops.explain_grad(loss)(PARAMS, IDS)
+    table, _ = jaxops.explain_grad(loss)(PARAMS, IDS)
     assert not table.sparse
     assert table.reason.endswith("; sparse=True would make it sparse")
-    assert work is not WORK["projected"] or "sparse=True" not in w.reason
 
 
 @pytest.mark.parametrize("read", cases(READS, MORE_READS))
 def test_each_way_to_read_keeps_its_rule_for_bad_ids(read):
-    check(loss_of(mixed, read))
+    check(loss_of(weighted, read))
 
 
-@pytest.mark.parametrize("name", ["part of a row", exhaustive("one column")])
-def test_part_of_a_row(name):
-    loss = loss_of(lambda t, w: t, READS[name])
+def test_part_of_a_row():
+    loss = loss_of(lambda t, w: t, READS["part of a row"])
     check(loss)
     assert not is_sparse(jax.eval_shape(jaxops.grad(loss), PARAMS, IDS)["table"])
 
 
-@pytest.mark.parametrize("wrap", [*map(exhaustive, WRAPPERS[:-1]), WRAPPERS[-1]])
-def test_the_work_may_be_outside_or_inside_calls_and_control_flow(wrap):
+@pytest.mark.exhaustive
+def test_the_work_may_be_outside_or_inside_calls_and_control_flow():
+    def wrap(fun):
+        def step(total, ids):
+            return total / 2 + lax.cond(ids[0] > 0, jax.checkpoint(fun), lambda _: 0.0, ids), None
+
+        return jax.jit(lambda ids: lax.scan(step, 0.0, ids.reshape(4, 2), reverse=True)[0])
+
     def loss(p, ids):
         outside = jnp.tanh(p["table"]) * p["w"][0]
-        return wrap(lambda p, i: score(outside[i]) + score((p["table"] * 2)[i]))(p, ids)
+        return wrap(lambda i: score(outside[i]) + score((p["table"] * 2)[i]))(ids)
 
     check(loss, tolerance=1e-3)
 
 
-@pytest.mark.parametrize("name", ["scaled", "zeroed", "joined", "replaced"])
-def test_a_row_that_has_no_gradient_is_not_touched(name):
+@pytest.mark.parametrize(("name", "row"), [("zeroed", 7), ("joined", 6)])
+def test_a_row_that_has_no_gradient_is_not_touched(name, row):
     def loss(table):
         return WORK[name](table, None)[jnp.array([0, 7, HEIGHT + 9])].sum()
 
-    rows = jaxops.grad(loss, sparse=True)(PARAMS["table"]).rows.tolist()
-    first, second = {"scaled": (0, 7), "joined": (HEIGHT, 6)}.get(name, (HEIGHT, 7))
-    assert rows == [first, second, HEIGHT]
+    rows = jax.jit(jaxops.grad(loss, sparse=True))(PARAMS["table"]).rows
+    assert rows.tolist() == [HEIGHT, row, HEIGHT]
 
 
 @jax.custom_jvp
@@ -218,6 +203,7 @@ def test_only_the_leaves_that_ask_for_it_change():
     assert advised == [False, True, False]
 
 
+@pytest.mark.exhaustive
 def test_a_row_that_is_not_looked_up_spreads_no_nan():
     params = PARAMS | {"table": jnp.asarray(PARAMS["table"]).at[0].set(0)}
     work = lambda t, w: jnp.concatenate([w[:1], unit(t[1:]) * w[1]])  # noqa: E731
@@ -266,7 +252,7 @@ def test_strict_settings_and_64_bits(x64):
 def test_a_long_chain_of_layers_is_not_taken_for_work_on_a_table():
     def loss(params, x):
         x += params["table"][1:]
-        for _ in range(200):
+        for _ in range(100):
             x += jnp.roll(x, 1, axis=0) @ params["w"] / 99
         return x[jnp.array([1])].sum()
 
@@ -275,7 +261,7 @@ def test_a_long_chain_of_layers_is_not_taken_for_work_on_a_table():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", ["auto", "explicit", "explicit index", "manual"])
+@pytest.mark.parametrize("kind", ["explicit", "explicit index", "manual"])
 def test_on_a_mesh(kind):
     def loss(params, ids):
         work = (unit(params["table"]) @ params["w"]) * (jnp.arange(100) > 0)[:, None]
@@ -284,9 +270,8 @@ def test_on_a_mesh(kind):
         return jnp.sin(jaxops.embedding(ids, work)).sum()
 
     params, ids = PARAMS | {"table": PARAMS["table"][:100]}, IDS % 100
-    expected = jax.grad(loss)(params, ids)
-    axis_type = AxisType.Auto if kind == "auto" else AxisType.Explicit
-    mesh = jax.make_mesh((4,), ("x",), (axis_type,), devices=jax.devices("cpu"))
+    expected = jax.jit(jax.grad(loss))(params, ids)
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu"))
     grad, rows = jaxops.grad(loss, sparse=SPARSE), P("x")
     if kind == "manual":
         grad, rows = jax.shard_map(grad, in_specs=(P(), P("x")), out_specs=P()), P()

@@ -19,21 +19,24 @@ _AUTODIFF = str(Path(__file__).parent) + os.sep
 
 def source_line(calls: Sequence[JaxprEqn]) -> str:
     """`user_line`, or failing that a line of a library."""
-    return user_line(calls) or source_info_util.summarize(_traced_for_this_call(calls).source_info)
+    innermost = _traced_for_this_call(calls)[-1]
+    return user_line(calls) or source_info_util.summarize(innermost.source_info)
 
 
 def user_line(calls: Sequence[JaxprEqn]) -> str | None:
     """The innermost line of the user's that leads to the last of ``calls``, if one does."""
-    for frame in _frames(_traced_for_this_call(calls)):
-        if not frame.file_name.startswith(LIBRARIES):
-            return f"{frame.file_name}:{frame.line_num}"
+    # The frames of an equation may stop at the call that it lies in.
+    for eqn in reversed(_traced_for_this_call(calls)):
+        for frame in _frames(eqn):
+            if not frame.file_name.startswith(LIBRARIES):
+                return f"{frame.file_name}:{frame.line_num}"
     return None
 
 
 def is_made_by(module: ModuleType, calls: Sequence[JaxprEqn]) -> bool:
     """Whether some function of ``module`` leads to the last of ``calls``."""
-    eqn = _traced_for_this_call(calls)
-    return any(frame.file_name == module.__file__ for frame in _frames(eqn))
+    frames = (frame for eqn in _traced_for_this_call(calls) for frame in _frames(eqn))
+    return any(frame.file_name == module.__file__ for frame in frames)
 
 
 def is_under_sparse_grad(calls: Sequence[JaxprEqn]) -> bool:
@@ -50,9 +53,10 @@ def is_library_jit(eqn: JaxprEqn) -> bool:
     return (jaxpr.debug_info.func_filename or "").startswith(LIBRARIES)
 
 
-def _traced_for_this_call(calls: Sequence[JaxprEqn]) -> JaxprEqn:
+def _traced_for_this_call(calls: Sequence[JaxprEqn]) -> Sequence[JaxprEqn]:
     """A library's jit is traced once, so the lines within it may lead to some earlier caller."""
-    return next(filter(is_library_jit, calls), calls[-1])
+    last = next((i for i, eqn in enumerate(calls) if is_library_jit(eqn)), len(calls))
+    return calls[: last + 1]
 
 
 def _frames(eqn: JaxprEqn) -> Sequence[Any]:

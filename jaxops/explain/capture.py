@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard, cast
 
 import jax
 import numpy as np
@@ -88,9 +88,9 @@ def capture(
     step: Callable[..., object], args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
 ) -> CapturedStep:
     """Call ``step`` under a trace, on copies of its arguments that hold tracers."""
-    # A subclass may bind its arguments in a way of its own.
-    while isinstance(step, functools.partial) and type(step) is functools.partial:
-        step, args, kwargs = step.func, (*step.args, *args), {**step.keywords, **kwargs}
+    while type(step) is functools.partial:  # A subclass may bind its arguments in its own way.
+        bound = cast(functools.partial[object], step)
+        step, args, kwargs = bound.func, (*bound.args, *args), {**bound.keywords, **kwargs}
     leaves, rebuild = _flatten((tuple(args), dict(kwargs)))
     given = [(path, x) for path, x in leaves if _is_array(x)]
 

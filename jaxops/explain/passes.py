@@ -62,7 +62,8 @@ def dense_gradient(evidence: Evidence, table: Table) -> Iterator[Finding]:
         return
     of_loss = [x for x in uses_of(_stored_versions(evidence, table)) if x.operation.is_in_loss]
     dense_uses = [x for x in of_loss if x.access.touch is Touch.WHOLE]
-    first = next((x.operation for x in (*dense_uses, *of_loss) if x.successor is None), makers[0])
+    touches = (x for x in (*dense_uses, *of_loss) if x.access.touch is not Touch.NOTHING)
+    first = next((x.operation for x in touches), makers[0])
     source = first.source
     if not any(x.is_under("transpose") for x in makers):
         source, reason = makers[0].source, "Its sparse gradient is made dense."
