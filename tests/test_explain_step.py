@@ -530,10 +530,8 @@ def test_equinox():
         return jax.vmap(lambda i: mlp(embedding(i)))(ids).sum()
 
     def step(model, ids, is_sparse):
-        arrays, rest = eqx.partition(model, eqx.is_array)
-        grad = jaxops.grad if is_sparse else jax.grad
-        grads = grad(lambda arrays: loss(eqx.combine(arrays, rest), ids))(arrays)
-        return eqx.combine(optax.apply_updates(arrays, grads), rest)
+        _, grads = (jaxops.eqx if is_sparse else eqx).filter_value_and_grad(loss)(model, ids)
+        return jaxops.apply_updates(model, grads)
 
     def create(key):
         return eqx.nn.Embedding(HEIGHT, WIDTH, key=key), eqx.nn.MLP(WIDTH, 1, 4, 1, key=key)
@@ -544,6 +542,8 @@ def test_equinox():
     assert 'donate="all"' in slow[0].findings[0].remedy
     assert "def step" in line_of(slow[0].findings[0])
     assert jaxops.explain_step(eqx.filter_jit(step, donate="all"))(model, IDS, True).ok
+    made = jaxops.explain_step(jaxops.make_step(loss, SGD))(model, SGD.init(None), IDS)
+    assert [(x.path, x.cost) for x in made] == [("args[0][0].weight", "batch")]
 
 
 def test_nnx_is_explained_and_left_as_it_was(nnx):
@@ -560,9 +560,7 @@ def test_nnx_is_explained_and_left_as_it_was(nnx):
         optimizer.update(model, nnx.grad(lambda model: model(ids))(model))
 
     def sparse_step(model, optimizer, ids):
-        graph, params, rest = nnx.split(model, nnx.Param, ...)
-        grads = jaxops.grad(lambda params: nnx.merge(graph, params, rest, copy=True)(ids))(params)
-        optimizer.update(model, grads)
+        optimizer.update(model, jaxops.nnx.value_and_grad(lambda model: model(ids))(model)[1])
 
     model = Model(nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, SGD, wrt=nnx.Param)
