@@ -23,6 +23,7 @@ def lookups(array: jax.Array, host: np.ndarray, tensor: DenseTensor, codes: LogQ
     assert_type(jaxops.embedding(3, tensor), jax.Array)
     assert_type(jaxops.embedding(tensor, codes), DenseTensor)
     assert_type(jaxops.embedding_bag(tensor, array, mode="max"), jax.Array)
+    assert_type(jaxops.embedding_bag(array, array, tensor), jax.Array)
     assert_type(jaxops.embedding_bag(range(3), codes, [0, 3], per_sample_weights=host), jax.Array)
     table_type = jax.ShapeDtypeStruct((4, 2), jnp.float32)
     assert_type(jaxops.embedding_grad_sparse(host, table_type, array), SelectedRows)
@@ -31,7 +32,6 @@ def lookups(array: jax.Array, host: np.ndarray, tensor: DenseTensor, codes: LogQ
     jaxops.embedding(array, {"table": array})  # type: ignore[call-overload]
     jaxops.embedding(array, array, padding_idx=1.0)  # type: ignore[call-overload]
     jaxops.embedding_bag([0.5], array)  # type: ignore[list-item]
-    jaxops.embedding_bag(array, array, tensor)  # type: ignore[arg-type]
     jaxops.embedding_grad_sparse(array, array, None)  # type: ignore[arg-type]
 
 

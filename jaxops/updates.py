@@ -4,6 +4,7 @@ import jax
 import optax
 
 from jaxops._base.pytrees import PyTree, SameTree
+from jaxops._frontend.x64 import check_survives_narrowing
 from jaxops.selected_rows import is_sparse
 
 
@@ -31,6 +32,11 @@ def apply_updates(params: SameTree, updates: PyTree) -> SameTree:
     """
 
     def apply(update: PyTree, param: PyTree) -> PyTree:
-        return param if update is None else optax.apply_updates(param, update)
+        if update is None:
+            return param
+        if not is_sparse(update):
+            check_survives_narrowing("apply_updates", "a parameter", param)
+            check_survives_narrowing("apply_updates", "an update", update)
+        return optax.apply_updates(param, update)
 
     return jax.tree.map(apply, updates, params, is_leaf=lambda x: x is None or is_sparse(x))

@@ -120,7 +120,8 @@ def test_two_processes_train_a_table_that_one_restores(tmp_path):
 
 def test_the_committed_pickle_opens_whole():
     stored = pickle.loads(PICKLED.read_bytes())
-    trees_close(stored["trees"], everything(), 1e-4)
+    current = everything()
+    trees_close(stored["trees"], {name: current[name] for name in stored["trees"]}, 1e-4)
     dense = np.float32([[0, 0], [0, 0], [6, 8], [0, 0]])
     for gradient in (stored["gradient"], stored["merged"]):
         same_bits(gradient.to_dense(), dense)

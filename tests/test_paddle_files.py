@@ -132,6 +132,7 @@ class TestStreams:
             SelectedRows([16, 0], 17, [1.0, 2.0]),
             SelectedRows([0, 0, 0], 2**31 - 1, [0, 2, 8]),
             DenseTensor.from_array(np.zeros(0, "int32"), [[0, 0]]),
+            DenseTensor.from_array(np.zeros(0, "int32"), [[0]]),
             DenseTensor.from_array([0, 2, 8], [[0, 0, 3]]),
             DenseTensor.from_array(0),
         ]

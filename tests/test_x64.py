@@ -39,6 +39,8 @@ ENTRANCES = {
     "from_dense": lambda x: SelectedRows.from_dense(x, [0]).value,
     "sum with rows": lambda x: x + rows() * 0,
     "scale of rows": lambda x: (rows() * x[0]).value,
+    "parameter": lambda x: jaxops.apply_updates(x, zeros()),
+    "update": lambda x: jaxops.apply_updates(zeros(), x),
     "tree.map": lambda x: jaxops.tree.map(lambda _: x, rows()).value,
     "holder": lambda x: DenseTensor(x, DenseTensorMeta((2,), x.dtype)),
     "list": lambda x: tensor(x.tolist()),

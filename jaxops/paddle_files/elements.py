@@ -5,13 +5,13 @@ import math
 import jax
 import numpy as np
 
+from jaxops._frontend.x64 import REMEDY
 from jaxops.paddle_files.reader import Reader, UnreadableError
 
 # On a CPU, JAX adopts NumPy's memory without a copy if it is aligned to so many bytes.
 _ALIGNMENT = 64
 # The number of 64-bit elements that are held at a time while they are narrowed.
 _CHUNK = 2**18
-_REMEDY = 'To keep 64 bits, turn x64 on: jax.config.update("jax_enable_x64", True).'
 
 
 def read_elements(reader: Reader, dtype: np.dtype, shape: tuple[int, ...]) -> jax.Array:
@@ -49,5 +49,5 @@ def _narrowed(wide: np.ndarray, dtype: np.dtype) -> np.ndarray:
         narrow = wide.astype(dtype)
     is_lost = narrow != wide if dtype.kind == "i" else np.isfinite(narrow) != np.isfinite(wide)
     if is_lost.any():
-        raise UnreadableError(f"it holds {wide[is_lost][0]}, which does not fit {dtype}. {_REMEDY}")
+        raise UnreadableError(f"it holds {wide[is_lost][0]}, which does not fit {dtype}. {REMEDY}")
     return narrow
