@@ -90,5 +90,11 @@ class RowProgram:
                 derived.add(Source("step", number))
         return self.results[0] in derived
 
+    @property
+    def only_changes_state(self) -> bool:
+        """Whether the gradient is passed on as the update, and enters nothing else."""
+        read = {*self.results[1:], *(x for step in self.steps for x in step.sources)}
+        return self.results[0] == Source("grad") and Source("grad") not in read
+
     def __repr__(self) -> str:
         return f"RowProgram({len(self.steps)} steps)"

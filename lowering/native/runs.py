@@ -83,7 +83,7 @@ def _summing_kernel(code: RowCode) -> Callable[..., None]:
 
 
 def _merged_kernel(code: RowCode) -> Callable[..., None]:
-    """The same for values that are merged already, so that each slot is a run."""
+    """The same for merged values, so that each slot is a run. One value may serve for all."""
     band_at, lanes, apply = band_maker(code.banding), code.banding.lanes, row_function(code)
 
     def kernel(
@@ -97,7 +97,7 @@ def _merged_kernel(code: RowCode) -> Callable[..., None]:
         update: Buffer | None,
         state: tuple[Buffer, ...],
     ) -> None:
-        height = sizes[0]
+        height, last = sizes[0], values.rows - 1
         for slot in range(start, stop):
             if slot + _LOOKAHEAD < rows.size:
                 prefetch_row((state, read), rows[slot + _LOOKAHEAD])
@@ -105,7 +105,8 @@ def _merged_kernel(code: RowCode) -> Callable[..., None]:
             for column in range(0, values.width, lanes):
                 band = band_at(column)
                 if 0 <= row < height:
-                    apply(load(values, slot, band), band, row, state, read, shared, update, slot)
+                    value = load(values, min(slot, last), band)
+                    apply(value, band, row, state, read, shared, update, slot)
                 elif update is not None:
                     store(update, slot, band, filled(update, band, 0.0))
 

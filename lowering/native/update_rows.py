@@ -3,8 +3,10 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxops._base.row_program import Arrays, RowProgram
+from jaxops._base.rows import is_live, masked
 from jaxops._base.summation import Summation
 from jaxops._base.target import Target
 from jaxops.lowering import small_tables
@@ -36,6 +38,22 @@ def update_rows(
     program: RowProgram,
     target: Target,
 ) -> Arrays:
+    if summation is None and state and program.only_changes_state:
+        # The kernel then needs no gradient and writes no update, so XLA can drop both.
+        code = _code(program, grad, state, read, shared)
+        code, unread = code._replace(results=code.results[1:]), jnp.zeros_like(grad[:1])
+        _, fresh = apply_to_runs(
+            code,
+            rows,
+            unread,
+            None,
+            height=height,
+            target=target,
+            state=state,
+            read=read,
+            shared=shared,
+        )
+        return masked(is_live(rows, height), grad), *fresh
     if summation is not None and small_tables.sums_without_sorting(summation, height, target):
         grad, summation = small_tables.sums(rows, grad, summation, height), None
     update, fresh = apply_to_runs(
