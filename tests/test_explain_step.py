@@ -2,6 +2,9 @@
 
 import functools
 import inspect
+import os
+import subprocess
+import sys
 import warnings
 
 import equinox as eqx
@@ -602,6 +605,23 @@ def test_text_and_html():
     assert "<table>" not in html
     dense = jaxops.explain_step(jax.jit(lambda xs: sum(xs)))(5 * [like(1000, 1000)])
     assert repr(dense).splitlines()[1] == "  and 5 large arrays (20 MB) that are not tables"
+
+
+def test_a_notebook_is_told_the_cell(tmp_path):
+    cells = [
+        "import jax, jaxops\ndef loss(t):\n    return (t**2).sum() + t[jax.numpy.arange(9)].sum()",
+        "table = jax.numpy.ones((10**5, 8))\nstep = jax.jit(lambda t: t - jaxops.grad(loss)(t))",
+        "print(jaxops.explain_step(step)(table))",
+    ]
+    script = f"""
+from IPython import InteractiveShell
+for cell in {cells}:
+    InteractiveShell.instance().run_cell(cell, store_history=True).raise_error()
+"""
+    env = os.environ | {"IPYTHONDIR": str(tmp_path)}
+    text = subprocess.check_output([sys.executable, "-c", script], text=True, env=env)
+    assert "not donated, at Cell In[2]:2" in text
+    assert "dense gradient, at Cell In[1]:3" in text
 
 
 def test_bad_arguments():

@@ -1,6 +1,7 @@
 """Finding the line of the user's that an equation comes from."""
 
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +18,14 @@ LIBRARIES = (str(Path(jax.__file__).parents[1]) + os.sep, str(Path(__file__).par
 _AUTODIFF = str(Path(__file__).parent) + os.sep
 
 
+def location(file_name: str, line: int) -> str:
+    """``file:line``. In a notebook, the cell takes the place of its temporary file."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    name_cell = shell and getattr(shell.compile, "format_code_name", None)  # Since IPython 8.
+    cell = name_cell and name_cell(file_name)
+    return f"{' '.join(cell) if cell else file_name}:{line}"
+
+
 def source_line(calls: Sequence[JaxprEqn]) -> str:
     """`user_line`, or failing that a line of a library."""
     innermost = _traced_for_this_call(calls)[-1]
@@ -29,7 +38,7 @@ def user_line(calls: Sequence[JaxprEqn]) -> str | None:
     for eqn in reversed(_traced_for_this_call(calls)):
         for frame in _frames(eqn):
             if not frame.file_name.startswith(LIBRARIES):
-                return f"{frame.file_name}:{frame.line_num}"
+                return location(frame.file_name, frame.line_num)
     return None
 
 

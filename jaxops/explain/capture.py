@@ -18,7 +18,7 @@ from jax.tree_util import keystr
 from jaxops._base import compat
 from jaxops._base.compat import array_type
 from jaxops._base.pytrees import KeyPath, PyTree, TreeDef
-from jaxops.autodiff.sources import LIBRARIES
+from jaxops.autodiff.sources import LIBRARIES, location
 
 Array = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
@@ -67,7 +67,7 @@ class CapturedStep:
         code = getattr(inspect.unwrap(self.function), "__code__", None)
         if code is None or code.co_filename.startswith(LIBRARIES):
             return None
-        return f"{code.co_filename}:{code.co_firstlineno}"
+        return location(code.co_filename, code.co_firstlineno)
 
     def compile(self) -> jax.stages.Compiled:
         """The program that a call would run. Its parameters are numbered as `arguments` are."""
