@@ -607,6 +607,17 @@ def test_text_and_html():
     assert repr(dense).splitlines()[1] == "  and 5 large arrays (20 MB) that are not tables"
 
 
+@pytest.mark.parametrize("opt", [optax.sgd(0.1), optax.adam(0.1)], ids=["sgd", "adam"])
+def test_a_table_whose_rows_the_gradient_never_reads(opt):
+    @jax.jit(donate_argnums=(0, 1))
+    def step(table, state, ids):
+        updates, state = opt.update(jax.grad(lambda t: t[ids].sum())(table), state)
+        return optax.apply_updates(table, updates), state
+
+    table = PARAMS["table"]
+    assert "dense gradient" in repr(jaxops.explain_step(step)(table, opt.init(table), IDS))
+
+
 def test_a_notebook_is_told_the_cell(tmp_path):
     cells = [
         "import jax, jaxops\ndef loss(t):\n    return (t**2).sum() + t[jax.numpy.arange(9)].sum()",

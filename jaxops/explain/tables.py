@@ -140,7 +140,11 @@ def _is_table(table: Table) -> bool:
     # A batch, too, may have some of its rows picked out, once layers have been applied to all.
     if table.output is None and any(x.operation.primitive in PRODUCTS for x in of_family):
         return False
-    return _are_small([x.access.rows for x in of_family if x.access.touch is Touch.READ])
+    reads = [x.access.rows for x in of_family if x.access.touch is Touch.READ]
+    if table.output is not None and all(x is None for x in reads):
+        # A gradient that does not depend on the rows leaves no lookup, only its transpose.
+        return _are_small([x.access.rows for x in of_family])
+    return _are_small(reads)
 
 
 def _are_small(shares: Iterable[float | None]) -> bool:
