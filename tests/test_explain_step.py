@@ -305,6 +305,18 @@ def test_the_remedies_in_the_optimizer(opt):
     assert explain(functools.partial(train, opt=opt), opt).ok
 
 
+def test_a_norm_between_steps():
+    step = jaxops.make_step(loss, SGD)
+    params = {name: jax.random.normal(jax.random.key(0), x.shape) for name, x in PARAMS.items()}
+    state = SGD.init(params)
+    assert jaxops.explain_step(step)(params, state, IDS).ok
+    for _ in range(2):
+        address = params["table"].unsafe_buffer_pointer()
+        params, state, _ = step(params, state, IDS)
+        assert jnp.linalg.norm(params["table"]) > 0
+        assert params["table"].unsafe_buffer_pointer() == address
+
+
 def test_an_average():
     def step(params, average, ids):
         params, _ = train(params, SGD.init(params), ids)
@@ -401,6 +413,7 @@ def test_a_dtype_that_xla_cannot_write_in_part():
 
     assert "float16" in only_finding(report(jnp.float8_e4m3fn), "args[0]").remedy
     assert report(jnp.float16).ok
+    assert report(jnp.float32).ok
     assert report(jnp.bfloat16).ok != CPU_WIDENS_BFLOAT16_SCATTER
 
 
