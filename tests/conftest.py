@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import pytest
 
@@ -36,6 +38,16 @@ def x64():
 def nnx():
     """It uses JAX's internals, so it can lag a release: Flax 0.12.12's fails on JAX 0.12.2."""
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+@pytest.fixture(scope="session")
+def paddle():
+    with warnings.catch_warnings(action="ignore"):
+        pytest.importorskip("paddle.base")  # The folder of recordings is also named `paddle`.
+    import paddle
+
+    paddle.disable_signal_handler()
+    return paddle
 
 
 @pytest.fixture(autouse=True, scope="module")

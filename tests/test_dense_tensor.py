@@ -1,3 +1,6 @@
+import sys
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -186,8 +189,7 @@ def test_from_array_keeps_the_lod_of_a_tensor():
 
 
 @pytest.mark.exhaustive
-def test_the_tensors_of_a_running_paddle():
-    paddle = pytest.importorskip("paddle")
+def test_the_tensors_of_a_running_paddle(paddle):
     ids = paddle.to_tensor([[0], [1], [3]])
     ids.get_tensor().set_lod([[0, 2, 3]])
     for source in (ids, ids.get_tensor()):
@@ -201,6 +203,12 @@ def test_the_tensors_of_a_running_paddle():
     close(DenseTensor.from_array(paddle.arange(4).reshape([2, 2]).T).data(), [[0, 2], [1, 3]])
     with pytest.raises(ValueError, match="x64"):
         DenseTensor.from_array(paddle.to_tensor([2**40]))
+
+
+def test_another_module_named_paddle(monkeypatch):
+    monkeypatch.setitem(sys.modules, "paddle", types.ModuleType("paddle"))
+    monkeypatch.delitem(sys.modules, "paddle.base", raising=False)
+    assert DenseTensor.from_array([1, 2]).tolist() == [1, 2]
 
 
 def test_operators_keep_the_lod():

@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import tracemalloc
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -248,16 +247,6 @@ def test_saving_makes_folders_and_keeps_links_and_permissions(tmp_path):
     save_paddle([2], link)
     assert (link.is_symlink(), target.stat().st_mode & 0o777) == (True, 0o600)
     assert load_paddle(target) == [2]
-
-
-@pytest.fixture(scope="module")
-def paddle():
-    with warnings.catch_warnings(action="ignore"):
-        pytest.importorskip("paddle.base")  # The folder of recordings is also named `paddle`.
-    import paddle
-
-    paddle.disable_signal_handler()
-    return paddle
 
 
 class TestWithPaddle:

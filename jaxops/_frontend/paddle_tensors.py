@@ -32,9 +32,9 @@ def lod_of(x: object) -> list[list[int]]:
 
 def _dense_tensor_of(x: Any) -> Any:
     """Paddle's ``DenseTensor`` that ``x`` is or wraps, or None. It is valid while ``x`` lives."""
-    paddle = sys.modules.get("paddle")
-    if paddle is None:
+    if "paddle.base" not in sys.modules:  # Any folder named `paddle` imports as a package.
         return None
+    paddle = sys.modules["paddle"]
     if isinstance(x, paddle.Tensor):
         return x.get_tensor() if x.is_dense() else None
     return x if isinstance(x, paddle.base.core.DenseTensor) else None
