@@ -50,7 +50,7 @@ def problem(steps=4, rows=(3, 0, 1, 3, -1, 2, 4), width=3):
     ]
 
 
-def like_paddle(name, hyper):
+def like_paddle(name, hyper, catch_up=False):
     rate = hyper["learning_rate"]
     if name == "sgd":
         return optim.sgd(rate)
@@ -60,36 +60,49 @@ def like_paddle(name, hyper):
     if name == "adam":
         tx = optim.adam(rate, hyper["beta1"], hyper["beta2"], hyper["epsilon"])
     elif name == "momentum":
-        tx = optim.sgd(rate, hyper["momentum"], hyper["use_nesterov"])
+        tx = optim.sgd(rate, hyper["momentum"], hyper["use_nesterov"], catch_up=catch_up)
     else:
         options = {key: hyper[key] for key in ("centered", "momentum")}
-        tx = optim.rmsprop(rate, hyper["rho"], hyper["epsilon"], **options)
-    return tx if hyper.get("lazy_mode") else optax.chain(optim.densify(), tx)
+        tx = optim.rmsprop(rate, hyper["rho"], hyper["epsilon"], **options, catch_up=catch_up)
+    return tx if catch_up or hyper.get("lazy_mode") else optax.chain(optim.densify(), tx)
+
+
+def check_trajectory(case, catch_up=False):
+    opt = like_paddle(case["optimizer"], case["hyper"], catch_up)
+    table = recorded.array(case["table"])
+    # Padded with empty slots to one length, so that the trajectory is one scan.
+    slots = max(len(step["rows"]) for step in case["steps"])
+    rows = np.full((5, slots), -1)
+    values = np.zeros((5, slots, *table.shape[1:]), table.dtype)
+    for i, step in enumerate(case["steps"]):
+        rows[i, : len(step["rows"])] = step["rows"]
+        values[i, : len(step["rows"])] = recorded.array(step["value"])
+
+    def advance(carry, g):
+        updates, state = opt.update(g, carry[1], carry[0])
+        table = optax.apply_updates(carry[0], updates)
+        return (table, state), optim.catch_up(table, state)[0] if catch_up else table
+
+    gradients = SelectedRows(rows, len(table), values)
+    _, tables = jax.lax.scan(advance, (table, opt.init(table)), gradients)
+    expected = [recorded.array(step.get("numpy_table", step["table"])) for step in case["steps"]]
+    close(tables, expected, 1e-5 if table.dtype == np.float32 else 1e-12)
 
 
 @pytest.mark.parametrize("file", ["optimizers", "optimizers_divergent"])
 def test_recorded_trajectories(file, backend, x64):
     for case in recorded.load(file):
-        opt, table = like_paddle(case["optimizer"], case["hyper"]), recorded.array(case["table"])
-        # Padded with empty slots to one length, so that the trajectory is one scan.
-        slots = max(len(step["rows"]) for step in case["steps"])
-        rows = np.full((5, slots), -1)
-        values = np.zeros((5, slots, *table.shape[1:]), table.dtype)
-        for i, step in enumerate(case["steps"]):
-            rows[i, : len(step["rows"])] = step["rows"]
-            values[i, : len(step["rows"])] = recorded.array(step["value"])
+        check_trajectory(case)
 
-        def advance(carry, g, opt=opt):
-            updates, state = opt.update(g, carry[1], carry[0])
-            table = optax.apply_updates(carry[0], updates)
-            return (table, state), table
 
-        gradients = SelectedRows(rows, len(table), values)
-        _, tables = jax.lax.scan(advance, (table, opt.init(table)), gradients)
-        expected = [
-            recorded.array(step.get("numpy_table", step["table"])) for step in case["steps"]
-        ]
-        close(tables, expected, 1e-5 if table.dtype == np.float32 else 1e-12)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["momentum", "rmsprop"])
+def test_catching_up_moves_every_row_as_paddle_does(name, x64):
+    cases = [*recorded.load("optimizers"), *recorded.load("optimizers_divergent")]
+    cases = [case for case in cases if case["optimizer"] == name]
+    assert cases
+    for case in cases:
+        check_trajectory(case, catch_up=True)
 
 
 @pytest.mark.parametrize(("name", "options"), NAMESAKES)
