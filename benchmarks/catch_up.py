@@ -101,19 +101,19 @@ def accuracy(size, steps=600, height=10_000, width=16, count=256):
     def loss(table, ids, y):
         return size * ((table[ids] - y) ** 2).sum() / 2
 
-    def train(opt, sparse):
+    def train(opt, sparse=True):
         step = jaxops.make_step(loss, opt, sparse=sparse)
-        carry = jax.lax.fori_loop(
+        return jax.lax.fori_loop(
             0,
             steps,
             lambda i, carry: step(*carry, jnp.array(ids)[i], jnp.array(y)[i])[:2],
             (start, opt.init(start)),
         )
-        return optim.catch_up(*carry)[0]
 
-    expected = train(optax.adamw(**options), sparse=False)
-    ours = (train(optim.adamw(**options, catch_up=x), sparse=True) for x in (False, True))
-    return [distance(table, expected, start) for table in ours]
+    expected, _ = train(optax.adamw(**options), sparse=False)
+    lazy, _ = train(optim.adamw(**options))
+    caught_up, _ = optim.catch_up(*train(optim.adamw(**options, catch_up=True)))
+    return [distance(table, expected, start) for table in (lazy, caught_up)]
 
 
 def main():

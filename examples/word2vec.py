@@ -78,8 +78,9 @@ def train(name, params, training, steps):
         times.append(time.perf_counter() - start)
     kernels = step.lower(params, state, *batch).as_text().count("custom_call @jaxops_")
     cost = f"{1000 * np.median(times):.1f} ms" + f" ({kernels} native kernel calls)" * bool(kernels)
-    # Rows that no recent batch has read still have steps to take.
-    return jaxops.optim.catch_up(params, state)[0], cost
+    if name == "caught-up Adam":  # Rows that no recent batch has read still have steps to take.
+        params, state = jaxops.optim.catch_up(params, state)
+    return params, cost
 
 
 def main():

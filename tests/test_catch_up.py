@@ -217,6 +217,24 @@ def test_catch_up_moves_only_the_rows_that_it_is_given():
     jax.tree.map(same_bits, caught_up(found, state, rows), (found, state))
 
 
+def test_two_states_of_one_table_both_count():
+    """Each optimizer takes ten of the steps. The gradient does not depend on the table."""
+
+    def linear(table, ids, y):
+        return jnp.sum(table[ids] * y)
+
+    def train(opt, make_step):
+        table, states = first, []
+        for seed in (1, 2):
+            table, state, _ = run(make_step(linear, opt), table, opt.init(table), batches(10, seed))
+            states.append(state)
+        return table, states
+
+    (ours, dense), first = both("sgd"), start()["table"]
+    found, _ = caught_up(*train(ours, jaxops.make_step))
+    assert distance(found, train(dense, plain_step)[0], first) < 1e-5
+
+
 def test_a_checkpoint_resumes_bit_for_bit():
     opt = both("adamw, masked")[0]
     step, data = jaxops.make_step(loss, opt), list(zip(*batches(12)))

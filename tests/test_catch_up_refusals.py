@@ -3,9 +3,11 @@
 import jax
 import jax.numpy as jnp
 import optax
+import orbax.checkpoint as ocp
 import pytest
 
 import jaxops
+from harness import same_bits
 from jaxops import SelectedRows, optim
 
 TABLE = jnp.ones((4, 2), jnp.bfloat16)
@@ -77,6 +79,39 @@ def test_states_that_do_not_fit():
         optim.catch_up(TABLE[:3], state)
     with pytest.raises(ValueError, match="for other parameters"):
         optim.catch_up({"table": TABLE}, state)
+
+
+@pytest.mark.parametrize("function", [optim.catch_up, optim.to_dense_state])
+@pytest.mark.parametrize("state", [optim.adam(0.1).init(TABLE), None, TABLE])
+def test_a_state_in_which_nothing_lags(function, state):
+    with pytest.raises(ValueError, match=f"{function.__name__}: .* holds none"):
+        function(TABLE, state)
+
+
+@pytest.mark.parametrize(
+    ("opt", "function"), [(ADAM, optim.catch_up), (optim.param_ema(0.5), optim.averaged)]
+)
+def test_a_checkpoint_restored_without_a_target(opt, function, tmp_path):
+    _, state = opt.update(GRADIENT, opt.init(TABLE), TABLE)
+    _, state = opt.update(SelectedRows([2], 4, TABLE[:1]), state, TABLE)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", {"state": state})
+        checkpointer.wait_until_finished()
+        untyped = checkpointer.restore(tmp_path / "saved")
+        restored = checkpointer.restore(tmp_path / "saved", {"state": opt.init(TABLE)})
+    for given in (untyped, [state, untyped]):
+        with pytest.raises(ValueError, match=r"\['state'\] must be a .* as the target"):
+            function(TABLE, given)
+    jax.tree.map(same_bits, function(TABLE, restored["state"]), function(TABLE, state))
+
+
+def test_the_state_of_an_nnx_optimizer():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    model = nnx.Embed(4, 2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, ADAM, wrt=nnx.Param)
+    for state in (optimizer, optimizer.opt_state, nnx.state(optimizer)):
+        with pytest.raises((TypeError, ValueError), match=r"jaxops\.nnx\.catch_up"):
+            optim.catch_up(nnx.state(model, nnx.Param), state)
 
 
 def test_rows_that_do_not_fit():

@@ -305,9 +305,10 @@ def test_catching_up_gives_the_result_of_dense_adam_at_the_cost_of_the_batch():
         for batch in batches:
             params, state, _ = step(params, state, *batch)
         report = jaxops.explain_step(step)(params, state, *batches[0])
-        return jax.jit(jaxops.optim.catch_up)(params, state)[0], report.ok
+        return params, state, report.ok
 
-    ours, is_ok = train(jaxops.optim.adam(0.01, catch_up=True), sparse)
-    theirs, is_dense_ok = train(optax.adam(0.01), False)
+    *carry, is_ok = train(jaxops.optim.adam(0.01, catch_up=True), sparse)
+    ours, _ = jax.jit(jaxops.optim.catch_up)(*carry)
+    theirs, _, is_dense_ok = train(optax.adam(0.01), False)
     assert (is_ok, is_dense_ok) == (True, False)
     trees_close(ours, theirs, 1e-3 * np.abs(theirs["table"] - start["table"]).max())

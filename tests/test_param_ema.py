@@ -7,7 +7,7 @@ import pytest
 
 import jaxops
 from dense_runs import batches, distance, loss, run, sparse_run, start
-from harness import trees_close
+from harness import close, trees_close
 from jaxops import SelectedRows, optim
 from test_training import first_by_default, passes_over_the_table, regression
 
@@ -50,6 +50,20 @@ def test_a_bfloat16_table_is_averaged_in_float32():
     _, expected = densely_averaged(opt, 0.995, data, first)
     assert found.dtype == jnp.bfloat16
     assert distance(found, expected["table"], first["table"]) < 0.02
+
+
+def test_the_average_of_an_nnx_optimizer():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    model = nnx.Embed(2, 1, embedding_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    opt = optax.chain(optim.sgd(1.0), optim.param_ema(0.5))
+    optimizer = nnx.Optimizer(model, opt, wrt=nnx.Param)
+    for row in (0, 1):
+        grads = jaxops.nnx.grad(lambda model, ids: -model(ids).sum())(model, jnp.array([row]))
+        optimizer.update(model, grads)
+    params = nnx.state(model, nnx.Param)
+    close(optim.averaged(params, optimizer.opt_state)["embedding"][:, 0], jnp.array([0.75, 0.5]))
+    with pytest.raises(ValueError, match=r"pass optimizer\.opt_state"):
+        optim.averaged(params, nnx.state(optimizer))
 
 
 def test_it_costs_the_batch():

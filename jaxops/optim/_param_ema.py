@@ -17,6 +17,7 @@ from jaxops.optim._log_sums import LogSum
 from jaxops.optim._trees import (
     one_per_row,
     params_of,
+    refuse_untyped,
     replace_leaves,
     scalar_dtype,
     states_within,
@@ -126,7 +127,8 @@ def averaged(params: SameTree, state: PyTree) -> SameTree:
 
     Args:
         params: The parameters, with the last updates applied.
-        state: The optimizer's state, which holds that of `param_ema` at any depth.
+        state: The optimizer's state, which holds that of `param_ema` at any depth. For an
+            ``nnx.Optimizer``, its ``opt_state``.
 
     Returns:
         A tree like ``params``, in their dtypes. A leaf that has no average is left as it is.
@@ -139,12 +141,15 @@ def averaged(params: SameTree, state: PyTree) -> SameTree:
         >>> jaxops.optim.averaged(jnp.ones(2), state)
         Array([1., 1.], dtype=float32)
     """
+    for_nnx = "For an nnx.Optimizer, pass optimizer.opt_state."
+    refuse_untyped("averaged", state, ParamEmaState, "row_log_decay", for_nnx)
     states = states_within(state, ParamEmaState)
     if not states:
         raise ValueError("averaged: the state has no average. End the chain with param_ema.")
     averages = {}
     for own in states:
         leaves = map(jax.tree.leaves, (own.average, *own.row_log_decay))
+        log_decay = LogSum(*jax.tree.leaves(own.log_decay))  # NNX keeps each in a variable.
         tracked = tracked_params("averaged", own.row_log_decay.high, params)
         for (path, p), average, *mark in zip(tracked.items(), *leaves):
             if path in averages:
@@ -152,7 +157,7 @@ def averaged(params: SameTree, state: PyTree) -> SameTree:
                     f"averaged: the state has two averages of params{keystr(path)}. Pass the part "
                     "of it that holds the one you want, such as state[-1]."
                 )
-            missed = own.log_decay.since(LogSum(*mark))
+            missed = log_decay.since(LogSum(*mark))
             averages[path] = _up_to_date(average, p, missed).astype(p.dtype)
     return replace_leaves(params, averages)
 

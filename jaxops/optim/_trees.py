@@ -36,6 +36,17 @@ def states_within(state: PyTree, kind: type[State]) -> list[State]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
+def refuse_untyped(op: str, state: PyTree, kind: type, field: str, for_nnx: str) -> None:
+    """Raise if a state of class ``kind``, known by its ``field``, has become a plain mapping."""
+    for path, _ in jax.tree.leaves_with_path(state, lambda node: isinstance(node, kind)):
+        if (key := jax.tree_util.DictKey(field)) in path:
+            raise ValueError(
+                f"{op}: state{jax.tree_util.keystr(path[: path.index(key)])} must be a "
+                f"{kind.__name__}, got a mapping of its fields. Restore a checkpoint with "
+                f"opt.init(params) as the target. {for_nnx}"
+            )
+
+
 def tracked_params(op: str, vectors: PyTree, params: PyTree) -> dict[KeyPath, jax.Array]:
     """The parameter of each of ``vectors``, which a state keeps with an entry for each row."""
     given, found = dict(jax.tree.leaves_with_path(params)), {}

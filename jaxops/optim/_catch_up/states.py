@@ -23,7 +23,13 @@ from jaxops.optim._catch_up.missed_steps import (
 )
 from jaxops.optim._lazy import lazy
 from jaxops.optim._param_ema import refuse_averages
-from jaxops.optim._trees import one_per_row, replace_leaves, states_within, tracked_params
+from jaxops.optim._trees import (
+    one_per_row,
+    refuse_untyped,
+    replace_leaves,
+    states_within,
+    tracked_params,
+)
 from jaxops.primitives.find_runs import plan_sums
 from jaxops.selected_rows import SelectedRows, assemble
 
@@ -37,8 +43,8 @@ def catch_up(params: SameTree, state: PyTree, rows: PyTree = None) -> tuple[Same
 
     Args:
         params: The parameters.
-        state: The optimizer's state. Only optimizers with ``catch_up=True`` have rows that lag, at
-            any depth of chains and wrappers. The leaves of other optimizers are left as they are.
+        state: The state of one or more optimizers with ``catch_up=True``, at any depth of chains,
+            wrappers and containers. The leaves of other optimizers are left as they are.
         rows: A tree like ``params``, such as `rows_read` gives, of integer arrays of any shape.
             They may repeat, and one that is out of range names no row. None, for the whole tree or
             for a part of it, means every row.
@@ -47,8 +53,9 @@ def catch_up(params: SameTree, state: PyTree, rows: PyTree = None) -> tuple[Same
         The parameters and the state.
 
     Raises:
-        TypeError: If some ``rows`` are not integers.
-        ValueError: If ``state`` or ``rows`` do not match ``params``.
+        TypeError: If some ``rows`` are not integers, or ``state`` is that of an ``nnx.Optimizer``.
+        ValueError: If ``state`` holds no state of such an optimizer, as when a checkpoint was
+            restored without a target, or if it or ``rows`` do not match ``params``.
 
     Example:
         >>> opt, table = jaxops.optim.sgd(1.0, momentum=0.5, catch_up=True), jnp.zeros(2)
@@ -59,19 +66,17 @@ def catch_up(params: SameTree, state: PyTree, rows: PyTree = None) -> tuple[Same
         >>> print(table.round(2), jaxops.optim.catch_up(table, state)[0].round(2))
         [1.  2.5] [1.75 2.5 ]
     """
+    _check_state("catch_up", state)
     refuse_averages(state, lagging_paths(state))
     wanted = _rows_by_path(rows, params)
-    current: dict[KeyPath, jax.Array] = {}
-
-    def bring_up_to_date(node: PyTree) -> PyTree:
-        if not isinstance(node, CatchUpState):
-            return node
-        own, node = _catch_up(tracked_params("catch_up", node.row_marks.step, params), node, wanted)
-        current.update(own)
-        return node
-
-    state = jax.tree.map(bring_up_to_date, state, is_leaf=_is_catch_up_state)
-    return replace_leaves(params, current), state
+    tree: TreeDef
+    nodes, tree = jax.tree.flatten(state, _is_catch_up_state)
+    for i, node in enumerate(nodes):
+        if _is_catch_up_state(node):
+            tracked = tracked_params("catch_up", node.row_marks.step, params)
+            current, nodes[i] = _catch_up(tracked, node, wanted)
+            params = replace_leaves(params, current)
+    return params, tree.unflatten(nodes)
 
 
 def to_dense_state(params: SameTree, state: PyTree) -> tuple[SameTree, PyTree]:
@@ -85,13 +90,15 @@ def to_dense_state(params: SameTree, state: PyTree) -> tuple[SameTree, PyTree]:
         The parameters, and a state with which optax's optimizer of the same name can go on.
 
     Raises:
-        ValueError: If ``state`` does not match ``params``.
+        TypeError: As for `catch_up`.
+        ValueError: As for `catch_up`.
 
     Example:
         >>> state = jaxops.optim.adam(0.1, catch_up=True).init(jnp.ones(2))
         >>> table, dense_state = jaxops.optim.to_dense_state(jnp.ones(2), state)
         >>> updates, dense_state = optax.adam(0.1).update(jnp.ones(2), dense_state)
     """
+    _check_state("to_dense_state", state)
     params, state = catch_up(params, state)
     return params, _without_marks(state)
 
@@ -136,6 +143,21 @@ def lagging_paths(state: PyTree) -> set[KeyPath]:
     """The leaves of the parameters whose rows may lag."""
     steps = (own.row_marks.step for own in states_within(state, CatchUpState))
     return {path for tree in steps for path, _ in jax.tree.leaves_with_path(tree)}
+
+
+def _check_state(op: str, state: PyTree) -> None:
+    """Raise unless the rows that lag can be found: doing nothing would look like success."""
+    for_nnx = "For an nnx.Optimizer, call jaxops.nnx.catch_up(model, optimizer)."
+    refuse_untyped(op, state, CatchUpState, "row_marks", for_nnx)
+    found = states_within(state, CatchUpState)
+    if not found:
+        raise ValueError(
+            f"{op}: the state must be that of an optimizer with catch_up=True, got a "
+            f"{type(state).__name__} that holds none. Leave out the call for other optimizers, "
+            "and for sgd without momentum: their rows never lag."
+        )
+    if not all(jax.tree_util.all_leaves([own.latest.step]) for own in found):
+        raise TypeError(f"{op}: the state must hold arrays, got variables. {for_nnx}")
 
 
 def _catch_up(
