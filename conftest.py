@@ -19,8 +19,8 @@ import pytest
 
 import jaxops
 
-# It has no doctests, and imports `flax.nnx`, which uses JAX's internals and so can lag a release.
-collect_ignore = ["jaxops/_nnx_transform.py"]
+# They have no doctests, and import `flax.nnx`, which uses JAX's internals and so can lag a release.
+collect_ignore = ["jaxops/_nnx_step.py", "jaxops/_nnx_transform.py"]
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,6 @@
 """PaddlePaddle's tensor operators as JAX primitives, with row-sparse embedding gradients."""
 
-from jaxops import eqx, nnx, optim, tree
+from jaxops import eqx, linen, nnx, optim, tree
 from jaxops._tensor_meta import DenseTensorMeta
 from jaxops.autodiff.grad import explain_grad, grad, value_and_grad
 from jaxops.autodiff.rows_read import rows_read
@@ -43,6 +43,7 @@ __all__ = [
     "get_tensor_from_selected_rows",
     "grad",
     "hash_ids",
+    "linen",
     "load_paddle",
     "make_step",
     "merge_selected_rows",

@@ -1,7 +1,7 @@
 """Differentiating a function of NNX objects, which it may change. This module imports Flax.
 
 The objects are split into graphs and states, as Flax documents for a transformation of one's own.
-`value_and_grad` gets the chosen states alone, and every state comes back as auxiliary data.
+Only the chosen states are differentiated, and every state comes back as auxiliary data.
 """
 
 import inspect
@@ -12,7 +12,8 @@ import jax
 from flax import nnx
 
 from jaxops._base.pytrees import KeyPath, PyTree, TreeDef
-from jaxops.autodiff.grad import value_and_grad
+from jaxops._frontend.frameworks import refuse_hijax_variables
+from jaxops.autodiff.grad import unguarded_value_and_grad
 from jaxops.autodiff.traced import Sparsity, argument_positions
 
 ArgNums: TypeAlias = int | nnx.DiffState | Sequence[int | nnx.DiffState]
@@ -36,6 +37,7 @@ def differentiate(
     With ``gives_states``, an object's gradient is a ``State`` of its chosen variables. Without, as
     in Flax's tree mode, it is an object of the same type, and every variable is differentiated.
     """
+    refuse_hijax_variables("grad", (args, kwargs))
     if gives_states:
         bound = inspect.signature(f).bind(*args, **kwargs)
         bound.apply_defaults()
@@ -74,8 +76,9 @@ def differentiate(
         if callable(sparse):
             wishes = tuple(_wishes(sparse, chosen[n]) for n in numbers)
             sparse = wishes if many else wishes[0]
-        both = value_and_grad(loss, numbers if many else numbers[0], True, sparse=sparse, **options)
-        (value, after), grads = both(*chosen)
+        (value, after), grads = unguarded_value_and_grad(
+            loss, chosen, {}, numbers if many else numbers[0], True, sparse, **options
+        )
         _, aux = nnx.from_tree(after, ctxtag=_CONTEXT, is_inner=False)
 
     if not gives_states:

@@ -1,7 +1,7 @@
-"""Flax NNX's gradient functions, with sparse gradients for embedding tables.
+"""A whole training step for Flax NNX, and its gradient functions with sparse gradients for tables.
 
-Use them with a `jaxops.optim` optimizer, which ``nnx.Optimizer`` takes, in a step that donates the
-model and the optimizer. Flax is imported at first use.
+Use them with a `jaxops.optim` optimizer, which ``nnx.Optimizer`` takes. A step of your own must
+donate the model and the optimizer. Flax is imported at first use.
 """
 
 import functools
@@ -9,14 +9,82 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from jaxops._base.pytrees import PyTree
+from jaxops._training import check_loss
 from jaxops.autodiff.traced import Sparsity
 
 if TYPE_CHECKING:
     from jaxops._nnx_transform import ArgNums
 
-__all__ = ["grad", "value_and_grad"]
+__all__ = ["catch_up", "grad", "make_step", "value_and_grad"]
 
 _Function: TypeAlias = Callable[..., PyTree]
+
+
+def make_step(loss_fn: _Function, *, has_aux: bool = False, sparse: Sparsity = "auto") -> _Function:
+    """`jaxops.make_step` for a model and its ``nnx.Optimizer``, which it changes in place.
+
+    If the optimizer has ``catch_up=True``, the rows that the loss reads are caught up first. What
+    the loss changes, such as batch statistics and random streams, is kept, also in NNX objects
+    that come with the batch. A table may have several names.
+
+    Args:
+        loss_fn: A function of the model, and then of the batch. It is differentiated in the
+            variables that the optimizer's ``wrt`` chooses.
+        has_aux: Whether ``loss_fn`` returns ``(loss, aux)``.
+        sparse: As for `grad`.
+
+    Returns:
+        ``step(model, optimizer, *batch)``, which returns what ``loss_fn`` returned. It donates the
+        arrays of both objects, so a copy that is to outlive a step needs arrays of its own. An
+        optimizer that takes extra arguments gets the loss as ``value``.
+
+    Raises:
+        TypeError: If ``loss_fn`` is not callable. From the step, if ``optimizer`` is not an
+            ``nnx.Optimizer``, and as for `grad`.
+        ValueError: From the step, as for `jaxops.make_step`.
+
+    Example:
+        >>> from flax import nnx
+        >>> model = nnx.Embed(3, 1, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, jaxops.optim.sgd(0.5), wrt=nnx.Param)
+        >>> step = jaxops.nnx.make_step(lambda model, ids: model(ids).sum())
+        >>> print(step(model, optimizer, jnp.array([2, 2])), model.embedding[:, 0])
+        2.0 [1. 1. 0.]
+    """
+    from jaxops import _nnx_step
+
+    check_loss("nnx.make_step", loss_fn)
+    return _nnx_step.make_step(loss_fn, has_aux, sparse)
+
+
+def catch_up(model: PyTree, optimizer: PyTree, rows: PyTree = None) -> None:
+    """`jaxops.optim.catch_up`, in place. Call it before evaluating or exporting.
+
+    Args:
+        model: The model. Its arrays are donated, as by a step.
+        optimizer: Its ``nnx.Optimizer``. Likewise.
+        rows: An ``nnx.State`` like ``nnx.state(model, optimizer.wrt)``, of integer arrays. None,
+            or a variable that is left out, means every row.
+
+    Raises:
+        TypeError: If ``optimizer`` is not an ``nnx.Optimizer``, and as for `jaxops.optim.catch_up`.
+        ValueError: As for `jaxops.optim.catch_up`.
+
+    Example:
+        >>> from flax import nnx
+        >>> model = nnx.Embed(2, 1, embedding_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+        >>> opt = jaxops.optim.sgd(1.0, momentum=0.5, catch_up=True)
+        >>> optimizer = nnx.Optimizer(model, opt, wrt=nnx.Param)
+        >>> step = jaxops.nnx.make_step(lambda model, ids: -model(ids).sum())
+        >>> for row in (0, 1, 1):
+        ...     loss = step(model, optimizer, jnp.array([row]))
+        >>> jaxops.nnx.catch_up(model, optimizer)
+        >>> print(model.embedding[:, 0].round(2))
+        [1.75 2.5 ]
+    """
+    from jaxops import _nnx_step
+
+    _nnx_step.catch_up(model, optimizer, rows)
 
 
 def grad(
@@ -58,7 +126,7 @@ def grad(
         for each NNX object, or ``(gradient, aux)``.
 
     Raises:
-        TypeError: As for `jaxops.grad`.
+        TypeError: As for `jaxops.grad`, and for hijax variables.
         ValueError: As for `jaxops.grad`, and where Flax refuses the same arguments.
 
     Example:

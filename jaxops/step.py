@@ -9,10 +9,8 @@ import optax
 
 from jaxops._base.pytrees import PyTree
 from jaxops._frontend.frameworks import holds_equinox_model, refuse_changing_nnx_model
-from jaxops.autodiff.grad import value_and_grad
-from jaxops.autodiff.rows_read import rows_read
+from jaxops._training import DonatingStep, check_loss, gradient_at_current_rows
 from jaxops.autodiff.traced import Sparsity
-from jaxops.optim._catch_up.states import catch_up, lagging_paths
 from jaxops.updates import apply_updates
 
 _Function: TypeAlias = Callable[..., PyTree]
@@ -40,11 +38,13 @@ def make_step(
     Returns:
         ``step(params, state, *batch)``, which returns the new parameters, the new state and what
         ``loss_fn`` returned. It donates ``params`` and ``state``, so the old ones cannot be used
-        again.
+        again. An array that is in two places is copied first, and each place then trains alone.
 
     Raises:
         TypeError: If ``loss_fn`` is not callable, or ``opt`` is not an optax transformation.
-            From the step, for a Flax NNX model with variables that are not parameters.
+            From the step, for Flax NNX variables that need `nnx.make_step`: those that are not
+            parameters, and one that has two names.
+        ValueError: From the step, if x64 is off and a 64-bit integer does not fit 32 bits.
 
     Example:
         >>> opt, table = jaxops.optim.sgd(0.5), jnp.ones(3)
@@ -53,8 +53,7 @@ def make_step(
         >>> print(table, loss)
         [1. 1. 0.] 2.0
     """
-    if not callable(loss_fn):
-        raise TypeError(f"make_step: loss_fn must be callable, got {type(loss_fn).__name__}")
+    check_loss("make_step", loss_fn)
     if not isinstance(opt, optax.GradientTransformation):
         raise TypeError(
             "make_step: opt must be an optax transformation, such as jaxops.optim.adam(1e-3), got "
@@ -75,29 +74,28 @@ def _train(
     **named: PyTree,
 ) -> _Results:
     refuse_changing_nnx_model("make_step", params)
-    if lagging_paths(state):
-        loss_fn = jax.jit(loss_fn)  # Traced once, so both uses see the same ids.
-        params, state = catch_up(params, state, rows_read(loss_fn)(params, *batch, **named))
-    value, grads = value_and_grad(loss_fn, has_aux=has_aux, sparse=sparse)(params, *batch, **named)
+    params, state, value, grads = gradient_at_current_rows(
+        lambda params: loss_fn(params, *batch, **named),
+        params,
+        state,
+        has_aux=has_aux,
+        sparse=sparse,
+    )
     updates, state = opt.update(grads, state, params, value=value[0] if has_aux else value)
     return apply_updates(params, updates), state, value
 
 
-class _Step:
-    """A jitted function, with its ``lower`` and ``trace``, that also takes Equinox's models."""
+class _Step(DonatingStep):
+    """It also takes Equinox's models."""
 
     def __init__(self, loss_fn: _Function, train: Callable[..., _Results]) -> None:
         def step(params: PyTree, state: PyTree, /, *batch: PyTree, **named: PyTree) -> _Results:
             return train(loss_fn, params, state, *batch, **named)
 
         self._loss_fn, self._train = loss_fn, train
-        self._jitted = jax.jit(step, donate_argnums=(0, 1))
-        self.lower, self.trace = self._jitted.lower, self._jitted.trace
-        self.eval_shape = self._jitted.eval_shape
+        super().__init__("make_step", jax.jit(step, donate_argnums=(0, 1)), donated=2)
 
-    def __call__(
-        self, params: PyTree, state: PyTree, /, *batch: PyTree, **named: PyTree
-    ) -> _Results:
+    def _run(self, params: PyTree, state: PyTree, /, *batch: PyTree, **named: PyTree) -> _Results:
         if holds_equinox_model(params):
             return self._filtered((batch, named), params, state)
         return self._jitted(params, state, *batch, **named)

@@ -306,3 +306,32 @@ def test_slicing_alone_does_not_make_a_table():
 def test_bad_arguments(options, loss, error, message):
     with pytest.raises(error, match=message):
         jaxops.grad(loss, **options)(TABLE)
+
+
+def test_explain_grad_takes_shapes():
+    def loss(params, ids, *, scale):
+        return params["table"][ids].sum() * scale + (params["w"] ** 2).sum()
+
+    params = {"table": jax.ShapeDtypeStruct((10**9, 64), "float32"), "w": jnp.ones(2)}
+    report = jaxops.explain_grad(loss)(params, jax.ShapeDtypeStruct((4,), "int32"), scale=2)
+    assert [x.sparse for x in report] == [True, False]
+
+
+@pytest.mark.parametrize("has_aux", [False, True])
+def test_the_logs_of_the_backward_pass(has_aux):
+    args = jnp.arange(4.0), jnp.array([3, 3, 0])
+    if not hasattr(jax.custom_vjp, "defvjp_with_logs"):
+        with pytest.raises(TypeError, match="with_logs"):
+            jaxops.grad(lambda table, ids: table[ids].sum(), with_logs=True)(*args)
+        return
+    logged = jax.custom_vjp(lambda x: x)
+    logged.defvjp_with_logs(lambda x: (x, None), lambda _, ct: ((ct,), {"ct": ct}))
+
+    def loss(table, ids):
+        value = (logged(table[ids]) ** 2).sum()
+        return (value, ids) if has_aux else value
+
+    grads, *rest = jaxops.grad(loss, has_aux=has_aux, with_logs=True)(*args)
+    expected = jax.grad(loss, has_aux=has_aux, with_logs=True)(*args)
+    assert rest[-1]["ct"].tolist() == [6, 6, 0]
+    jax.tree.map(np.testing.assert_array_equal, (grads.to_dense(), *rest), expected)

@@ -143,3 +143,37 @@ def test_arguments_in_the_wrong_order_are_named():
         jaxops.make_step(optim.sgd(0.1), loss)
     with pytest.raises(TypeError, match="opt must be an optax transformation"):
         jaxops.make_step(loss, optim.sgd)
+
+
+@pytest.mark.parametrize(
+    "ids", [np.array([1, 2**32 + 7]), np.array([-(2**32) + 7]), np.uint64([2**63]), np.int64(2**31)]
+)
+def test_an_id_that_jit_would_wrap_is_refused_before_anything_is_donated(ids):
+    opt, table = optim.sgd(1.0), jnp.zeros((10, 1))
+    step = jaxops.make_step(lambda table, batch: table[batch["ids"]].sum(), opt)
+    with pytest.raises(ValueError, match=r"the batch holds .* does not fit .*hash_ids"):
+        step(table, opt.init(table), batch={"ids": ids})
+    rows = jaxops.hash_ids(ids, 10)
+    table, _, _ = step(table, opt.init(table), {"ids": np.int64(rows)})
+    trees_close(table[:, 0], -np.bincount(np.ravel(rows), minlength=10))
+
+
+def test_64_bit_data_is_taken_with_x64(x64):
+    opt, table = optim.sgd(1.0), jnp.zeros(10)
+    step = jaxops.make_step(lambda table, ids: table[ids >> 32].sum(), opt)
+    assert step(table, opt.init(table), np.array([2**33]))[0][2] == -1
+
+
+@pytest.mark.parametrize("wrap", [list, eqx.nn.Sequential], ids=["pytree", "equinox"])
+def test_one_array_in_two_places(wrap):
+    def loss_fn(params, ids, target):
+        first, second = jax.tree.leaves(params)
+        return ((first[ids] + 2 * second[ids] - 2 * target[ids]) ** 2).sum()
+
+    rate, table = optax.constant_schedule(0.1), jnp.ones((3, 1))
+    opt, params = optim.adam(rate), wrap([table, table])
+    state = optax.tree.set(opt.init(params), count=jnp.int32(1000))
+    args = params, state, jnp.array([0]), table
+    expected = plain_step(loss_fn, optax.adam(rate))(*args)
+    trees_close(jaxops.make_step(loss_fn, opt)(*args), expected)
+    assert not table.is_deleted()

@@ -265,7 +265,7 @@ def test_bad_calls_name_the_cause():
 
 def test_plain_grad_names_this_module():
     model = Model()
-    with pytest.raises(TypeError, match=r"holds .*dropout.*jaxops\.nnx\.grad"):
+    with pytest.raises(TypeError, match=r"holds a BatchStat.*jaxops\.nnx\.grad"):
         jaxops.grad(loss_fn)(model, IDS[0])
     graph, state = nnx.split(model)
     with pytest.raises(TypeError, match=r"jaxops\.nnx\.grad"):

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 import pytest
 
+import dense_steps
 import jaxops
 from harness import close, same_bits, trees_close
 from step_cost import passes_over_the_table
@@ -47,44 +48,50 @@ def test_every_recipe_is_run_here():
 
 # For each framework, all that its recipe trains, and the arguments of its step.
 FRAMEWORKS = {
-    "Flax Linen": (lambda p: p.state, lambda p: (p.state, p.ids, p.labels)),
+    "Flax Linen": (
+        lambda p: (p.state.params, p.state.batch_stats, p.state.step),
+        lambda p: (p.state, p.ids, p.labels),
+    ),
     "Flax NNX": (
-        lambda p: p.nnx.state((p.model, p.optimizer), p.nnx.Not(p.nnx.RngKey)),
+        lambda p: p.nnx.state((p.model, p.optimizer.step), p.nnx.Not(p.nnx.RngKey)),
         lambda p: (p.model, p.optimizer, p.ids, p.labels),
     ),
     "Equinox": (
-        lambda p: eqx.filter((p.model, p.state), eqx.is_array),
-        lambda p: ((p.ids, p.labels, KEY), p.model, p.state),
+        lambda p: eqx.filter(p.model, eqx.is_array),
+        lambda p: (p.model, p.state, p.ids, p.labels, KEY),
     ),
     "Haiku": (
-        lambda p: (p.params, p.stats, p.state),
-        lambda p: (p.params, p.stats, p.state, KEY, p.ids, p.labels),
+        lambda p: (p.params, p.stats),
+        lambda p: (p.params, p.state, p.stats, KEY, p.ids, p.labels),
     ),
     "Keras": (
-        lambda p: ([x.value for x in p.model.variables], p.state),
-        lambda p: (p.params, p.others, p.state, p.ids, p.labels),
+        lambda p: [x.value for x in p.model.variables],
+        lambda p: (p.params, p.state, p.others, p.ids, p.labels),
     ),
 }
 
 
+# What each recipe takes from jaxops, written with the frameworks' own dense functions.
+WITHOUT_JAXOPS = SimpleNamespace(
+    make_step=dense_steps.make_step,
+    optim=SimpleNamespace(catch_up=lambda params, state: (params, state)),
+    linen=SimpleNamespace(make_step=dense_steps.make_linen_step, catch_up=lambda state: state),
+    nnx=SimpleNamespace(make_step=dense_steps.make_nnx_step, catch_up=lambda *_: None),
+)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("title", FRAMEWORKS)
-def test_a_framework_s_step_is_the_dense_one_with_other_names(
-    title, request, monkeypatch, tmp_path
-):
+def test_a_framework_s_step_trains_as_dense_adam(title, request, monkeypatch, tmp_path):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
-    originals = SimpleNamespace(
-        value_and_grad=jax.value_and_grad,
-        nnx=request.getfixturevalue("nnx") if title == "Flax NNX" else None,
-        eqx=eqx,
-        apply_updates=eqx.apply_updates,
-    )
+    if title == "Flax NNX":
+        request.getfixturevalue("nnx")
     trained, arguments = FRAMEWORKS[title]
-    ours, dense = run(title), run(title, jaxops=originals, opt=DENSE)
-    trees_close(*(jax.tree.leaves((trained(p), p.loss)) for p in (ours, dense)))
-    assert costs_the_batch(ours, *arguments(ours))
-    assert not costs_the_batch(dense, *arguments(dense))
+    ours, dense = run(title), run(title, jaxops=WITHOUT_JAXOPS, adam=optax.adam(0.01))
+    trees_close(*(jax.tree.leaves((trained(p), p.loss)) for p in (ours, dense)), 1e-4)
+    assert jaxops.explain_step(ours.step)(*arguments(ours)).ok
+    assert not jaxops.explain_step(dense.step)(*arguments(dense)).ok
 
 
 def recipe(title, **replacements):

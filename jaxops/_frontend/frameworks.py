@@ -4,8 +4,9 @@ No framework is imported here: one that is not loaded yet cannot have made the m
 """
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,10 @@ class _Framework(NamedTuple):
     remedy: str
 
 
+_USE_NNX = (
+    "Use jaxops.nnx.make_step, jaxops.nnx.grad or jaxops.nnx.value_and_grad on the model. Or pass "
+    "only the nnx.Param state from nnx.split, and return the rest as aux."
+)
 _FRAMEWORKS = (
     _Framework(
         "Flax NNX",
@@ -56,7 +61,7 @@ def naming_the_framework_function(differentiated: PyTree, allow_int: bool) -> It
     except _loaded_classes("flax.errors", "TraceContextError") as error:
         error.add_note(
             "A loss can change a Flax NNX object only if that is one of its arguments, and it is "
-            "differentiated by jaxops.nnx.grad or jaxops.nnx.value_and_grad."
+            "differentiated by jaxops.nnx.make_step, jaxops.nnx.grad or jaxops.nnx.value_and_grad."
         )
         raise
 
@@ -72,9 +77,64 @@ def refuse_changing_nnx_model(op: str, tree: PyTree) -> None:
             if not isinstance(variable, _loaded_classes("flax.nnx", "Param")):
                 raise TypeError(
                     f"{op}: this Flax NNX model holds a {type(variable).__name__}, and what the "
-                    "loss did to it would be lost. Pass the nnx.Param state from nnx.split, and "
-                    "return the rest as aux. Or write the step with jaxops.nnx.value_and_grad."
+                    f"loss did to it would be lost. {_USE_NNX}"
                 )
+    refuse_nnx_state(op, tree)
+
+
+def refuse_nnx_state(op: str, trained: PyTree) -> None:
+    """Raise for NNX variables that cannot be trained as the leaves of a pytree."""
+    refuse_hijax_variables(op, trained)
+    if statistics := _instances(trained, _loaded_classes("flax.nnx", "BatchStat")):
+        raise TypeError(
+            f"{op}: this Flax NNX model holds a {type(statistics[0]).__name__}. It would be taken "
+            f"for a weight, and what the loss did to it would be lost. {_USE_NNX}"
+        )
+    refuse_shared_nnx_variables(op, trained)
+
+
+def refuse_shared_nnx_variables(op: str, trained: PyTree) -> None:
+    variables = _nnx_variables(trained)
+    if len(set(map(id, variables))) < len(variables):
+        raise TypeError(
+            f"{op}: this Flax NNX model holds one variable under two names, which would be trained "
+            f"as two. {_USE_NNX}"
+        )
+
+
+def refuse_hijax_variables(op: str, tree: PyTree) -> None:
+    """Such a variable is one opaque value in a jaxpr, so no lookup in it can be followed."""
+    if any(getattr(x, "hijax", False) for x in _nnx_variables(tree)):
+        raise TypeError(
+            f"{op}: Flax NNX's hijax variables are not supported. Make plain ones, or convert the "
+            "model with nnx.with_vars(model, hijax=False)."
+        )
+
+
+def refusing_lost_changes(
+    op: str, fun: Callable[..., PyTree], positions: Sequence[int]
+) -> Callable[..., PyTree]:
+    """``fun``, which must return what it writes to the NNX variables of some of its arguments."""
+
+    @functools.wraps(fun, updated=())
+    def watched(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        variables = _nnx_variables([args[n] for n in positions])
+        before = jax.tree.leaves(variables)
+        out = fun(*args, **kwargs)
+        kept = set(map(id, jax.tree.leaves((before, out)))) if variables else set()
+        for variable in variables:
+            if not kept.issuperset(map(id, jax.tree.leaves(variable))):
+                raise TypeError(
+                    f"{op}: the loss changes a {type(variable).__name__} of this Flax NNX model, "
+                    f"and the change would be lost. {_USE_NNX}"
+                )
+        return out
+
+    return watched
+
+
+def _nnx_variables(tree: PyTree) -> list[PyTree]:
+    return _instances(tree, _loaded_classes("flax.nnx", "Variable"))
 
 
 def _instances(tree: PyTree, classes: tuple[type, ...]) -> list[PyTree]:

@@ -11,7 +11,9 @@ def has_x64() -> bool:
     return jax.dtypes.canonicalize_dtype(np.int64) == np.int64
 
 
-def check_survives_narrowing(op: str, name: str, x: object, to: np.dtype | None = None) -> None:
+def check_survives_narrowing(
+    op: str, name: str, x: object, to: np.dtype | None = None, remedy: str = REMEDY
+) -> None:
     """Each 64-bit integer of ``x`` must fit 32 bits, or the integer dtype it is being cast ``to``.
 
     ``x`` is anything that NumPy can read. That includes a JAX array made while x64 was on.
@@ -27,7 +29,7 @@ def check_survives_narrowing(op: str, name: str, x: object, to: np.dtype | None 
     narrow = jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("="))
     for extreme in (int(values.min()), int(values.max())):
         if not _fits(extreme, narrow) and (to is None or not _fits(extreme, to)):
-            raise ValueError(f"{op}: {name} holds {extreme}, which does not fit {narrow}. {REMEDY}")
+            raise ValueError(f"{op}: {name} holds {extreme}, which does not fit {narrow}. {remedy}")
 
 
 def _fits(number: int, dtype: np.dtype) -> bool:

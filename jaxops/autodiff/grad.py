@@ -1,13 +1,14 @@
 """The public functions."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxops._base.pytrees import PyTree, SameTree
+from jaxops._frontend import frameworks
 from jaxops._frontend.frameworks import naming_the_framework_function
 from jaxops.autodiff import rewrite, slots
 from jaxops.autodiff.survey import survey
@@ -33,6 +34,7 @@ def grad(
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
+    with_logs: bool = False,
     sparse: Sparsity = "auto",
 ) -> Callable[Arguments, PyTree]:
     """``jax.grad``, but a leaf that ``fun`` reads only by looking up rows gets a `SelectedRows`.
@@ -52,6 +54,8 @@ def grad(
         has_aux: Whether ``fun`` returns auxiliary data, which is then returned after the gradient.
         holomorphic: Whether ``fun`` is promised to be holomorphic, as in ``jax.grad``.
         allow_int: Whether integer leaves may be differentiated, as in ``jax.grad``.
+        with_logs: Whether the logs of the backward pass are returned last, as in ``jax.grad``. It
+            needs a JAX that has this option.
         sparse: ``"auto"``, ``True`` to insist on a `SelectedRows`, ``False`` for a dense gradient,
             or a pytree prefix of the gradient that holds them.
 
@@ -62,7 +66,8 @@ def grad(
     Raises:
         TypeError: If ``fun`` is not callable. From the returned function, if ``fun`` does not
             return a scalar, or ``argnums`` names an argument that did not come by position, or a
-            Flax NNX or Equinox model needs `nnx.grad` or `eqx.filter_grad`.
+            Flax NNX or Equinox model needs `nnx.grad` or `eqx.filter_grad`, as one with batch
+            statistics does.
         ValueError: From the returned function, if ``sparse`` is malformed, or is ``True`` for a
             leaf that is used densely. The message names that use and its source line.
 
@@ -74,12 +79,16 @@ def grad(
         Array([1., 0., 0., 2.], dtype=float32)
     """
     both: Callable[Arguments, tuple[PyTree, PyTree]]
-    both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, sparse=sparse)
+    both = value_and_grad(
+        fun, argnums, has_aux, holomorphic, allow_int, with_logs=with_logs, sparse=sparse
+    )
 
     @functools.wraps(fun, updated=())
     def gradient(*args: Arguments.args, **kwargs: Arguments.kwargs) -> PyTree:
         value, grads = both(*args, **kwargs)
-        return (grads, value[1]) if has_aux else grads
+        if not has_aux:
+            return grads
+        return (grads[0], value[1], grads[1]) if with_logs else (grads, value[1])
 
     return gradient
 
@@ -91,6 +100,7 @@ def value_and_grad(
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
+    with_logs: bool = False,
     sparse: Sparsity = "auto",
 ) -> Callable[Arguments, tuple[Result, PyTree]]:
     """`grad`, returning the value of ``fun`` first, as ``jax.value_and_grad`` does.
@@ -101,6 +111,7 @@ def value_and_grad(
         has_aux: Whether ``fun`` returns auxiliary data.
         holomorphic: As for `grad`.
         allow_int: As for `grad`.
+        with_logs: As for `grad`. The gradient is then replaced by ``(gradient, logs)``.
         sparse: As for `grad`.
 
     Returns:
@@ -120,13 +131,36 @@ def value_and_grad(
 
     @functools.wraps(fun, updated=())
     def both(*args: Arguments.args, **kwargs: Arguments.kwargs) -> tuple[PyTree, PyTree]:
-        with naming_the_framework_function(_differentiated(args, argnums), allow_int):
-            traced = trace_loss(fun, argnums, has_aux, sparse, args, kwargs)
-            loss, aux, grads = _differentiate(traced, holomorphic, allow_int)
-        value = (loss, traced.rebuild_aux(aux)) if has_aux else loss
-        return value, traced.tree.unflatten(grads)
+        numbers = argument_positions("grad", argnums, len(args))
+        for n in numbers:
+            frameworks.refuse_nnx_state("grad", args[n])
+        watched = frameworks.refusing_lost_changes("grad", fun, numbers)
+        return unguarded_value_and_grad(
+            watched, args, kwargs, argnums, has_aux, sparse, holomorphic, allow_int, with_logs
+        )
 
     return both
+
+
+def unguarded_value_and_grad(
+    fun: Callable[..., PyTree],
+    args: Sequence[PyTree],
+    kwargs: Mapping[str, PyTree],
+    argnums: ArgNums,
+    has_aux: bool,
+    sparse: Sparsity,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    with_logs: bool = False,
+) -> tuple[PyTree, PyTree]:
+    """One call of `value_and_grad`, for a caller that looks after NNX variables by itself."""
+    options = {"holomorphic": holomorphic, "allow_int": allow_int}
+    with naming_the_framework_function(_differentiated(args, argnums), allow_int):
+        traced = trace_loss(fun, argnums, has_aux, sparse, args, kwargs)
+        loss, aux, leaves, logs = _differentiate(traced, with_logs, options)
+    value = (loss, traced.rebuild_aux(aux)) if has_aux else loss
+    grads = traced.tree.unflatten(leaves)
+    return value, ((grads, logs) if with_logs else grads)
 
 
 class GradReport(tuple[LeafReport, ...]):
@@ -154,9 +188,10 @@ def explain_grad(
         sparse: As for `grad`.
 
     Returns:
-        A function with the arguments of ``fun``. It returns a tuple with one entry for each leaf,
-        whose fields are ``path``, ``sparse``, ``reason``, and for a dense use its ``operation``
-        and ``source`` line. The reason says so if ``sparse=True`` would make a dense leaf sparse.
+        A function with the arguments of ``fun``, in which a ``jax.ShapeDtypeStruct`` may stand for
+        any array. It returns a tuple with one entry for each leaf, whose fields are ``path``,
+        ``sparse``, ``reason``, and for a dense use its ``operation`` and ``source`` line. The
+        reason says so if ``sparse=True`` would make a dense leaf sparse.
 
     Raises:
         TypeError: From the returned function, as for `grad`.
@@ -170,12 +205,31 @@ def explain_grad(
         args[0]['b']: dense, it is used by integer_pow at ...:2
     """
 
-    def report(*args: Arguments.args, **kwargs: Arguments.kwargs) -> GradReport:
+    def report_on_arrays(args: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> GradReport:
         with naming_the_framework_function(_differentiated(args, argnums), allow_int=False):
             traced = trace_loss(fun, argnums, has_aux, sparse, args, kwargs)
         return GradReport(advised_reports(traced))
 
+    def report(*args: Arguments.args, **kwargs: Arguments.kwargs) -> GradReport:
+        return _with_shapes_traced(report_on_arrays, args, kwargs)
+
     return report
+
+
+def _with_shapes_traced(fun: Callable[..., Result], *args: PyTree) -> Result:
+    """``fun(*args)``, with a tracer in the place of each ``ShapeDtypeStruct``."""
+    leaves, structure = jax.tree.flatten(args)
+    shapes = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
+    if not shapes:
+        return fun(*args)
+    results = []
+
+    def call(tracers: Mapping[int, jax.Array]) -> None:
+        given = [tracers.get(i, x) for i, x in enumerate(leaves)]
+        results.append(fun(*jax.tree.unflatten(structure, given)))
+
+    jax.eval_shape(call, shapes)
+    return results[0]
 
 
 def _differentiated(args: Sequence[PyTree], argnums: ArgNums) -> list[PyTree]:
@@ -183,9 +237,9 @@ def _differentiated(args: Sequence[PyTree], argnums: ArgNums) -> list[PyTree]:
 
 
 def _differentiate(
-    traced: TracedLoss, holomorphic: bool, allow_int: bool
-) -> tuple[jax.Array, list[jax.Array], list[PyTree]]:
-    """The loss, the arrays of the auxiliary data, and the gradient of each leaf."""
+    traced: TracedLoss, with_logs: bool, options: Mapping[str, PyTree]
+) -> tuple[jax.Array, list[jax.Array], list[PyTree], PyTree]:
+    """The loss, the arrays of the auxiliary data, the gradient of each leaf, and any logs."""
     leaves = traced.leaves
     tables = {i: jnp.asarray(leaves[i]) for i, x in enumerate(traced.reports) if x.sparse}
     plan, _ = survey(traced.jaxpr, tables)
@@ -199,15 +253,17 @@ def _differentiate(
         return loss, (aux, records)
 
     dense = [None if i in tables else x for i, x in enumerate(leaves)]
-    (loss, (aux, records)), (grads, cotangents) = jax.value_and_grad(
-        perturbed_loss, (0, 1), has_aux=True, holomorphic=holomorphic, allow_int=allow_int
-    )(dense, rewrite.perturbations(plan))
+    if with_logs:  # An older JAX refuses the name.
+        options = {**options, "with_logs": True}
+    both = jax.value_and_grad(perturbed_loss, (0, 1), has_aux=True, **options)
+    (loss, (aux, records)), backward = both(dense, rewrite.perturbations(plan))
+    (grads, cotangents), logs = backward if with_logs else (backward, None)
     if tables:
         given = [*leaves, *plan.consts]
         loss, aux, grads, cotangents = _fenced((loss, aux, grads, cotangents), given)
     for i, gradient in slots.sparse_gradients(plan, records, cotangents, tables).items():
         grads[i] = gradient
-    return loss, aux, grads
+    return loss, aux, grads, logs
 
 
 def _fenced(tree: SameTree, given: Sequence[object]) -> SameTree:

@@ -1,0 +1,40 @@
+"""What must be done to a step's arguments before ``jit`` narrows and donates them."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import jax
+
+from jaxops._base.pytrees import PyTree
+from jaxops._frontend import x64
+
+_WIDE_IDS = (
+    "Turn ids into rows with jaxops.hash_ids before the step, and leave out what the loss does not "
+    f"read. {x64.REMEDY}"
+)
+
+
+def refuse_wide_integers(op: str, **arguments: PyTree) -> None:
+    """Raise for a 64-bit integer of which ``jit`` would keep only the low bits."""
+    for name, tree in arguments.items():
+        for x in jax.tree.leaves(tree):
+            if getattr(x, "dtype", None) in x64.WIDE_INTEGERS:
+                x64.check_survives_narrowing(op, f"the {name}", x, remedy=_WIDE_IDS)
+
+
+def shares_arrays(donated: Sequence[object], kept: Iterable[object]) -> bool:
+    """Whether some donated leaf is also another leaf, which XLA refuses."""
+    own = set(map(id, donated))
+    return len(own) < len(donated) or not own.isdisjoint(map(id, kept))
+
+
+def copying_repeats(kept: Iterable[object]) -> Callable[[PyTree], PyTree]:
+    """A function of a leaf, which copies an array that is ``kept`` or that it has seen before."""
+    seen = {id(x): x for x in kept}
+
+    def unshared(x: PyTree) -> PyTree:
+        if id(x) in seen and isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+            return x.copy()
+        seen[id(x)] = x
+        return x
+
+    return unshared
