@@ -14,6 +14,17 @@ from jaxops import optim
 
 RATE, DECAY = RATES["adam"], 0.999
 LONG_LAG = 1_000_000
+DECAYS = [
+    (0.9, 0.999),
+    (0.9, 0.99),
+    (0.9, 0.95),
+    (0.9, 0.9),
+    (0.9, 0.85),
+    (0.99, 0.999),
+    (0.5, 0.9),
+]
+EPSILONS = (1e-8, 1e-3)
+SIZES_OVER_EPS = np.logspace(-3, 8, 45).tolist()
 
 
 def stepper(opt, data, backend="auto"):
@@ -116,7 +127,48 @@ def accuracy(size, steps=600, height=10_000, width=16, count=256):
     return [distance(table, expected, start) for table in (lazy, caught_up)]
 
 
+def worst_near_eps(b1, b2, rate, steps, height=1_000, width=4, count=32):
+    """The largest distance of caught-up Adam from optax's, over `EPSILONS` and `SIZES_OVER_EPS`."""
+    rng = np.random.default_rng(0)
+    ids = jnp.array(measure.zipf_ids(rng, height, (steps, count)))
+    slopes = jnp.array(rng.standard_normal((steps, count, width), np.float32))
+    start = jnp.zeros((height, width))
+
+    def train(opt, sparse, size):
+        step = jaxops.make_step(lambda table, ids, y: (table[ids] * y).sum(), opt, sparse=sparse)
+        return jax.lax.fori_loop(
+            0,
+            steps,
+            lambda i, carry: step(*carry, ids[i], size * slopes[i])[:2],
+            (start, opt.init(start)),
+        )
+
+    def worst(eps):
+        @jax.jit
+        def tables(size):
+            ours = train(optim.adam(rate, b1, b2, eps, catch_up=True), True, size)
+            return optim.catch_up(*ours)[0], train(optax.adam(rate, b1, b2, eps), False, size)[0]
+
+        return max(distance(*tables(eps * ratio), start) for ratio in SIZES_OVER_EPS)
+
+    return max(map(worst, EPSILONS))
+
+
+def sweep():
+    """How far Adam can be from optax's. It times nothing, so it may run on a busy machine."""
+    runs = {
+        "30 steps": (RATE, 30),
+        "600 steps": (RATE, 600),
+        "600 steps, scheduled": (optax.warmup_cosine_decay_schedule(0, RATE, 50, 600), 600),
+    }
+    rows = [
+        [f"{b1}, {b2}", *(worst_near_eps(b1, b2, *x) for x in runs.values())] for b1, b2 in DECAYS
+    ]
+    measure.table("Largest distance from dense Adam", ["b1, b2", *runs], rows)
+
+
 def main():
+    sweep()
     distances = {size: accuracy(size) for size in (1.0, 1e-4, 1e-7)}
     rows = [[size, *own] for size, own in distances.items()]
     measure.table("Distance from dense AdamW", ["Size of the gradients", "Lazy", "Caught up"], rows)

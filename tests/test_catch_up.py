@@ -79,6 +79,29 @@ def test_600_steps_end_where_dense_adamw_does_at_any_size_of_gradient():
         assert distance(lazy(size)[0], expected) > 0.3
 
 
+@pytest.mark.parametrize(
+    ("b2", "bound"),
+    [
+        (0.999, 0.003),
+        *(pytest.param(*x, marks=pytest.mark.exhaustive) for x in [(0.95, 0.004), (0.9, 0.006)]),
+    ],
+)
+def test_gradients_near_eps_stay_within_the_documented_bound(b2, bound):
+    def linear(table, ids, y):
+        return jnp.sum(table[ids] * y)
+
+    @jax.jit
+    def tables(size):
+        data = ids, size * y
+        ours = sparse_run(optim.adam(0.01, b2=b2, catch_up=True), data, linear, first)
+        return optim.catch_up(*ours[:2])[0], dense_run(
+            optax.adam(0.01, b2=b2), data, linear, first
+        )[0]
+
+    (ids, y), first = batches(30), jnp.zeros_like(start()["table"])
+    assert max(distance(*tables(size), first) for size in np.logspace(-11, -4, 29)) < bound
+
+
 @pytest.mark.parametrize("name", first_by_default(SETTINGS))
 def test_every_setting_follows_optax(name):
     ours, dense = both(name)
@@ -95,6 +118,96 @@ def test_the_kernels_follow_optax(name, backend):
 def test_the_native_kernels_take_every_row_program(native):
     ours, dense = both("adamw, masked")
     check_against(dense, ours, batches(60))
+
+
+def spike(usual, peaks):
+    def schedule(count):
+        return jnp.select([count == step for step in peaks], list(peaks.values()), usual)
+
+    return schedule
+
+
+RESTARTS = [dict(init_value=0, peak_value=x, decay_steps=20, warmup_steps=2) for x in (1e-5, 0.1)]
+# The rate, and the weight decay.
+HARD_SCHEDULES = {
+    "a range test": (optax.exponential_decay(1e-7, 100, 1e8), 0.1),
+    "overflow after the run": (optax.exponential_decay(1e-9, 10, 20.0), 1e-4),
+    "a jump just after the run": (optax.piecewise_constant_schedule(1e-3, {61: 1e9}), 0.1),
+    "jumps": (optax.piecewise_constant_schedule(1e-8, {15: 1e6, 30: 1e-5, 55: 1e4}), 0.1),
+    "warming up from zero": (optax.polynomial_schedule(0, 1e3, 1, 10**6), 0.1),
+    "restarts": (optax.sgdr_schedule(RESTARTS * 2), 0.5),
+    "zero at every other step": (lambda count: 0.01 * (count % 2), 0.5),
+    "negative": (optax.exponential_decay(-1e-7, 100, 1e8), 0.5),
+    "changing sign": (lambda count: 0.01 * jnp.cos(count / 3), 0.5),
+    "undefined after the run": (lambda count: 1e-3 * jnp.sqrt(60.0 - count), 0.5),
+    "strong decay": (0.1, 2.0),
+    "nearly total decay": (0.1, 9.9),
+    "total decay": (0.125, spike(0.01, {20: 8.0, 57: 8.0})),
+    "decay that changes the sign": (0.125, spike(0.01, {20: 15.0, 40: 12.0, 50: 16.0})),
+    "decay that always changes the sign": (0.125, 15.5),
+    "decay that grows": (0.01, optax.exponential_decay(1e-3, 10, 6.0)),
+    "negative decay": (0.1, -0.6),
+}
+HARD_CASES = [
+    (kind, name) if kind == "adamw" else pytest.param(kind, name, marks=pytest.mark.exhaustive)
+    for kind in ("adamw", "masked", "adam", "sgd")
+    for name in HARD_SCHEDULES
+    if kind in ("adamw", "masked") or "decay" not in name
+]
+
+
+@functools.cache
+def scheduled_runs(kind):
+    """From the values of two schedules, to our parameters and optax's after 60 steps."""
+
+    def linear(params, ids, y):
+        return jnp.sum((params["table"][ids] + params["bias"][ids][:, None]) * y)
+
+    def train(rates, decays):
+        options = {
+            "adamw": dict(weight_decay=lambda count: decays[count]),
+            "masked": dict(weight_decay=lambda count: decays[count], mask=mask, nesterov=True),
+            "sgd": dict(momentum=0.9),
+        }.get(kind, {})
+        name = "adamw" if kind == "masked" else kind
+        ours = getattr(optim, name)(lambda count: rates[count], **options, catch_up=True)
+        dense = getattr(optax, name)(lambda count: rates[count], **options)
+        found, _ = optim.catch_up(*sparse_run(ours, batches(60), linear, first)[:2])
+        return found, dense_run(dense, batches(60), linear, first)[0], first
+
+    mask = {"table": True, "bias": False}
+    first = {name: start()[name] for name in mask}
+    return jax.jit(train)
+
+
+@pytest.mark.parametrize(("kind", "name"), HARD_CASES)
+def test_any_schedule_follows_optax(kind, name):
+    schedules = (x if callable(x) else optax.constant_schedule(x) for x in HARD_SCHEDULES[name])
+    values = (jax.vmap(x)(jnp.arange(500)).astype(jnp.float32) for x in schedules)
+    found, expected, first = scheduled_runs(kind)(*values)
+    assert distance(found, expected, first) < 2e-5
+    # After strong decay, the table is much smaller than its movement.
+    assert distance(found, expected, optax.tree.zeros_like(first)) < 1e-4
+
+
+def test_a_constant_decay_that_is_stronger_than_the_fading_of_momentum(backend):
+    options = dict(learning_rate=0.1, weight_decay=12.0)
+    check_against(optax.adamw(**options), optim.adamw(**options, catch_up=True), batches(60))
+
+
+def test_few_steps_of_a_usual_schedule_revise_the_marks():
+    """Row 0 is touched first. Its mark changes later only in a pass over all the marks."""
+    opt, table = optim.adamw(WARM_COSINE, weight_decay=0.1, catch_up=True), jnp.ones(2)
+
+    def step(state, row):
+        _, new = opt.update(SelectedRows(row[None], 2, jnp.ones(1)), state, table)
+        return new, new.row_marks.tails[0][0] != state.row_marks.tails[0][0]
+
+    def revisions(first_step):
+        state = optax.tree.set(opt.init(table), count=first_step)
+        return jax.lax.scan(step, state, jnp.minimum(jnp.arange(30), 1))[1][1:].sum()
+
+    assert jax.vmap(revisions)(jnp.arange(0, 600, 30)).sum() <= 4
 
 
 LABELS = {"table": "rows", "bias": "plain", "shift": "rows", "offset": "plain"}

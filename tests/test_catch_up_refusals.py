@@ -50,7 +50,6 @@ def test_changing_the_updates_after_accumulate():
         (lambda: optim.adam(0.1, 0.99, 0.9, catch_up=True), ValueError, r"below sqrt\(b2\)"),
         (lambda: optim.sgd(0.1, 1.0, catch_up=True), ValueError, "momentum must be below 1"),
         (lambda: optim.rmsprop(0.1, 1.5, catch_up=True), ValueError, "decay must be from 0 to 1"),
-        (lambda: optim.adamw(0.1, weight_decay=1, catch_up=True), ValueError, "at most 0.051"),
         (
             lambda: optax.inject_hyperparams(optim.adam)(0.1, catch_up=True),
             TypeError,
@@ -61,12 +60,6 @@ def test_changing_the_updates_after_accumulate():
 def test_optimizers_that_cannot_catch_up(make, error, message):
     with pytest.raises(error, match=message):
         trace_update(make())
-
-
-def test_scheduled_decay_that_is_too_strong_gives_nan():
-    opt = optim.adamw(optax.constant_schedule(0.1), weight_decay=1.0, catch_up=True)
-    updates, _ = jax.jit(opt.update)(GRADIENT, opt.init(TABLE), TABLE)
-    assert jnp.isnan(updates.value).all()
 
 
 def test_states_that_do_not_fit():

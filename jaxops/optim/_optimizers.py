@@ -196,8 +196,7 @@ def adamw(
 
     Raises:
         TypeError: As for `adam`.
-        ValueError: As for `adam`, and with ``catch_up`` if ``learning_rate * weight_decay`` is over
-            about ``(1 - b1) / 2``. From ``update``, if it is not given the parameters.
+        ValueError: As for `adam`. From ``update``, if it is not given the parameters.
 
     Example:
         >>> opt, table = jaxops.optim.adamw(0.25, weight_decay=1.0), jnp.ones(2)

@@ -1,9 +1,13 @@
-"""Reading an optimizer's schedules ahead, for the tails that `missed_steps` describes."""
+"""Reading an optimizer's schedules ahead, for the tails that `missed_steps` describes.
+
+A forecast need not come true: a step that departs from it revises the marks of all the rows. So it
+leaves out what would make the tails too large to take a difference of, namely rates far above the
+current one, and weight decay that undoes the fading of a tail.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Real
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -13,15 +17,17 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base.pytrees import PyTree
-from jaxops.optim._catch_up.missed_steps import Constants, Mark
+from jaxops.optim._catch_up.missed_steps import Constants, Mark, Revision
 from jaxops.optim._log_sums import LEAST_LOG
 
 Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree] | None
 
 # The most steps that a tail may take to fall below rounding: enough for a momentum of 0.9999.
 _LONGEST_HORIZON = 2**19
-# The most that weight decay may take in a step, as a share of what the fading of a tail takes.
+# The most weight decay in a step that is forecast, as a share of what the fading of a tail takes.
 _MOST_SHRINK = 0.5
+# A tail that is within so many roundings of its forecast needs no revision.
+_ROUNDINGS = 16
 
 
 class Outlook(NamedTuple):
@@ -82,24 +88,41 @@ class Forecast:
 
     def next_mark(
         self, dense_state: PyTree, latest: Mark, constants: Constants, decays: list[bool]
-    ) -> tuple[Mark, tuple[jax.Array, ...]]:
-        """The mark after one more step, and the tails that this implies for ``latest``.
+    ) -> tuple[Mark, Revision, jax.Array]:
+        """The mark after one more step, the revision of earlier marks, and whether that is needed.
 
         ``decays`` says which leaves of the parameters the mask selects.
         """
-        steps = 1 + self.horizon(constants.log_momentum.dtype)
-        weights, shrinks = self.outlook(dense_state, constants, steps)
+        dtype = constants.log_momentum.dtype
+        weights, shrinks = self.outlook(dense_state, constants, 1 + self.horizon(dtype))
         if shrinks is None:
-            logs = jnp.zeros(steps, constants.log_momentum.dtype)
+            tails, shrink = _tails(weights, 0.0, constants), jnp.zeros((), dtype)
         else:
-            logs = jnp.log1p(-shrinks)
-        sums = _tails(weights, logs, constants), logs[0]
+            tails, shrink = self._decayed_tails(weights, shrinks[1:], constants), shrinks[0]
         if self.mask is not None:
-            spared = _tails(weights, jnp.zeros_like(logs), constants), 0.0
-            sums = jax.tree.map(lambda a, b: jnp.where(np.array(decays, bool), a, b), sums, spared)
-        (before, after), log = sums
+            selected, spared = np.array(decays, bool), _tails(weights, 0.0, constants)
+            tails = tuple(jnp.where(selected, a, b) for a, b in zip(tails, spared))
+            shrink = jnp.where(selected, shrink, 0)
+
+        negates = shrink > 1
+        is_needed, surprises = negates.any(), []
+        for own, old, new, log_ratio in zip(weights, latest.tails, tails, constants.log_ratios()):
+            foreseen = old - old * shrink
+            surprise = (own[0] + new) * jnp.exp(log_ratio) - foreseen
+            is_needed |= ~(abs(surprise) <= _ROUNDINGS * jnp.finfo(dtype).eps * abs(foreseen)).all()
+            surprises.append(surprise)
+        log = jnp.log1p(jnp.where(negates, shrink - 2, -shrink))
         log_shrink = latest.log_shrink and latest.log_shrink.plus(log)
-        return Mark(latest.step + 1, after, log_shrink), before
+        mark = Mark(latest.step + 1, tails, log_shrink)
+        return mark, Revision(tuple(surprises), negates), is_needed
+
+    def _decayed_tails(
+        self, weights: tuple[jax.Array, ...], shrinks: jax.Array, constants: Constants
+    ) -> tuple[jax.Array, ...]:
+        """The tails, cut off at the first step whose weight decay is too strong to forecast."""
+        is_mild = abs(shrinks) <= 1 - max(self.slowest_ratio, 0.01) ** _MOST_SHRINK
+        # An infinite logarithm makes that term zero, and all that follow it.
+        return _tails(weights, jnp.where(is_mild, jnp.log1p(-shrinks), jnp.inf).cumsum(), constants)
 
 
 def of_momentum(
@@ -117,7 +140,7 @@ def of_momentum(
         if learning_rate is None:
             weights = jnp.ones(steps, dtype)
         else:
-            weights = -_read_ahead(learning_rate, state[-1], steps, dtype)
+            weights = -_rates_ahead(learning_rate, state[-1], steps, dtype)
         return Outlook(() if momentum is None else (weights * (fading if nesterov else 1),))
 
     tail_count = 0 if momentum is None else 1
@@ -141,7 +164,7 @@ def of_adam(
 
     def outlook(state: PyTree, constants: Constants, steps: int) -> Outlook:
         dtype = constants.log_momentum.dtype
-        rates = _read_ahead(learning_rate, state[-1], steps, dtype)
+        rates = _rates_ahead(learning_rate, state[-1], steps, dtype)
         counts = state[0].count.astype(dtype) + jnp.arange(1, steps + 1, dtype=dtype)
         first_bias = -jnp.expm1((counts + 1 if nesterov else counts) * constants.log_momentum)
         second_bias = -jnp.expm1(counts * constants.log_averaging)
@@ -153,34 +176,31 @@ def of_adam(
 
     small = _fixed(op, "eps", eps), _fixed(op, "eps_root", eps_root)
     forecast = Forecast(outlook, 2, momentum, averaging, *small, weight_decay is not None, mask)
-    _checked(op, forecast, f"b1 must be below sqrt(b2), got {momentum} and {averaging}")
-    if isinstance(learning_rate, Real) and isinstance(weight_decay, Real):
-        most = 1 - max(forecast.slowest_ratio, 0.01) ** _MOST_SHRINK
-        if (shrink := float(learning_rate) * float(weight_decay)) > most:
-            raise ValueError(
-                f"{op}: with catch_up=True, learning_rate * weight_decay must be at most "
-                f"{most:.2g} for this b1 and b2, got {shrink:.2g}"
-            )
-    return forecast
+    return _checked(op, forecast, f"b1 must be below sqrt(b2), got {momentum} and {averaging}")
 
 
 def _tails(
-    weights: tuple[jax.Array, ...], log_shrinks: jax.Array, constants: Constants
-) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, ...]]:
-    """The tails before the first of the coming steps, and after it.
+    weights: tuple[jax.Array, ...], log_shrunk: jax.Array | float, constants: Constants
+) -> tuple[jax.Array, ...]:
+    """The tails after the first of the coming steps.
 
     Each term is divided by the shrinking that precedes it, because that does not apply to it.
     """
-    distances = jnp.arange(1, log_shrinks.size, dtype=log_shrinks.dtype)
-    shrunk = jnp.cumsum(log_shrinks[1:])
-    before, after = [], []
-    for own, log_ratio in zip(weights, constants.log_ratios()):
-        exponents = distances * log_ratio - shrunk
-        # Decay that undoes the fading leaves no tail to take a difference of.
-        dies_away = exponents[-1] <= (1 - _MOST_SHRINK) * distances[-1] * log_ratio
-        after.append(jnp.where(dies_away, (own[1:] * jnp.exp(exponents)).sum(), jnp.nan))
-        before.append((own[0] + after[-1]) * jnp.exp(log_ratio - log_shrinks[0]))
-    return tuple(before), tuple(after)
+    return tuple(
+        (own[1:] * jnp.exp(jnp.arange(1, own.size, dtype=own.dtype) * log_ratio - log_shrunk)).sum()
+        for own, log_ratio in zip(weights, constants.log_ratios())
+    )
+
+
+def _rates_ahead(
+    learning_rate: optax.ScalarOrSchedule, own_state: PyTree, steps: int, dtype: DTypeLike
+) -> jax.Array:
+    """The next rates, up to a power of 4 that is 4 to 16 times the first, and so seldom changes."""
+    rates = _read_ahead(learning_rate, own_state, steps, dtype)
+    if not callable(learning_rate):
+        return rates
+    most = jnp.exp2(2 * jnp.floor(jnp.log2(abs(rates[0])) / 2) + 4)
+    return jnp.clip(rates, -most, most)
 
 
 def _read_ahead(

@@ -7,7 +7,8 @@ seen now, faded by ``k`` steps. A row stores the first, the second is shared, an
 
 Adam divides step ``j`` by ``a_j * sqrt(v) + eps``, which no one sum can express. It has a second
 tail, whose terms are divided by ``a_j``. Their ratio is the mean ``a_j`` that makes the result
-exact when ``eps`` is much smaller than ``sqrt(v)``, and when it is much larger.
+exact when ``eps`` is much smaller than ``sqrt(v)``, and when it is much larger. In between, an
+estimate of how much ``a_j`` varies removes most of the error.
 """
 
 from collections.abc import Iterable
@@ -19,23 +20,40 @@ import jax.numpy as jnp
 import optax
 
 from jaxops._base.dtypes import accumulator_dtype
-from jaxops._base.pytrees import PyTree, TreeDef
+from jaxops._base.pytrees import PyTree, SameTree, TreeDef
 from jaxops._base.rows import per_row
 from jaxops.optim._log_sums import LogSum
+
+# A revised row's weight decay is rounded up to this logarithm, because its tails are divided by it.
+_LEAST_LOG_SHRINK = -40.0
+_TOP_BIT = -(2**31)
 
 
 class Mark(NamedTuple):
     """Where the optimizer stood at some step.
 
     Attributes:
-        step: The number of that step. Only differences count, so it may wrap around.
+        step: The number of that step. Only differences count, so it may wrap around. A row's top
+            bit is flipped whenever weight decay is so strong that it changes that row's sign.
         tails: None for plain RMSProp, one with momentum, and two for Adam.
-        log_shrink: With weight decay, the logarithm of what it has multiplied a parameter by.
+        log_shrink: With weight decay, the logarithm of what it has scaled a parameter by.
     """
 
     step: jax.Array
     tails: tuple[jax.Array, ...]
     log_shrink: LogSum | None
+
+
+class Revision(NamedTuple):
+    """What the last step did to the rows that missed it, beyond what their marks foresaw.
+
+    Attributes:
+        surprises: For each tail, what to add for a row that was current just before that step.
+        negates: Whether weight decay changed the sign of the parameter.
+    """
+
+    surprises: tuple[jax.Array, ...]
+    negates: jax.Array
 
 
 class Constants(NamedTuple):
@@ -80,10 +98,7 @@ def marks_by_leaf(row_marks: Mark, latest: Mark) -> list[tuple[Mark, Mark]]:
     """For each leaf of the parameters, the marks of its rows and the latest mark."""
     fields: TreeDef = jax.tree.structure(latest)
     vectors = zip(*map(jax.tree.leaves, fields.flatten_up_to(row_marks)))
-    return [
-        (fields.unflatten(own), jax.tree.map(lambda x, i=i: x[i] if x.ndim else x, latest))
-        for i, own in enumerate(vectors)
-    ]
+    return [(fields.unflatten(own), _of_leaf(latest, i)) for i, own in enumerate(vectors)]
 
 
 def stamped(row_marks: Mark, latest: Mark) -> Mark:
@@ -94,15 +109,12 @@ def stamped(row_marks: Mark, latest: Mark) -> Mark:
     return _mark_of_trees(marks, row_marks, latest)
 
 
-def with_revised_tails(state: CatchUpState, tails: tuple[jax.Array, ...]) -> Mark:
-    """The marks of the rows, had they foreseen that the latest tails would be ``tails``."""
-    revised = marks_by_leaf(state.row_marks, state.latest._replace(tails=tails))
-    marks = []
-    for (then, old), (_, new) in zip(marks_by_leaf(state.row_marks, state.latest), revised):
-        lag, log_shrink = _lag(then, old, state.constants), _log_shrink(then, old)
-        terms = zip(then.tails, old.tails, new.tails, state.constants.log_ratios())
-        own = [tail + jnp.exp(lag * ratio - log_shrink) * (b - a) for tail, a, b, ratio in terms]
-        marks.append(then._replace(tails=tuple(own)))
+def revised_marks(state: CatchUpState, revision: Revision) -> Mark:
+    """The marks of the rows, had they foreseen the last step, and what is now to follow it."""
+    marks = [
+        _revised_mark(then, now, _of_leaf(revision, i), state.constants)
+        for i, (then, now) in enumerate(marks_by_leaf(state.row_marks, state.latest))
+    ]
     return _mark_of_trees(marks, state.row_marks, state.latest)
 
 
@@ -115,7 +127,7 @@ def take_missed_steps(
     """
     tree: TreeDef = jax.tree.structure(state.row_marks.step)
     pairs, constants = marks_by_leaf(state.row_marks, state.latest), state.constants
-    lags = [_lag(then, now, constants) for then, now in pairs]
+    lags = [_lag(then, now).astype(constants.log_momentum.dtype) for then, now in pairs]
     # What is left of each row's momentum, and of its other moments.
     momentum_left = [jnp.exp(lag * constants.log_momentum) for lag in lags]
     average_left = [jnp.exp(lag * constants.log_averaging) for lag in lags]
@@ -128,7 +140,7 @@ def take_missed_steps(
     parts = []
     for part in state.inner_state:
         if isinstance(part, optax.ScaleByAdamState):
-            adam_move = partial(_adam_move, constants)
+            adam_move = partial(_adam_move, constants, part.count)
             mu, nu = jax.tree.leaves(part.mu), jax.tree.leaves(part.nu)
             moves = list(map(adam_move, pairs, momentum_left, params, mu, nu))
             part = part._replace(mu=faded(part.mu, momentum_left), nu=faded(part.nu, average_left))
@@ -158,8 +170,27 @@ def moved(x: jax.Array, move: jax.Array | None) -> jax.Array:
     return (jnp.asarray(x, wide) + move.astype(wide)).astype(dtype)
 
 
+def _revised_mark(then: Mark, now: Mark, revision: Revision, constants: Constants) -> Mark:
+    lag = _lag(then, now)
+    missed_before = (lag - 1).astype(constants.log_momentum.dtype)
+    logs = [missed_before * ratio for ratio in constants.log_ratios()]
+    tails, surprises = then.tails, revision.surprises
+    if then.log_shrink is not None and now.log_shrink is not None:
+        high = jnp.minimum(then.log_shrink.high, now.log_shrink.high - _LEAST_LOG_SHRINK)
+        raised = then.log_shrink._replace(high=high)
+        tails = tuple(x * jnp.exp(high - then.log_shrink.high) for x in tails)
+        logs = [x - now.log_shrink.since(raised) for x in logs]
+        step = jnp.where(revision.negates & (lag != 0), then.step + _TOP_BIT, then.step)
+        then = Mark(step, then.tails, raised)
+        surprises = tuple(jnp.where(_is_negated(then, now), -x, x) for x in surprises)
+    terms = zip(tails, logs, surprises)
+    tails = tuple(jnp.where(lag == 0, x, x + jnp.exp(log) * more) for x, log, more in terms)
+    return then._replace(tails=tails)
+
+
 def _adam_move(
     constants: Constants,
+    count: jax.Array,
     marks: tuple[Mark, Mark],
     momentum_left: jax.Array,
     param: jax.Array,
@@ -167,31 +198,72 @@ def _adam_move(
     nu: jax.Array,
 ) -> jax.Array:
     then, now = marks
-    lefts = momentum_left, jnp.exp(_lag(then, now, constants) * constants.log_ratios()[1])
-    shrink = None if now.log_shrink is None else jnp.expm1(_log_shrink(then, now))
-    plain, divided = (
-        (old if shrink is None else old + old * shrink) - left * new
-        for old, left, new in zip(then.tails, lefts, now.tails)
-    )
+    lag = _lag(then, now)
+    lefts = momentum_left, jnp.exp(lag.astype(momentum_left.dtype) * constants.log_ratios()[1])
+    tails, change = then.tails, None
+    if then.log_shrink is not None and now.log_shrink is not None:
+        log_shrink, is_negated = now.log_shrink.since(then.log_shrink), _is_negated(then, now)
+        shrink = jnp.exp(log_shrink)
+        tails = tuple(x * jnp.where(is_negated, -shrink, shrink) for x in tails)
+        change = jnp.where(is_negated, -shrink - 1, jnp.expm1(log_shrink))
+    plain, divided = (old - left * new for old, left, new in zip(tails, lefts, now.tails))
+    move = _over_root(constants, mu, nu, plain, divided, _spread(constants, count - lag, lag))
+    return move if change is None else move + _times(param, change).astype(move.dtype)
+
+
+def _over_root(
+    constants: Constants,
+    mu: jax.Array,
+    nu: jax.Array,
+    plain: jax.Array,
+    divided: jax.Array,
+    spread: jax.Array,
+) -> jax.Array:
+    """The sum of Adam's missed steps, from the sums of their weights, plain and over ``a_j``."""
     has_mean = (plain != 0) & (divided != 0)
     mean = jnp.where(has_mean, plain, 1) / jnp.where(has_mean, divided, 1)
     square = _times(nu, mean * mean)
     inside, outside = (
         x.astype(square.dtype) for x in (constants.inside_root, constants.outside_root)
     )
-    move = _times(mu, plain).astype(square.dtype) / (jnp.sqrt(square + inside) + outside)
-    return move if shrink is None else move + _times(param, shrink).astype(move.dtype)
+    divisor = jnp.sqrt(square + inside) + outside
+    share_of_eps = (jnp.sqrt(inside) + outside) / divisor
+    # The two sums differ in sign only if the rate changed its own. Each is right at one extreme.
+    without_eps = jnp.where(mean < 0, -plain, plain)
+    weight = per_row(without_eps.astype(square.dtype), square.ndim)
+    weight += _times(share_of_eps, plain - without_eps)
+    curvature = _times(share_of_eps * (1 - share_of_eps), spread)
+    return mu.astype(square.dtype) * weight / (divisor * (1 + curvature))
 
 
-def _lag(then: Mark, now: Mark, constants: Constants) -> jax.Array:
+def _spread(constants: Constants, first: jax.Array, lag: jax.Array) -> jax.Array:
+    """About the variance of ``log(a_j)`` over the ``lag`` steps that follow step ``first``.
+
+    That is the variance of ``j``, times the square of the slope of ``log(a_j)`` at the mean ``j``.
+    Both moments are right when the weights of the steps hardly fall, and when they die away.
+    """
+    first, lag = (jnp.maximum(x, 0).astype(constants.log_momentum.dtype) for x in (first, lag))
+    fall = lag * (constants.log_momentum - constants.log_averaging / 4)
+    mean = 0.5 + lag / jnp.sqrt(4 + fall * fall)
+    variance = jnp.maximum(lag * lag - 1, 0) / (12 + fall * fall)
+    slope = constants.log_averaging / (2 * jnp.expm1((first + mean) * constants.log_averaging))
+    return variance * slope * slope
+
+
+def _lag(then: Mark, now: Mark) -> jax.Array:
     """How many steps each row has missed. They are counted as integers, so none is rounded away."""
-    return (now.step - then.step).astype(constants.log_momentum.dtype)
+    lag = now.step - then.step
+    return lag if now.log_shrink is None else jnp.where(lag < 0, lag + _TOP_BIT, lag)
 
 
-def _log_shrink(then: Mark, now: Mark) -> jax.Array | float:
-    if now.log_shrink is None or then.log_shrink is None:
-        return 0.0
-    return now.log_shrink.since(then.log_shrink)
+def _is_negated(then: Mark, now: Mark) -> jax.Array:
+    """Whether weight decay has multiplied each row by a negative number since its mark."""
+    return now.step - then.step < 0
+
+
+def _of_leaf(tree: SameTree, index: int) -> SameTree:
+    """With a mask for weight decay, the numbers that differ by leaf are vectors."""
+    return jax.tree.map(lambda x: x[index] if x.ndim else x, tree)
 
 
 def _times(x: jax.Array, factors: jax.Array) -> jax.Array:

@@ -14,18 +14,16 @@ from jaxops.optim._catch_up.forecasts import Forecast, Mask
 from jaxops.optim._catch_up.missed_steps import (
     CatchUpState,
     Mark,
+    Revision,
     moved,
+    revised_marks,
     stamped,
     take_missed_steps,
-    with_revised_tails,
 )
 from jaxops.optim._lazy import Optimizer, lazy
 from jaxops.optim._log_sums import LogSum
 from jaxops.optim._trees import one_per_row, params_of, scalar_dtype
 from jaxops.selected_rows import as_final, is_sparse
-
-# A tail that is within so many roundings of its forecast has not been changed from outside.
-_ROUNDINGS = 16
 
 
 def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
@@ -63,8 +61,10 @@ def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
             raise ValueError("adamw: update needs the parameters, got params=None")
         constants = forecast.constants(state.constants.log_momentum.dtype)
         decays = _selected(forecast.mask, state.row_marks.step, params)
-        latest, tails = forecast.next_mark(state.inner_state, state.latest, constants, decays)
-        state = _revised(state._replace(constants=constants), tails)
+        state = state._replace(constants=constants)
+        latest, revision, is_needed = forecast.next_mark(
+            state.inner_state, state.latest, constants, decays
+        )
 
         def resume_and_step(grads: PyTree, rows: PyTree, params: PyTree, **extra: PyTree) -> PyTree:
             leaves: list[PyTree] = params_of(grads, params)
@@ -81,34 +81,48 @@ def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
         updates = jax.tree.map(
             lambda u: as_final(u) if is_sparse(u) else u, updates, is_leaf=is_sparse
         )
-        return updates, CatchUpState(inner_state, row_marks, latest, constants)
+        state = CatchUpState(inner_state, row_marks, latest, constants)
+        return updates, _revised(state, revision, is_needed)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _revised(state: CatchUpState, tails: tuple[jax.Array, ...]) -> CatchUpState:
-    """``state``, made to agree with the latest ``tails``.
+def _revised(state: CatchUpState, revision: Revision, is_needed: jax.Array) -> CatchUpState:
+    """``state``, after a pass over the marks of all the rows if the last step was not as forecast.
 
-    They differ from those it holds at the first step, and when a rate or a count was changed from
-    outside. Only then is there a pass over the marks of all the rows.
+    That is so of the first step, of a change from outside, and of what `forecasts` leaves out.
     """
-    if not tails:
+    if not revision.surprises:
         return state
-    old, new = jnp.stack(state.latest.tails), jnp.stack(tails)
-    agrees = (abs(new - old) <= _ROUNDINGS * jnp.finfo(old.dtype).eps * abs(old)).all()
 
-    def with_tails(own: PyTree, latest: PyTree) -> CatchUpState:
-        return state._replace(
-            row_marks=state.row_marks._replace(tails=own),
-            latest=state.latest._replace(tails=latest),
-        )
+    def revise(marks: Mark) -> Mark:
+        return revised_marks(state._replace(row_marks=marks), revision)
 
-    def revise(carry: PyTree) -> PyTree:
-        return jnp.ones_like(agrees), with_revised_tails(with_tails(*carry[1:]), tails).tails, tails
+    def revise_tail(index: int, marks: Mark) -> Mark:
+        tails = list(marks.tails)
+        tails[index] = revise(marks).tails[index]
+        return marks._replace(tails=tuple(tails))
 
-    # A loop that runs at most once. In a `cond`, XLA may copy the marks that it passes through.
-    carry = agrees, state.row_marks.tails, state.latest.tails
-    return with_tails(*lax.while_loop(lambda carry: ~carry[0], revise, carry)[1:])
+    def revise_in_turns(marks: Mark) -> Mark:
+        """The tails read the rest of a mark. To revise all in one pass, XLA would make copies."""
+        has_turn = is_needed
+        for index in range(len(marks.tails)):
+            has_turn, marks = _once(has_turn, partial(revise_tail, index), marks)
+        return _once(has_turn, lambda marks: revise(marks)._replace(tails=marks.tails), marks)[1]
+
+    whole = revise if state.latest.log_shrink is None else revise_in_turns
+    return state._replace(row_marks=_once(is_needed, whole, state.row_marks)[1])
+
+
+def _once(
+    is_needed: jax.Array, change: Callable[[Mark], Mark], marks: Mark
+) -> tuple[jax.Array, Mark]:
+    """A loop that runs at most once, and True when it has ended. A `cond` may copy the marks."""
+    return lax.while_loop(
+        lambda carry: ~carry[0],
+        lambda carry: (jnp.ones_like(is_needed), change(carry[1])),
+        (~is_needed, marks),
+    )
 
 
 def _selected(mask: Mask, marks: PyTree, params: PyTree) -> list[bool]:
