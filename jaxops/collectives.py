@@ -7,7 +7,14 @@ from jax import lax
 
 from jaxops._base import sharding
 from jaxops._base.pytrees import SameTree
-from jaxops.selected_rows import SelectedRows, assemble, checked, is_sparse
+from jaxops.selected_rows import (
+    SelectedRows,
+    assemble,
+    changeable,
+    is_sparse,
+    merged_when_read,
+    unsummed,
+)
 
 
 def psum(tree: SameTree, axis_name: Hashable) -> SameTree:
@@ -22,7 +29,8 @@ def psum(tree: SameTree, axis_name: Hashable) -> SameTree:
         axis_name: The ``shard_map`` or ``vmap`` axis to sum over, or a tuple of them.
 
     Returns:
-        The sums, in a tree of the same structure. A `SelectedRows` has the slots of all devices.
+        The sums, in a tree of the same structure. A `SelectedRows` is merged, in as many slots as
+        all devices had.
 
     Raises:
         NameError: If no enclosing transformation has such an axis.
@@ -34,7 +42,9 @@ def psum(tree: SameTree, axis_name: Hashable) -> SameTree:
     """
 
     def total(x: jax.Array | SelectedRows) -> jax.Array | SelectedRows:
-        return _sum_slots(checked("psum", x), axis_name) if is_sparse(x) else lax.psum(x, axis_name)
+        if not is_sparse(x):
+            return lax.psum(x, axis_name)
+        return merged_when_read(_all_slots(changeable("psum", x), axis_name))
 
     return jax.tree.map(total, tree, is_leaf=is_sparse)
 
@@ -53,10 +63,17 @@ def pmean(tree: SameTree, axis_name: Hashable) -> SameTree:
         NameError: If no enclosing transformation has such an axis.
     """
     count = lax.axis_size(axis_name)
-    return jax.tree.map(lambda x: x / count, psum(tree, axis_name), is_leaf=is_sparse)
+
+    def mean(x: jax.Array | SelectedRows) -> jax.Array | SelectedRows:
+        if not is_sparse(x):
+            return lax.psum(x, axis_name) / count
+        return merged_when_read(_all_slots(changeable("pmean", x), axis_name) / count)
+
+    return jax.tree.map(mean, tree, is_leaf=is_sparse)
 
 
-def _sum_slots(x: SelectedRows, axis_name: Hashable) -> SelectedRows:
+def _all_slots(x: SelectedRows, axis_name: Hashable) -> SelectedRows:
+    x = unsummed(x)
     for axis in axis_name if isinstance(axis_name, tuple | list) else (axis_name,):
         is_tracked = axis in sharding.varying(lax.axis_index(axis))
         if is_tracked and axis not in sharding.varying(x):
@@ -67,5 +84,5 @@ def _sum_slots(x: SelectedRows, axis_name: Hashable) -> SelectedRows:
         rows, value = (
             lax.all_gather(leaf, axis, axis=x.rows.ndim - 1, tiled=True, to=to) for leaf in leaves
         )
-        x = assemble(rows, x.height, value)
+        x = assemble(rows, x.height, value, role=x._role)
     return x

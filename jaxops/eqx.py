@@ -89,7 +89,7 @@ def filter_value_and_grad(
         ...     return jax.vmap(model)(ids).sum()
         >>> value, grads = loss(eqx.nn.Embedding(weight=jnp.ones((9, 2))), jnp.array([7, 3]))
         >>> value, grads.weight
-        (Array(4., dtype=float32), SelectedRows(rows=[7, 3], height=9, value=float32[2, 2]))
+        (Array(4., dtype=float32), SelectedRows(rows=[3, 7], height=9, value=float32[2, 2]))
     """
     return _transform(fun, has_aux, sparse, gradkwargs, returns_value=True)
 

@@ -134,7 +134,7 @@ def grad(
         >>> model = nnx.Embed(9, 2, rngs=nnx.Rngs(0))
         >>> grads = jaxops.nnx.grad(lambda model, ids: model(ids).sum())(model, jnp.array([7, 3]))
         >>> grads["embedding"].get_value()
-        SelectedRows(rows=[7, 3], height=9, value=float32[2, 2])
+        SelectedRows(rows=[3, 7], height=9, value=float32[2, 2])
     """
     transform = value_and_grad(
         argnums=argnums,

@@ -12,20 +12,21 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._base import sharding
 from jaxops._base.checks import check_height
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float, saturate_to_int32
+from jaxops._base.row_program import RowProgram
 from jaxops._base.rows import is_live, masked
-from jaxops._base.summation import Slots, Terms
+from jaxops._base.summation import Slots, Sums, Terms, most_distinct_rows
 from jaxops._frontend import display, map_guard, x64
 from jaxops._frontend.arguments import as_array, as_ids, as_int, unwrapped
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
+from jaxops._frontend.roles import Role, Structure, refuse_change_of_final_update
 from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.embedding import read_rows
 from jaxops.primitives.find_runs import plan_sums
 from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
+from jaxops.primitives.update_rows import run_program
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO
-
-_PICKLED = ("_height", "_merged", "_rows", "_value")
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -37,9 +38,12 @@ class SelectedRows:
     ``rows`` and ``value``. After ``vmap`` both have leading batch axes.
 
     It supports ``a + b``, ``a - b``, ``-a``, ``a * scalar`` and ``a / scalar``, which stay sparse,
-    and ``dense + a``, a scatter-add that keeps the dtype of a floating ``dense``. To compute
-    anything else, use `tree.map`: ``jax.tree.map`` may move, stack and select the two leaves, but
-    raises if it computes on them.
+    and ``dense + a``, a scatter-add that keeps the dtype of a floating ``dense``. If that has 16
+    bits and ``a`` is an optimizer's update, the sum is rounded stochastically. To compute anything
+    else, use `tree.map`: ``jax.tree.map`` may move, stack and select the two leaves, but raises if
+    it computes on the rows.
+
+    What `grad`, `psum`, `pmean` and ``a + b`` return is merged, as by `merge`.
 
     Args:
         rows: Integers of shape ``(slots,)``, kept as int32.
@@ -58,7 +62,7 @@ class SelectedRows:
         Array([ 0.,  1., -1.,  1.], dtype=float32)
     """
 
-    __slots__ = ("_final", "_height", "_merged", "_rows", "_slots", "_value")
+    __slots__ = ("_merged", "_rows", "_structure", "_sums", "_value")
     # Makes NumPy leave `ndarray + a` to us.
     __array_ufunc__ = None
 
@@ -73,14 +77,13 @@ class SelectedRows:
                 f"got {rows.shape} and {value.shape}"
             )
         self._rows: jax.Array = rows
-        self._height = height
         self._value: jax.Array = value
-        # Three hints, which flattening forgets. `_merged` saves a sort. `_slots` is a cheaper form
-        # of both leaves: under `jit`, if all that follows is a merge, neither is ever made.
-        # `_final` marks an update that must reach its table as it is.
-        self._final = False
+        self._structure: int | Structure = height
+        # Two hints, which save time, and which flattening forgets. `_merged` saves a sort. `_sums`
+        # is what both leaves were made from: under `jit`, if only an optimizer follows, it sums
+        # the terms as it goes, and the leaves are never made.
         self._merged = False
-        self._slots: Slots | None = None
+        self._sums: Sums | None = None
 
     @property
     def rows(self) -> jax.Array:
@@ -90,7 +93,11 @@ class SelectedRows:
     @property
     def height(self) -> int:
         """The number of rows of the array that this stands for."""
-        return self._height
+        return self._structure if isinstance(self._structure, int) else self._structure.height
+
+    @property
+    def _role(self) -> Role:
+        return Role.PLAIN if isinstance(self._structure, int) else self._structure.decided_role()
 
     @property
     def value(self) -> jax.Array:
@@ -169,7 +176,7 @@ class SelectedRows:
         Returns:
             The array that this stands for.
         """
-        x = checked("to_dense", self)
+        x = unsummed(checked("to_dense", self))
 
         def scatter(rows: jax.Array, value: jax.Array) -> jax.Array:
             zeros = jnp.zeros_like(sharding.unsplit(value), shape=(x.height, *value.shape[1:]))
@@ -195,15 +202,13 @@ class SelectedRows:
             The same array in as many slots: rows ascending and distinct, then empty slots.
         """
         x = checked("merge_selected_rows", self)
-        if x._merged:
-            return x
 
-        def merge(rows: jax.Array, terms: Terms) -> tuple[jax.Array, jax.Array]:
-            merged, summation = plan_sums(rows, terms, x.height, rows.size)
-            return merged, merge_selected_rows_p(terms.values, summation, slots=rows.size)
+        def merge(rows: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]:
+            merged, summation = plan_sums(rows, Terms(value), x.height, rows.size)
+            return merged, merge_selected_rows_p(value, summation, slots=rows.size)
 
-        rows, value = over_batch(merge, x)(*slots_of(x))
-        return assemble(rows, x.height, value, merged=True)
+        rows, value = (x.rows, x.value) if x._merged else over_batch(merge, x)(x.rows, x.value)
+        return assemble(rows, x.height, value, merged=True, role=x._role)
 
     def astype(self, dtype: DTypeLike) -> "SelectedRows":
         """Cast the values. Duplicates are summed first wherever the order could matter.
@@ -231,7 +236,7 @@ class SelectedRows:
     def __add__(self, other: "SelectedRows | ArrayInput") -> "SelectedRows | jax.Array":
         x = checked("add", self)
         if isinstance(other, SelectedRows):
-            return concatenate([x, checked("add", other)])
+            return merged_when_read(concatenate([unsummed(x), unsummed(checked("add", other))]))
         if type(other) is int and other == 0:  # where the built-in sum starts
             return x
         return _add_to_dense(as_array("add", "the other operand", other), x)
@@ -269,52 +274,71 @@ class SelectedRows:
         return display.selected_rows_html(self.rows, self.height, self.value)
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        return None, {name: getattr(self, name) for name in _PICKLED}
+        leaves = {"_rows": self.rows, "_value": self.value}
+        return None, leaves | {
+            "_height": self.height,
+            "_merged": self._merged,
+            "_role": +self._role,
+        }
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        for name in _PICKLED:  # Format 1 also has `_unmasked`, a second copy of the values.
-            setattr(self, name, state[1][name])
-        self._slots, self._final = None, False
+        # Format 1 also has `_unmasked`, a second copy of the values. Neither 1 nor 2 has a role.
+        fields = state[1]
+        self._rows, self._value, self._merged = fields["_rows"], fields["_value"], fields["_merged"]
+        self._structure = _structure(fields["_height"], Role(fields.get("_role", Role.PLAIN)))
+        self._sums = None
 
     # The leaves are arrays but for JAX's transformations, which put any object in their place.
 
-    def tree_flatten(self) -> tuple[tuple[object, object], int | map_guard.Watch]:
-        return (self.rows, self.value), map_guard.height_or_watch(self)
+    def tree_flatten(self) -> tuple[tuple[object, object], object]:
+        return (self.rows, self.value), map_guard.structure_or_watch(self)
 
-    def tree_flatten_with_keys(self) -> tuple[tuple[object, object], int | map_guard.Watch]:
+    def tree_flatten_with_keys(self) -> tuple[tuple[object, object], object]:
         key = jax.tree_util.GetAttrKey
         leaves = (key("rows"), self.rows), (key("value"), self.value)
-        return leaves, map_guard.height_or_watch(self)
+        return leaves, map_guard.structure_or_watch(self)
 
     @classmethod
-    def tree_unflatten(cls, height: int | map_guard.Watch, leaves: Sequence[Any]) -> "SelectedRows":
+    def tree_unflatten(
+        cls, structure: int | Structure | map_guard.Watch, leaves: Sequence[Any]
+    ) -> "SelectedRows":
         rows, value = leaves
-        if isinstance(height, map_guard.Watch):
-            (rows, value), height = height.review(rows, value), height.height
-        return assemble(rows, height, value)
+        if isinstance(structure, map_guard.Watch):
+            (rows, value), role = structure.review(rows, value)
+            return assemble(rows, structure.height, value, role=role)
+        x = assemble(rows, 0, value)
+        x._structure = structure
+        return x
+
+
+def _structure(height: int, role: Role | None) -> int | Structure:
+    return height if role is Role.PLAIN else Structure(height, role)
 
 
 def assemble(
-    rows: jax.Array, height: int, value: jax.Array, *, merged: bool = False
+    rows: jax.Array,
+    height: int,
+    value: jax.Array,
+    *,
+    merged: bool = False,
+    role: Role | None = Role.PLAIN,
+    sums: Sums | None = None,
 ) -> SelectedRows:
     """A `SelectedRows` of these leaves, unchecked."""
     x = object.__new__(SelectedRows)
-    x._rows, x._height, x._value, x._merged = rows, height, value, merged
-    x._slots, x._final = None, False
+    x._rows, x._value, x._structure = rows, value, _structure(height, role)
+    x._merged, x._sums = merged, sums
     return x
 
 
-def as_final(x: SelectedRows) -> SelectedRows:
-    """``x``, as the update of an optimizer with ``catch_up=True``."""
-    final = assemble(x.rows, x.height, x.value, merged=x._merged)
-    final._final = True
-    return final
+def with_role(x: SelectedRows, role: Role) -> SelectedRows:
+    return assemble(x.rows, x.height, x.value, merged=x._merged, role=role, sums=x._sums)
 
 
 def changeable(op: str, x: object) -> SelectedRows:
     """`checked`, for an operation that computes other values in place of those of ``x``."""
-    if isinstance(x, SelectedRows) and x._final:
-        map_guard.refuse_change_of_final_update(op)
+    if isinstance(x, SelectedRows) and x._role is Role.FINAL:
+        refuse_change_of_final_update(op)
     return checked(op, x)
 
 
@@ -332,8 +356,7 @@ def checked(op: str, x: object) -> SelectedRows:
             f"{op}: the rows of a SelectedRows must be integers, got {dtype}. Like jax.tree.map, "
             f"code that flattens it computes on its rows as well as its values. {map_guard.REMEDY}"
         )
-    is_ours = x._merged or x._slots is not None
-    return x if is_ours else SelectedRows(x.rows, x.height, x.value)
+    return x if x._merged else with_role(SelectedRows(x.rows, x.height, x.value), x._role)
 
 
 def over_batch(fun: Callable[..., Any], x: SelectedRows) -> Callable[..., Any]:
@@ -343,19 +366,59 @@ def over_batch(fun: Callable[..., Any], x: SelectedRows) -> Callable[..., Any]:
     return fun
 
 
-def from_terms(rows: jax.Array, height: int, terms: Terms) -> SelectedRows:
-    """A `SelectedRows` with its empty slots in the usual form, which remembers its arguments."""
-    value = terms.expand(read_rows).astype(terms.values.dtype)
-    live = is_live(rows, height)
-    x = assemble(jnp.where(live, rows, height), height, masked(live, value))
-    # Outside a trace `value` exists by now, and the terms would only hold on to more memory.
-    x._slots = (rows, terms) if isinstance(x.value, jax.core.Tracer) else None
-    return x
+def from_slots(slots: Slots, height: int, dtype: DTypeLike) -> SelectedRows:
+    """The merged form of ``slots``, in as many slots, with each sum rounded once to ``dtype``."""
+    rows, terms = slots
+    return from_sums(_planned_sums(rows, terms, height), height, rows.size, dtype)
 
 
-def slots_of(x: SelectedRows) -> Slots:
-    """The cheapest form of the rows and the values."""
-    return x._slots or (x.rows, Terms(x.value))
+def from_sums(sums: Sums, height: int, slots: int, dtype: DTypeLike) -> SelectedRows:
+    """A merged `SelectedRows` of so many slots, which remembers what it was made from."""
+    rows, value, summation = sums
+    if summation is not None:
+        value = merge_selected_rows_p(value, summation, slots=rows.size)
+    if slots != rows.size:
+        spare = [(0, slots - rows.size)]
+        rows = jnp.pad(rows, spare, constant_values=height)
+        value = jnp.pad(value, spare + [(0, 0)] * (value.ndim - 1))
+    # Outside a trace the leaves exist by now, and the terms would only hold on to more memory.
+    hint = sums if isinstance(value, jax.core.Tracer) else None
+    return assemble(rows, height, value.astype(dtype), merged=True, sums=hint)
+
+
+def merged_when_read(x: SelectedRows) -> SelectedRows:
+    """``x.merge()``, which under ``jit`` costs nothing if only an optimizer follows."""
+    if x._merged or x.rows.ndim > 1:
+        return x.merge()
+    return with_role(from_slots((x.rows, Terms(x.value)), x.height, x.dtype), x._role)
+
+
+def sums_of(x: SelectedRows) -> Sums:
+    """The cheapest form of the distinct rows and their sums. ``x`` has no batch axes."""
+    if x._sums is not None:
+        return x._sums
+    return (
+        Sums(x.rows, x.value, None)
+        if x._merged
+        else _planned_sums(x.rows, Terms(x.value), x.height)
+    )
+
+
+def _planned_sums(rows: jax.Array, terms: Terms, height: int) -> Sums:
+    distinct, summation = plan_sums(rows, terms, height, most_distinct_rows(rows.size, height))
+    return Sums(distinct, terms.values, summation)
+
+
+def unsummed(x: SelectedRows) -> SelectedRows:
+    """``x`` as it was before it was merged, if that is known, for what needs no sort."""
+    if x._sums is None or x._sums.values.dtype != x.dtype:
+        return x
+    rows, value, summation = x._sums
+    if summation is None or summation.rows is None:
+        return x
+    rows, value = summation.rows, summation.terms(value).expand(read_rows).astype(x.dtype)
+    live = is_live(rows, x.height)
+    return assemble(jnp.where(live, rows, x.height), x.height, masked(live, value), role=x._role)
 
 
 def map_values(fun: Callable[[jax.Array], jax.Array], x: SelectedRows) -> SelectedRows:
@@ -363,7 +426,8 @@ def map_values(fun: Callable[[jax.Array], jax.Array], x: SelectedRows) -> Select
     live = is_live(x.rows, x.height)
     # The inner mask keeps a NaN in an empty slot out of the derivatives of `fun`.
     value = masked(live, fun(masked(live, x.value)))
-    return assemble(jnp.where(live, x.rows, x.height), x.height, value, merged=x._merged)
+    rows = jnp.where(live, x.rows, x.height)
+    return assemble(rows, x.height, value, merged=x._merged, role=x._role)
 
 
 def wide_sums(x: SelectedRows) -> SelectedRows:
@@ -371,10 +435,11 @@ def wide_sums(x: SelectedRows) -> SelectedRows:
     wide = accumulator_dtype(x.dtype)
     if wide == x.dtype:
         return x.merge()
-    widened = assemble(x.rows, x.height, x.value.astype(wide), merged=x._merged)
-    rows, terms = slots_of(x)
-    widened._slots = rows, terms._replace(values=terms.values.astype(wide))
-    return widened.merge()
+    if x._sums is None:
+        value = x.value.astype(wide)
+        return assemble(x.rows, x.height, value, merged=x._merged, role=x._role).merge()
+    sums = x._sums._replace(values=x._sums.values.astype(wide))
+    return with_role(from_sums(sums, x.height, x.rows.size, wide), x._role).merge()
 
 
 def concatenate(parts: list[SelectedRows]) -> SelectedRows:
@@ -391,7 +456,7 @@ def concatenate(parts: list[SelectedRows]) -> SelectedRows:
     axes = (*sharding.spec(first.value)[:axis], None, *sharding.spec(first.value)[axis + 1 :])
     rows = jnp.concatenate([sharding.reshard(x.rows, axes[: axis + 1]) for x in parts], axis)
     value = jnp.concatenate([sharding.reshard(x.value, axes) for x in parts], axis)
-    return assemble(rows, first.height, value)
+    return assemble(rows, first.height, value, role=max(x._role for x in parts))
 
 
 def _negated(x: SelectedRows | ArrayInput, beside: SelectedRows | ArrayInput) -> Any:
@@ -416,9 +481,24 @@ def _add_to_dense(dense: jax.Array, x: SelectedRows) -> jax.Array:
     # Promoting a 16-bit table to take a float32 update would cost the whole table.
     if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in (dense.dtype, x.dtype)):
         dense = dense.astype(jnp.result_type(dense, x.value))
+    if x._role is not Role.PLAIN and is_narrow_float(dense.dtype):
+        return over_batch(_add_update, x)(dense, x)
+    rows, value, summation = x._sums or (x.rows, x.value, None)
+    if summation is not None:
+        x = unsummed(x)
+        rows, value = x.rows, x.value
     return over_batch(partial(add_rows_p, merged=x._merged, onto_zeros=False), x)(
-        dense, x.rows, x.value
+        dense, rows, value
     )
+
+
+def _add_update(table: jax.Array, update: SelectedRows) -> jax.Array:
+    """Add to a 16-bit table, and round stochastically."""
+    sums = sums_of(update)
+    if accumulator_dtype(sums.values.dtype) != jnp.float32:
+        sums = sums._replace(values=sums.values.astype(jnp.float32))
+    program = RowProgram.adding(sums.values.dtype)
+    return run_program(program, sums, update.height, (table,), (), ())[1]
 
 
 def _scale(

@@ -90,7 +90,7 @@ def _map_slots(f: Callable[..., jax.Array], xs: Sequence[PyTree]) -> SelectedRow
             f"{getattr(value, 'shape', type(value).__name__)}. To reduce, use jaxops.tree.leaves."
         )
     value = as_array("tree.map", "the result of f", value)
-    return assemble(rows, height, masked(live, value), merged=True)
+    return assemble(rows, height, masked(live, value), merged=True, role=max(x._role for x in xs))
 
 
 def _on_the_same_rows(xs: list[SelectedRows]) -> list[SelectedRows]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
+from jaxops._base.rounding import Places
 from jaxops._base.row_program import Arrays, RowProgram
 from jaxops._base.rows import is_live
 from jaxops._base.summation import Summation
@@ -62,7 +63,8 @@ def refusal(
         return jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype)
 
     tables = jax.tree.map(two_rows, (grad, state, read))
-    jax.eval_shape(functools.partial(program, apply=check), *tables, shared)
+    places = jax.eval_shape(lambda: Places.of(jnp.zeros(2, jnp.int32), row))
+    jax.eval_shape(functools.partial(program, apply=check), *tables, shared, places)
     return next(filter(None, reasons), None)
 
 
@@ -78,7 +80,7 @@ def update_rows(
     program: RowProgram,
     route: Route,
 ) -> Arrays:
-    row_program, slots, width, grad_dtype = program, rows.size, as_matrix(grad).shape[1], grad.dtype
+    row_program, slots, width = program, rows.size, as_matrix(grad).shape[1]
     count = slots if summation is None else summation.run.size
     tiling = run_sums.tile_positions(count, width, whole_rows=not program.elementwise)
 
@@ -103,11 +105,11 @@ def update_rows(
         old, given = ([program.load(x, *place(x), 1) for x in xs] for xs in (state, inputs.read))
         scalars = [program.load(x, (jnp.int32(0),), True) for x in inputs.shared]
         if isinstance(inputs.grad, run_sums.Runs):
-            total = run_sums.sum_runs(program, inputs.grad, tiling, slot).astype(grad_dtype)
+            total = run_sums.sum_runs(program, inputs.grad, tiling, slot)
         else:
             total = program.load(inputs.grad, (slot, columns), live & in_row)
         apply = functools.partial(row_steps.apply, in_row, tiling.rows)
-        step, fresh = row_program(total, old, given, scalars, apply)
+        step, fresh = row_program(total, old, given, scalars, Places(row, columns), apply)
         for table, new in zip(state, fresh):
             index, mask = place(table)
             program.store(table, index, new, mask)

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from jaxops._base.dtypes import accumulator_dtype
+from jaxops._base.rounding import Places
 from jaxops._base.row_program import Arrays, RowProgram
 from jaxops._base.rows import is_live, masked, take
 from jaxops._base.summation import Summation
@@ -29,10 +31,13 @@ def update_rows(
         def gather(tables: Arrays) -> list[jax.Array]:
             return [take(x, rows) for x in tables]
 
-        update, fresh = program(grad, gather(state), gather(read), shared)
+        places = Places.of(rows, grad.shape[1:])
+        update, fresh = program(grad, gather(state), gather(read), shared, places)
         update, *fresh = fence([masked(is_live(rows, height), update), *fresh], target)
         return update, *(put(x, rows, new, target) for x, new in zip(state, fresh))
 
+    if summation is not None:
+        grad = grad.astype(accumulator_dtype(grad.dtype))
     if summation is not None and small_tables.sums_without_sorting(summation, height, target):
         grad = small_tables.sums(rows, grad, summation, height)
     elif summation is not None:

@@ -1,5 +1,7 @@
 """What cannot be caught up is refused with the reason."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -37,9 +39,35 @@ def test_changing_the_updates_afterwards(name):
         trace_update(optax.chain(ADAM, AFTERWARDS[name]))
 
 
-def test_changing_the_updates_after_accumulate():
-    with pytest.raises(TypeError, match="catch_up=True"):
-        trace_update(optax.chain(optim.accumulate(ADAM, 2), optax.scale(0.5)))
+def skipped_if_large(updates, state, params):
+    """A wrapper whose zeros are in the true branch, which gives ``cond`` its structure."""
+    zeros, step = optax.tree.zeros_like, ADAM.update
+    is_large = updates.value.max() > 9
+    return jax.lax.cond(is_large, lambda: (zeros(updates), state), lambda: step(updates, state))
+
+
+AROUND = {
+    "accumulate": optim.accumulate(ADAM, 2),
+    "apply_if_finite": optax.apply_if_finite(ADAM, 3),
+    "jit": optax.GradientTransformation(ADAM.init, jax.jit(ADAM.update)),
+    "cond": optax.GradientTransformation(ADAM.init, skipped_if_large),
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_changing_the_updates_after_a_wrapper(name):
+    trace_update(AROUND[name])
+    for change in (optax.scale(0.5), AFTERWARDS["lazy"]):
+        with pytest.raises(TypeError, match="catch_up=True"):
+            trace_update(optax.chain(AROUND[name], change))
+
+
+def test_a_function_that_was_compiled_for_gradients_does_not_change_updates():
+    halve, updates = jax.jit(lambda x: x / 2), ADAM.update(GRADIENT, ADAM.init(TABLE))[0]
+    halve(GRADIENT), halve(optax.tree.zeros_like(GRADIENT))
+    for copy in (updates, pickle.loads(pickle.dumps(updates)), updates + GRADIENT * 0):
+        with pytest.raises(TypeError, match="catch_up=True"):
+            halve(copy)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +79,9 @@ def test_changing_the_updates_after_accumulate():
         (lambda: optim.sgd(0.1, 1.0, catch_up=True), ValueError, "momentum must be below 1"),
         (lambda: optim.rmsprop(0.1, 1.5, catch_up=True), ValueError, "decay must be from 0 to 1"),
         (
-            lambda: optax.inject_hyperparams(optim.adam)(0.1, catch_up=True),
+            lambda: optax.inject_hyperparams(optim.adam, hyperparam_dtype=float)(
+                0.1, catch_up=True
+            ),
             TypeError,
             "static_args",
         ),

@@ -24,6 +24,8 @@ from test_training import OPTIMIZERS, step_of
 STORED = Path(__file__).with_name("checkpoint.npz")
 # Format version 1, as the release wrote it. Never rewrite it either.
 PICKLED = Path(__file__).with_name("checkpoint.pickle")
+# Format version 2: `everything()`, and states that have the dtype of their bfloat16 tables.
+PICKLED_2 = Path(__file__).with_name("checkpoint_format2.pickle")
 ROUNDED = optax.chain(
     optim.accumulate(optim.adamw(0.1), 2), optim.stochastic_round(jax.random.key(1))
 )
@@ -128,3 +130,32 @@ def test_the_committed_pickle_opens_whole():
         same_bits(gradient.merge().value[0], dense[2])
     assert [(leaf.path, leaf.sparse) for leaf in stored["report"]] == [("args[0]", True)]
     assert stored["meta"] == jaxops.DenseTensorMeta((2, 3), "float32", strides=(1, 2), offset=1)
+
+
+def test_the_pickle_of_format_2_opens_whole():
+    stored = pickle.loads(PICKLED_2.read_bytes())["trees"]
+    counting = optim.accumulate(optim.sgd(0.1), optax.constant_schedule(2), max_every=2)
+    current = everything() | {"counting": train(counting, start(counting), range(3))}
+    trees_close(stored, {name: current[name] for name in stored}, 1e-4)
+
+
+@pytest.mark.parametrize("through_orbax", [False, True])
+@pytest.mark.parametrize(
+    ("name", "opt"),
+    [
+        ("adam", optim.adam(0.01)),
+        ("caught up", optim.adamw(0.01, catch_up=True)),
+        ("adagrad", optim.adagrad(0.01)),
+    ],
+)
+def test_a_stored_bfloat16_state_trains_on(name, opt, through_orbax, tmp_path):
+    carry = jax.tree.map(jnp.asarray, pickle.loads(PICKLED_2.read_bytes())["bfloat16"][name])
+    wide = jax.tree.map(lambda x: x.astype("float32") if x.dtype == "bfloat16" else x, carry)
+    if through_orbax:
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / "saved", carry)
+        carry = restore(tmp_path / "saved", start(opt, jnp.bfloat16))
+        jax.tree.map(same_bits, carry[1], wide[1])
+    found, expected = (train(opt, x, range(3, 23))[0]["table"] for x in (carry, wide))
+    assert abs(expected - wide[0]["table"]).max() > 0.05
+    np.testing.assert_allclose(np.float32(found), expected, atol=0.025)

@@ -288,8 +288,7 @@ def test_a_gradient_that_optax_zeroed_touches_no_row(zeroing):
 def test_sixteen_bit_extremes():
     table, g = jnp.array([-jnp.inf, 1], jnp.float16), jnp.zeros(2, jnp.float16)
     close(run(optim.stochastic_round(jax.random.key(0)), table, [g])[0], table)
-    with pytest.raises(ValueError, match="eps must be one that float16 can hold"):
-        run(optim.adam(0.1, per_row_count=True), table, [g])
+    close(run(optim.adam(0.1, per_row_count=True), table, [g])[0], table)  # eps is 0 in float16
 
 
 def test_an_eager_update_compiles_only_once(caplog):

@@ -38,7 +38,7 @@ ARITHMETIC = {
     "clip each example": lambda g, h: jax.vmap(
         lambda ids: jax.tree.map(lambda x: x.clip(-1, 40), gradient(ids))
     )(g.rows[None]),
-    "threshold": mapped(lambda x: jnp.where(abs(x) > 7, 0, x)),
+    "threshold": mapped(lambda x: jnp.where(abs(x) > 30, 0, x)),
     "scale": mapped(lambda x: 2 * x),
     "scale and cast back": mapped(lambda x: (x / 2).astype(x.dtype)),
     "cast": mapped(lambda x: x.astype(jnp.bfloat16)),

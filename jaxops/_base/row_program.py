@@ -7,10 +7,14 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
+from jaxops._base import rounding
 from jaxops._base.compat import primitives
+from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
+from jaxops._base.rounding import Places
 
 Arrays = tuple[jax.Array, ...]
 SourceKind = Literal["grad", "state", "read", "shared", "constant", "step"]
@@ -48,6 +52,8 @@ class RowProgram:
         results: The update, then the new value of each state.
         update_dtype: The dtype of the update.
         elementwise: Whether each element of a row is computed from the same element alone.
+        rounds: Whether results are rounded stochastically to the 16 bits that they are stored in.
+            The last shared operand is then the seed.
     """
 
     steps: tuple[Step, ...]
@@ -55,6 +61,17 @@ class RowProgram:
     results: tuple[Source, ...]
     update_dtype: np.dtype
     elementwise: bool
+    rounds: bool
+
+    @classmethod
+    def adding(cls, dtype: np.dtype) -> "RowProgram":
+        """Adds a gradient of ``dtype`` to its one state, which is a 16-bit table."""
+        (widen,) = jax.make_jaxpr(jnp.float32)(jax.ShapeDtypeStruct((), jnp.float16)).eqns
+        steps = (
+            Step(widen.primitive, (Source("state"),), tuple(sorted(widen.params.items()))),
+            Step(lax.add_p, (Source("step", 0), Source("grad"))),
+        )
+        return cls(steps, (), (Source("grad"), Source("step", 1)), dtype, True, rounds=True)
 
     def __call__(
         self,
@@ -62,9 +79,14 @@ class RowProgram:
         state: Sequence[jax.Array],
         read: Sequence[jax.Array],
         shared: Sequence[jax.Array],
+        places: Places,
         apply: Callable[..., jax.Array] = bind,
     ) -> tuple[jax.Array, list[jax.Array]]:
-        """The update and new state of these rows. ``read`` has rows too; ``shared`` has none."""
+        """The update and new state of these rows. ``read`` has rows too; ``shared`` has none.
+
+        The steps get a 16-bit gradient as float32, so its sums need never have been rounded.
+        """
+        grad = grad.astype(accumulator_dtype(grad.dtype))
         constants = [np.frombuffer(data, dtype).reshape(()) for dtype, data in self.constants]
         steps: list[jax.Array] = []
         values: dict[str, Sequence[Any]] = dict(
@@ -78,8 +100,18 @@ class RowProgram:
             if name := SHAPE_PARAMS.get(primitive):
                 params[name] = (grad.shape[0], *params[name][1:])
             steps.append(apply(primitive, *operands, **params))
-        update, *fresh = (values[kind][number] for kind, number in self.results)
-        return update, [new.astype(old.dtype) for new, old in zip(fresh, state)]
+
+        def stored(number: int, dtype: np.dtype) -> jax.Array:
+            source = self.results[number]
+            x = values[source.kind][source.number]
+            is_cut = is_narrow_float(dtype) and x.dtype != dtype and source.kind == "step"
+            if not (self.rounds and is_cut and x.shape == grad.shape):
+                return x.astype(dtype)
+            bits = rounding.random_bits(shared[-1] + number, places)
+            return rounding.round_stochastically(x, dtype, bits)
+
+        fresh = [stored(number, old.dtype) for number, old in enumerate(state, 1)]
+        return stored(0, self.update_dtype), fresh
 
     @property
     def update_reads_gradient(self) -> bool:
@@ -91,10 +123,15 @@ class RowProgram:
         return self.results[0] in derived
 
     @property
-    def only_changes_state(self) -> bool:
-        """Whether the gradient is passed on as the update, and enters nothing else."""
+    def passes_gradient_on(self) -> bool:
+        """Whether the update is the gradient, which a kernel then need not write."""
+        return self.results[0] == Source("grad")
+
+    @property
+    def state_reads_gradient(self) -> bool:
+        """Whether the gradient enters any step, or the state."""
         read = {*self.results[1:], *(x for step in self.steps for x in step.sources)}
-        return self.results[0] == Source("grad") and Source("grad") not in read
+        return Source("grad") in read
 
     def __repr__(self) -> str:
         return f"RowProgram({len(self.steps)} steps)"

@@ -68,3 +68,17 @@ class Summation(NamedTuple):
 
     def run_of_each_slot(self) -> jax.Array:
         return scatter_set(jnp.zeros_like(self.run), self.order, self.run)
+
+
+class Sums(NamedTuple):
+    """Distinct rows and their sums, which a kernel can work out on its way.
+
+    Attributes:
+        rows: Ascending and distinct, then empty slots.
+        values: The terms of the ``summation``, or without one a value for each of ``rows``.
+        summation: Which terms go into each sum.
+    """
+
+    rows: jax.Array
+    values: jax.Array
+    summation: Summation | None

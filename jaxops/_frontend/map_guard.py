@@ -21,6 +21,7 @@ from jax import lax, tree_util
 from jaxops._base.pytrees import TreeDef
 from jaxops._frontend import row_origins
 from jaxops._frontend.ordering import made_to_follow
+from jaxops._frontend.roles import Role, Structure, refuse_change_of_final_update
 from jaxops._frontend.row_origins import Leaves, Origin
 
 REMEDY = (
@@ -50,16 +51,16 @@ class Watch:
         height: The height.
         given: The leaves that the function gets, of this tree and then of each other one.
         tree: The whole of this tree.
-        is_final: Whether it is an update that must reach its table as it is.
+        role: The greatest role among them.
     """
 
     height: int
     given: list[Leaves]
     tree: object
-    is_final: bool
+    role: Role
 
     def __eq__(self, other: object) -> bool:
-        return self.height == (other.height if isinstance(other, Watch) else other)
+        return self.height == (other.height if isinstance(other, Watch | Structure) else other)
 
     def __hash__(self) -> int:
         return hash(self.height)
@@ -67,27 +68,28 @@ class Watch:
     def __repr__(self) -> str:
         return repr(self.height)
 
-    def review(self, rows: Any, value: Any) -> Leaves:
-        """The leaves for the result, given what the function returned. Raises if they are wrong."""
+    def review(self, rows: Any, value: Any) -> tuple[Leaves, Role | None]:
+        """The result's leaves and role, given what the function returned. Raises if it is wrong."""
+        is_final = self.role is Role.FINAL
         if not (_is_numeric(rows) and _is_numeric(value)):  # shapes, shardings, flags, labels
             self._refuse_optax_labels()
-            return Leaves(rows, value)
+            return Leaves(rows, value), self.role
         if any(rows is leaves.rows for leaves in self.given):
-            if self.is_final and not any(value is leaves.value for leaves in self.given):
+            if is_final and not any(value is leaves.value for leaves in self.given):
                 refuse_change_of_final_update("jax.tree.map")
-            return Leaves(rows, value)
+            return Leaves(rows, value), self.role
         sources = [x for x in self.given if _is_numeric(x.rows) and _is_numeric(x.value)]
         origin = row_origins.origin(Leaves(rows, value), sources, self.height)
-        if self.is_final and (Origin.COMPUTED in origin or origin == Origin.ZEROED):
+        if is_final and (Origin.COMPUTED in origin or origin == Origin.ZEROED):
             refuse_change_of_final_update("jax.tree.map, or an optax transformation")
         if Origin.COMPUTED in origin and sources:
             _refuse("computed on its row numbers as well as its values")
         if origin == Origin.ZEROED:
-            return self._emptied(rows, value)
+            return self._emptied(rows, value), None
         if origin == Origin.MOVED | Origin.ZEROED:
             is_blank = (rows == 0) & (value == 0).all(tuple(range(rows.ndim, value.ndim)))
             rows = jnp.where(is_blank, self.height, rows)
-        return Leaves(rows, value)
+        return Leaves(rows, value), self.role
 
     def _emptied(self, rows: jax.Array, value: jax.Array) -> Leaves:
         """Zeros mean empty slots, and not a visit to row 0, which would decay it."""
@@ -111,39 +113,30 @@ class Watch:
             )
 
 
-def height_or_watch(x: Any) -> "int | Watch":
+def structure_or_watch(x: Any) -> "int | Structure | Watch":
     """What the flattened structure of the `SelectedRows` ``x`` holds. Its methods call this."""
     frame = _mapping_frame()
     if frame is None:
-        return x.height
-    given, tree = [Leaves(x.rows, x.value)], None
+        return x._structure
+    given, tree = [x], None
     if frame.f_code in _MAPS:
         tree, rest = frame.f_locals["tree"], frame.f_locals["rest"]
         given += _counterparts(x, tree, rest) if rest else []
-    return Watch(x.height, given, tree, x._final)
-
-
-def refuse_change_of_final_update(op: str) -> NoReturn:
-    raise TypeError(
-        f"{op}: the updates of an optimizer with catch_up=True must be applied as they are, "
-        "because the steps that a row misses would not be changed in the same way. Put that "
-        "optimizer last in its chain, with any scaling in its learning_rate. Freeze with "
-        "optax.partition, and skip steps with optax.apply_if_finite around it. Or do without "
-        "catch_up."
-    )
+    leaves = [Leaves(y.rows, y.value) for y in given]
+    return Watch(x.height, leaves, tree, max(y._role for y in given))
 
 
 def _mapping_frame() -> FrameType | None:
     """The map that is flattening its first tree, if that is why we were called."""
     frame = inspect.currentframe()
-    for _ in range(3):  # this function, `height_or_watch`, and the container's method
+    for _ in range(3):  # this function, `structure_or_watch`, and the container's method
         frame = frame and frame.f_back
     caller = frame.f_back if frame and frame.f_code in _FLATTENERS else None
     is_map = caller and (caller.f_code in _MAPS or caller.f_globals is _COLLECTIVES_MODULE)
     return caller if is_map else None
 
 
-def _counterparts(x: Any, tree: object, rest: tuple[object, ...]) -> list[Leaves]:
+def _counterparts(x: Any, tree: object, rest: tuple[object, ...]) -> list[Any]:
     """What the other trees of a map have in the place where ``tree`` has ``x``."""
     found = []
     structure: TreeDef
@@ -162,7 +155,7 @@ def _counterparts(x: Any, tree: object, rest: tuple[object, ...]) -> list[Leaves
                 node.rows.dtype, jax.dtypes.prng_key
             ):
                 _refuse("would draw random row numbers")
-            found.append(Leaves(node.rows, node.value))
+            found.append(node)
     return found
 
 

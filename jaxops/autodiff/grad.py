@@ -74,7 +74,7 @@ def grad(
     Example:
         >>> g = jaxops.grad(lambda table, ids: table[ids].sum())(jnp.ones(4), jnp.array([3, 3, 0]))
         >>> g
-        SelectedRows(rows=[3, 3, 0], height=4, value=float32[3])
+        SelectedRows(rows=[0, 3, 4], height=4, value=float32[3])
         >>> g.to_dense()
         Array([1., 0., 0., 2.], dtype=float32)
     """

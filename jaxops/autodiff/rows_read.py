@@ -19,7 +19,6 @@ from jaxops.autodiff import rewrite, slots
 from jaxops.autodiff.hoisting import hoist_lookups
 from jaxops.autodiff.survey import survey
 from jaxops.autodiff.traced import ArgNums, argument_positions
-from jaxops.selected_rows import slots_of
 
 Arguments = ParamSpec("Arguments")
 
@@ -97,9 +96,9 @@ def _rows_of(closed: ClosedJaxpr, arrays: Sequence[jax.Array]) -> dict[int, jax.
         inputs = [rewrite.DeferredTable(x) if i in tables else x for i, x in enumerate(arrays)]
         zeros = rewrite.perturbations(plan)
         _, records = rewrite.run(plan, inputs, zeros)
-        gradients = slots.sparse_gradients(plan, records, zeros, {i: arrays[i] for i in tables})
+        found = slots.slots_by_table(plan, records, zeros, {i: arrays[i] for i in tables})
         # The very ids that the gradient will have, so that XLA sorts them only once.
-        return [slots_of(gradients[i])[0] for i in tables]
+        return [found[i][0] for i in tables]
 
     jaxpr, consts = compat.open_jaxpr(jax.make_jaxpr(all_rows)(*arrays))
     may_lag = {*tables, *findings.looked_up}

@@ -16,28 +16,37 @@ from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.summation import Slots, Terms
 from jaxops.autodiff.plan import Lookup, Nested, Plan
 from jaxops.autodiff.rewrite import PerLookup, Record
-from jaxops.selected_rows import SelectedRows, from_terms
+from jaxops.selected_rows import SelectedRows, from_slots
 
 
 def sparse_gradients(
     plan: Plan, records: PerLookup, cotangents: PerLookup, tables: Mapping[int, jax.Array]
 ) -> dict[int, SelectedRows]:
     """The gradient of each of ``tables``, which are keyed by their position among the leaves."""
+    return {
+        leaf: from_slots(slots, tables[leaf].shape[0], tables[leaf].dtype)
+        for leaf, slots in slots_by_table(plan, records, cotangents, tables).items()
+    }
+
+
+def slots_by_table(
+    plan: Plan, records: PerLookup, cotangents: PerLookup, tables: Mapping[int, jax.Array]
+) -> dict[int, Slots]:
+    """The slots of all the lookups of each table, with their duplicates not yet summed."""
     parts: dict[int, list[Slots]] = {leaf: [] for leaf in tables}
     for leaf, slots in _slots_of_lookups(plan, records, cotangents, tables, scan_depth=0):
         parts[leaf].append(_flatten(*slots))
-    return {leaf: _gradient(table, parts[leaf]) for leaf, table in tables.items()}
+    return {leaf: _slots_of_table(table, parts[leaf]) for leaf, table in tables.items()}
 
 
-def _gradient(table: jax.Array, parts: list[Slots]) -> SelectedRows:
+def _slots_of_table(table: jax.Array, parts: list[Slots]) -> Slots:
     if not parts:
         parts = [(jnp.zeros(0, jnp.int32), Terms(jnp.zeros((0, *table.shape[1:]), table.dtype)))]
     # Rows that the loss cast to a wider dtype have a cotangent that the table's may not hold.
     # Such slots are summed first, and rounded once.
     dtype = functools.reduce(_holding_both, (x.values.dtype for _, x in parts), table.dtype)
     parts = [(rows, _cast_terms(terms, dtype)) for rows, terms in parts]
-    rows, terms = _join([_gather_replicas(table, *slots) for slots in parts])
-    return from_terms(rows, table.shape[0], terms).astype(table.dtype)
+    return _join([_gather_replicas(table, *slots) for slots in parts])
 
 
 def _cast_terms(terms: Terms, dtype: jnp.dtype) -> Terms:

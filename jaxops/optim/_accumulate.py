@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._base.pytrees import PyTree, TreeDef
 from jaxops._frontend.arguments import as_int
 from jaxops.optim._stores import Store
-from jaxops.selected_rows import as_final, assemble, changeable, is_sparse
+from jaxops.selected_rows import assemble, changeable, is_sparse
 
 # From the gradients, the number of steps so far and the parameters, to whether to skip, and a tree.
 ShouldSkip: TypeAlias = Callable[[PyTree, jax.Array, PyTree], tuple[jax.Array, PyTree]]
@@ -198,21 +198,16 @@ def _step_if(
     due: jax.Array, step: Callable[[PyTree], tuple[PyTree, PyTree]], state: PyTree
 ) -> tuple[PyTree, PyTree]:
     """``step(state)`` if it is due, else updates that change nothing and ``state`` as it is."""
-    is_final: list[bool] = []  # A hint, which tracing would forget.
-
-    def noted_step(state: PyTree) -> tuple[PyTree, PyTree]:
-        updates, state = step(state)
-        is_final.extend(is_sparse(u) and u._final for u in jax.tree.leaves(updates, is_sparse))
-        return updates, state
-
-    jaxpr, shapes = jax.make_jaxpr(noted_step, return_shape=True)(state)
+    jaxpr, shapes = jax.make_jaxpr(step, return_shape=True)(state)
     tree, count = jax.tree.structure(shapes), len(jax.tree.leaves(shapes[0]))
 
     def take_step(state: PyTree) -> tuple[PyTree, PyTree]:
         return jax.tree.unflatten(tree, jaxpr_as_fun(jaxpr)(*jax.tree.leaves(state)))
 
     def emptied(u: PyTree) -> PyTree:
-        return assemble(u.rows + u.height, u.height, u.value) if is_sparse(u) else u
+        if not is_sparse(u):
+            return u
+        return assemble(u.rows + u.height, u.height, u.value, role=u._role)
 
     def wait(state: PyTree) -> tuple[PyTree, PyTree]:
         zeros = map(ad.zeros_like_aval, jaxpr.out_avals[:count])
@@ -220,9 +215,5 @@ def _step_if(
         return jax.tree.map(emptied, updates, is_leaf=is_sparse), state
 
     if isinstance(due, jax.core.Tracer):
-        updates, state = lax.cond(due, take_step, wait, state)
-    else:
-        updates, state = take_step(state) if due else wait(state)
-    leaves, structure = jax.tree.flatten(updates, is_sparse)
-    marked = (as_final(u) if final else u for u, final in zip(leaves, is_final))
-    return jax.tree.unflatten(structure, marked), state
+        return lax.cond(due, take_step, wait, state)
+    return take_step(state) if due else wait(state)

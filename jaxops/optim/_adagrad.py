@@ -4,7 +4,8 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops.optim import _row_rules
-from jaxops.optim._lazy import Optimizer, lazy
+from jaxops.optim._lazy import Optimizer, lazy_optimizer
+from jaxops.optim._precision import check_hyperparameters
 
 
 def adagrad(
@@ -35,10 +36,11 @@ def adagrad(
         >>> print(optax.apply_updates(table, updates).round(3))
         [1.  0.2]
     """
+    check_hyperparameters("adagrad", eps=eps)
     if eps_in_sqrt:
-        return lazy(optax.adagrad(learning_rate, initial_accumulator_value, eps))
+        return lazy_optimizer(optax.adagrad(learning_rate, initial_accumulator_value, eps))
     rule = _row_rules.scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt, rowwise=False)
-    return lazy(optax.chain(rule, optax.scale_by_learning_rate(learning_rate)))
+    return lazy_optimizer(optax.chain(rule, optax.scale_by_learning_rate(learning_rate)))
 
 
 def rowwise_adagrad(
@@ -76,9 +78,10 @@ def rowwise_adagrad(
         >>> state[0].sum_of_squares
         Array([0., 5.], dtype=float32)
     """
+    check_hyperparameters("rowwise_adagrad", eps=eps)
     rule = _row_rules.scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt, rowwise=True)
     rule = _row_rules.with_weight_decay(rule, weight_decay)
-    return lazy(optax.chain(rule, optax.scale_by_learning_rate(learning_rate)))
+    return lazy_optimizer(optax.chain(rule, optax.scale_by_learning_rate(learning_rate)))
 
 
 def ftrl(
@@ -113,4 +116,4 @@ def ftrl(
         >>> optax.apply_updates(table, opt.update(g, opt.init(table), table)[0])
         Array([0.5, 0. , 0. ], dtype=float32)
     """
-    return lazy(_row_rules.follow_regularized_leader(learning_rate, l1, l2, beta))
+    return lazy_optimizer(_row_rules.follow_regularized_leader(learning_rate, l1, l2, beta))

@@ -4,25 +4,34 @@ The dense update is traced, and never run. `_row_tracing` takes from it a progra
 rows, and `update_rows` runs that on the touched rows of the state.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 import optax
 from jax.extend.core import Literal
 from jax.tree_util import keystr
 
 from jaxops._base import compat, sharding
+from jaxops._base.dtypes import is_narrow_float
 from jaxops._base.pytrees import KeyPath, PyTree, TreeDef
 from jaxops._base.row_program import Source
-from jaxops._base.summation import Summation, most_distinct_rows
+from jaxops._base.summation import Sums
 from jaxops._frontend.ordering import made_to_follow
+from jaxops._frontend.roles import Role
 from jaxops.optim._catch_up.missed_steps import CatchUpState
+from jaxops.optim._precision import (
+    is_narrow,
+    step_to_neighbour,
+    stored_like,
+    widened,
+    with_wide_state,
+)
 from jaxops.optim._row_tracing import ProgramBuilder, Rows, computed, evaluate
 from jaxops.optim._trees import params_of, states_within
-from jaxops.primitives.find_runs import plan_sums
-from jaxops.primitives.update_rows import update_rows_p
-from jaxops.selected_rows import SelectedRows, assemble, changeable, is_sparse, slots_of
+from jaxops.primitives.update_rows import run_program
+from jaxops.selected_rows import SelectedRows, changeable, from_sums, is_sparse, sums_of, with_role
 
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 # For each leaf of a tree, the builder of the table whose rows its first axis runs over, if any.
@@ -40,6 +49,8 @@ def lazy(tx: optax.GradientTransformation) -> Optimizer:
     On dense leaves this is ``tx``, and its state is that of ``tx``. For a `SelectedRows` it merges
     duplicates, updates those rows of the state, and returns a `SelectedRows`. Other rows keep
     their state, and do not move. State without rows, such as a step count, advances every step.
+
+    For 16-bit parameters, ``tx`` computes in float32, and has the state that float32 ones get.
 
     Args:
         tx: A transformation that computes each row from the same row of the gradient, state and
@@ -60,16 +71,58 @@ def lazy(tx: optax.GradientTransformation) -> Optimizer:
         >>> optax.apply_updates(table, updates)
         Array([1. , 0.5, 1. ], dtype=float32)
     """
+    return _lazy(tx, gives_steps=False)
+
+
+def lazy_optimizer(tx: optax.GradientTransformation) -> Optimizer:
+    """`lazy` for a ``tx`` whose updates are the steps that the parameters take.
+
+    A dense update is added by code that rounds to the nearest value, so that of a 16-bit parameter
+    is rounded stochastically beforehand.
+    """
+    return _lazy(tx, gives_steps=True)
+
+
+def _lazy(tx: optax.GradientTransformation, gives_steps: bool) -> Optimizer:
     dense = optax.with_extra_args_support(tx)
 
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree
     ) -> tuple[PyTree, PyTree]:
-        if not any(map(is_sparse, jax.tree.leaves(updates, is_sparse))):
+        grads = jax.tree.leaves(updates, is_sparse)
+        has_tables = any(map(is_sparse, grads))
+        if not any(map(is_narrow, [*grads, *jax.tree.leaves(params)])):
+            if has_tables:
+                return _update_touched_rows(dense, updates, state, params, extra, widen=_as_it_is)
             return dense.update(updates, state, params, **extra)
-        return _update_touched_rows(dense, updates, state, params, extra)
+        if has_tables:
+            steps, fresh = _update_touched_rows(dense, updates, state, params, extra, widen=widened)
+        else:
+            steps, fresh = dense.update(*widened((updates, state, params)), **extra)
+        steps = _narrowed_updates(steps, updates, params, gives_steps)
+        return steps, jax.tree.map(stored_like, fresh, state)
 
-    return optax.GradientTransformationExtraArgs(tx.init, update)
+    return optax.GradientTransformationExtraArgs(with_wide_state(tx.init), update)
+
+
+def _as_it_is(tree: PyTree) -> PyTree:
+    return tree
+
+
+def _narrowed_updates(updates: PyTree, grads: PyTree, params: PyTree, are_steps: bool) -> PyTree:
+    """Updates that were computed in float32, ready for parameters that have 16 bits."""
+
+    def narrowed(update: PyTree, g: PyTree, param: PyTree) -> PyTree:
+        if is_sparse(update):
+            return with_role(update, Role.UPDATE) if is_narrow(g) or is_narrow(param) else update
+        if are_steps and is_narrow(param):
+            update = step_to_neighbour(update, param)
+        return update.astype(g.dtype) if is_narrow(g) else update
+
+    tree: TreeDef
+    leaves, tree = jax.tree.flatten(grads, is_sparse)
+    own_params = params_of(grads, params)
+    return tree.unflatten(map(narrowed, tree.flatten_up_to(updates), leaves, own_params))
 
 
 def _update_touched_rows(
@@ -78,23 +131,27 @@ def _update_touched_rows(
     state: PyTree,
     params: PyTree,
     extra: dict[str, PyTree],
+    widen: Callable[[PyTree], PyTree],
 ) -> tuple[PyTree, PyTree]:
+    """``tx.update`` of what ``widen`` makes of its arguments."""
     grads_tree: TreeDef
     state_tree: TreeDef
     named, grads_tree = jax.tree.flatten_with_path(grads, is_sparse)
-    leaves = [_unbatched(g) if is_sparse(g) else g for _, g in named]
+    leaves = [_unbatched(g) if is_sparse(g) else widen(g) for _, g in named]
     builders = [ProgramBuilder(_name(path), g.shape) if is_sparse(g) else None for path, g in named]
     _refuse_catching_up(state)
     state_leaves, state_tree = jax.tree.flatten(state)
     owners = _state_owners(tx, grads_tree, leaves, builders, state)
     _refuse_accumulators(state, owners)
-    tables = {b: x for b, x in zip(builders, params_of(grads, params)) if b and x is not None}
+    own_params = params_of(grads, params)
+    tables = {b: x for b, x in zip(builders, own_params) if b and x is not None}
+    others = {_name(path): widen(x) for (path, g), x in zip(named, own_params) if not is_sparse(g)}
 
     def dense_update(grads: list[Any], state: list[Any], given: list[Any]) -> PyTree:
-        by_name = {builder.name: x for builder, x in zip(tables, given)}
+        by_name = others | {builder.name: x for builder, x in zip(tables, given)}
         tree = jax.tree.map_with_path(lambda path, x: by_name.get(_name(path), x), params)
         updates, new = tx.update(
-            grads_tree.unflatten(grads), state_tree.unflatten(state), tree, **extra
+            grads_tree.unflatten(grads), state_tree.unflatten(widen(state)), tree, **extra
         )
         return grads_tree.flatten_up_to(updates), state_tree.flatten_up_to(new)
 
@@ -106,14 +163,16 @@ def _update_touched_rows(
     stand_ins = list(leaves)
     for builder, (i, *of_state) in outputs.items():
         own_state = [state_leaves[j - len(leaves)] for j in of_state]
-        stand_ins[i] = _dense_type(leaves[i], builder.name, tables.get(builder), own_state)
-    jaxpr = jax.make_jaxpr(dense_update)(stand_ins, state_leaves, list(tables.values()))
+        stand_ins[i] = widen(_dense_type(leaves[i], builder.name, tables.get(builder), own_state))
+    widening = {builder: jax.make_jaxpr(widen)(x) for builder, x in tables.items()}
+    table_types = [x.out_avals[0] for x in widening.values()]
+    jaxpr = jax.make_jaxpr(dense_update)(stand_ins, state_leaves, table_types)
 
     inputs = [Rows(b, Source("grad")) if b else g for g, b in zip(leaves, builders)]
     inputs += [b.add_operand("state", x) if b else x for x, b in zip(state_leaves, owners)]
     # A table enters its program only if the transformation reads it.
-    is_read = _inputs_read(jaxpr)[len(inputs) :]
-    inputs += [b.add_operand("read", x) if r else x for (b, x), r in zip(tables.items(), is_read)]
+    for (b, x), is_read in zip(tables.items(), _inputs_read(jaxpr)[len(inputs) :]):
+        inputs += evaluate(widening[b], [b.add_operand("read", x)]) if is_read else [x]
     results = evaluate(jaxpr, inputs)
 
     for i, builder in enumerate([*builders, *owners]):
@@ -121,27 +180,29 @@ def _update_touched_rows(
             raise results[i].builder.not_row_local("keeps rows in a state that is not theirs")
         results[i] = results[i] if builder else computed(results[i])
     for builder, places in outputs.items():
-        g, update_type = leaves[places[0]], sharding.aval(jaxpr.out_avals[places[0]])
-        fresh = _run_program(builder, g, [results[i] for i in places], update_type)
-        for i, x in zip(places, fresh):
-            results[i] = x
+        dtypes = [sharding.aval(jaxpr.out_avals[i]).dtype for i in places]
+        fresh = _run_program(builder, leaves[places[0]], [results[i] for i in places], dtypes)
+        for i, result in zip(places, fresh):
+            results[i] = result
     count = len(leaves)
     return grads_tree.unflatten(results[:count]), state_tree.unflatten(results[count:])
 
 
 def _run_program(
-    builder: ProgramBuilder, g: SelectedRows, results: list[Rows], update_type: jax.core.ShapedArray
+    builder: ProgramBuilder, g: SelectedRows, results: list[Rows], dtypes: list[np.dtype]
 ) -> list[SelectedRows | jax.Array]:
-    """The update of one table, then each array of its new state."""
-    program = builder.build(results, update_type.dtype)
+    """The update of one table, then each array of its new state. ``results`` have ``dtypes``."""
+    # A wrapper may choose between the update and zeros like the gradient, so the two are alike.
+    update_dtype = g.dtype if is_narrow(g) else dtypes[0]
+    stored = [update_dtype, *(x.dtype for x in builder.operands["state"])]
+    rounds = any(is_narrow_float(new) and new != old for new, old in zip(stored, dtypes))
+    program = builder.build(results, update_dtype, rounds)
     operands = (tuple(builder.operands[kind]) for kind in ("state", "read", "shared"))  # type: ignore[index]
-    rows, values, summation = _distinct_rows(g)
-    update, *state = jax.tree.leaves(
-        update_rows_p(rows, values, summation, *operands, height=g.height, program=program)
-    )
+    sums = sums_of(g)
+    update, *state = run_program(program, sums, g.height, *operands)
     if not program.update_reads_gradient:
-        update = made_to_follow(update, rows, values)
-    return [assemble(rows, g.height, update, merged=True), *state]
+        update = made_to_follow(update, sums.rows, sums.values)
+    return [from_sums(Sums(sums.rows, update, None), g.height, g.rows.size, update_dtype), *state]
 
 
 def _name(path: KeyPath) -> str:
@@ -155,15 +216,6 @@ def _unbatched(g: SelectedRows) -> SelectedRows:
             f"{g.rows.shape}. Call it inside the vmap, or combine the examples first."
         )
     return changeable("update", g)
-
-
-def _distinct_rows(g: SelectedRows) -> tuple[jax.Array, jax.Array, Summation | None]:
-    """The first operands of `update_rows`: merged rows, values, and how to sum those if need be."""
-    if g._merged:
-        return g.rows, g.value, None
-    rows, terms = slots_of(g)
-    rows, summation = plan_sums(rows, terms, g.height, most_distinct_rows(rows.size, g.height))
-    return rows, terms.values, summation
 
 
 def _inputs_read(closed: compat.AnyJaxpr) -> list[bool]:

@@ -9,7 +9,8 @@ from jaxops._base.pytrees import PyTree
 from jaxops.optim import _row_rules
 from jaxops.optim._catch_up import forecasts
 from jaxops.optim._catch_up.optimizer import caught_up
-from jaxops.optim._lazy import Optimizer, lazy
+from jaxops.optim._lazy import Optimizer, lazy_optimizer
+from jaxops.optim._precision import check_hyperparameters
 
 
 def sgd(
@@ -30,7 +31,7 @@ def sgd(
         learning_rate: A number, or a schedule of the number of steps.
         momentum: The decay of ``m``, or None for no momentum.
         nesterov: Whether to move by ``g + momentum * m`` instead of ``m``.
-        accumulator_dtype: The dtype of ``m``, by default that of the parameter.
+        accumulator_dtype: The dtype of ``m``, by default float32 or wider.
         catch_up: As for `adam`. Without momentum it changes nothing.
 
     Returns:
@@ -45,9 +46,10 @@ def sgd(
         >>> optax.apply_updates(table, updates)
         Array([ 1.,  1., -1.], dtype=float32)
     """
+    check_hyperparameters("sgd", momentum=momentum)
     tx = optax.sgd(learning_rate, momentum, nesterov, accumulator_dtype)
     if not catch_up or momentum is None:
-        return lazy(tx)
+        return lazy_optimizer(tx)
     return caught_up(tx, forecasts.of_momentum("sgd", learning_rate, momentum, nesterov))
 
 
@@ -94,10 +96,11 @@ def rmsprop(
         >>> print(optax.apply_updates(table, updates).round(3))
         [1.  0.5]
     """
+    check_hyperparameters("rmsprop", eps=eps, decay=decay, momentum=momentum)
     options = (eps_in_sqrt, centered, momentum, nesterov, bias_correction)
     tx = optax.rmsprop(learning_rate, decay, eps, initial_scale, *options)
     if not catch_up:
-        return lazy(tx)
+        return lazy_optimizer(tx)
     return caught_up(tx, forecasts.of_momentum("rmsprop", None, momentum, nesterov, decay))
 
 
@@ -127,7 +130,7 @@ def adam(
         b2: The decay of ``v``.
         eps: Keeps the divisor away from zero.
         eps_root: Keeps the derivative of the root finite, for differentiating through a step.
-        mu_dtype: The dtype of ``m``, by default that of the parameter.
+        mu_dtype: The dtype of ``m``, by default float32 or wider.
         nesterov: Whether to use Nesterov's momentum, as NAdam does.
         per_row_count: Whether ``t`` counts only the steps that touched the row, which gives a rare
             row's first step the usual size.
@@ -141,9 +144,10 @@ def adam(
         and three numbers for each row.
 
     Raises:
-        TypeError: With ``catch_up``, if ``b1``, ``b2``, ``eps`` or ``eps_root`` is traced.
+        TypeError: If ``b1`` or ``b2`` has 16 bits. With ``catch_up``, if one of them, ``eps`` or
+            ``eps_root`` is traced.
         ValueError: With ``catch_up``, if ``b1`` is not below ``sqrt(b2)``, or ``per_row_count`` is
-            set. From ``update``, with ``per_row_count``, if ``eps`` is too small for the dtype.
+            set.
 
     Example:
         >>> opt, table = jaxops.optim.adam(0.1), jnp.ones(3)
@@ -154,7 +158,7 @@ def adam(
     rule = _scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov, per_row_count, catch_up)
     tx = optax.chain(rule, optax.scale_by_learning_rate(learning_rate))
     if not catch_up:
-        return lazy(tx)
+        return lazy_optimizer(tx)
     return caught_up(tx, forecasts.of_adam("adam", learning_rate, b1, b2, eps, eps_root, nesterov))
 
 
@@ -210,7 +214,7 @@ def adamw(
         optax.scale_by_learning_rate(learning_rate),
     )
     if not catch_up:
-        return lazy(tx)
+        return lazy_optimizer(tx)
     options = (eps, eps_root, nesterov, weight_decay, mask)
     return caught_up(tx, forecasts.of_adam("adamw", learning_rate, b1, b2, *options))
 
@@ -225,6 +229,7 @@ def _scale_by_adam(
     per_row_count: bool,
     catch_up: bool,
 ) -> optax.GradientTransformation:
+    check_hyperparameters("adam", eps=eps, b1=b1, b2=b2)
     if not per_row_count:
         return optax.scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
     if catch_up:

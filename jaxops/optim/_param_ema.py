@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.pytrees import KeyPath, PyTree, SameTree, TreeDef
 from jaxops._base.rows import per_row
+from jaxops._frontend.roles import Role
 from jaxops.optim._lazy import Optimizer, lazy
 from jaxops.optim._log_sums import LogSum
 from jaxops.optim._trees import (
@@ -116,7 +117,9 @@ def param_ema(decay: optax.ScalarOrSchedule) -> Optimizer:
         updates: PyTree, state: PyTree, params: PyTree = None, **_: PyTree
     ) -> tuple[PyTree, PyTree]:
         leaves = jax.tree.leaves_with_path(updates, is_sparse)
-        refuse_averages(state, [path for path, u in leaves if is_sparse(u) and u._final])
+        refuse_averages(
+            state, [path for path, u in leaves if is_sparse(u) and u._role is Role.FINAL]
+        )
         return on_rows.update(updates, state, params)
 
     return optax.GradientTransformationExtraArgs(init, update_rows)

@@ -83,8 +83,6 @@ def scale_by_adam_per_row(
         return moment / per_row(bias, moment.ndim).astype(moment.dtype)
 
     def scale(g: jax.Array, count: jax.Array, mu: jax.Array, nu: jax.Array) -> jax.Array:
-        if isinstance(eps, float) and eps_root == 0 and 0 < eps < jnp.finfo(nu.dtype).tiny:
-            raise ValueError(f"adam: eps must be one that {nu.dtype} can hold, got {eps}")
         direction = unbiased(mu, b1, count + 1 if nesterov else count)
         if nesterov:
             direction = b1 * direction + (1 - b1) * unbiased(g, b1, count)

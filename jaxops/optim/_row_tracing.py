@@ -99,11 +99,13 @@ class ProgramBuilder:
             )
         return self.add_operand("read" if has_rows else "shared", array).source
 
-    def build(self, results: Sequence[Value], update_dtype: np.dtype) -> RowProgram:
+    def build(self, results: Sequence[Value], update_dtype: np.dtype, rounds: bool) -> RowProgram:
         """The program that gives ``results``: the update, then each new state."""
         sources = tuple(map(self.source_of, results))
         constants = tuple((x.dtype, x.tobytes()) for x in self.operands["constant"])
-        return RowProgram(tuple(self.steps), constants, sources, update_dtype, self.elementwise)
+        return RowProgram(
+            tuple(self.steps), constants, sources, update_dtype, self.elementwise, rounds
+        )
 
     def not_row_local(self, what: str) -> ValueError:
         return ValueError(

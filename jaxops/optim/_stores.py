@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base import sharding
 from jaxops._base.dtypes import accumulator_dtype, from_bits, to_bits
-from jaxops.selected_rows import SelectedRows, assemble, is_sparse, map_values, wide_sums
+from jaxops.selected_rows import SelectedRows, assemble, is_sparse, map_values, unsummed, wide_sums
 
 Gradient: TypeAlias = jax.Array | SelectedRows
 
@@ -55,6 +55,7 @@ class Store(NamedTuple):
         if not isinstance(g, SelectedRows):
             total = jnp.where(index == 0, 0, self.values) + jnp.asarray(g, self.values.dtype)
             return Store(self.rows, total if skip is None else jnp.where(skip, self.values, total))
+        g = unsummed(g)
         new = Store(sharding.unsplit(g.rows)[None], sharding.unsplit(g.value)[None])
         new = new._padded(self.rows.shape[1], g.height)
         rows, values = map(sharding.place_like, self, new)

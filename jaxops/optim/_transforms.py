@@ -169,7 +169,7 @@ def _round_leaf(update: PyTree, param: PyTree, key: jax.Array) -> PyTree:
     update = changeable("stochastic_round", update).astype(jnp.float32).merge()
     rows = sharding.reshard(read_rows(param, update.rows), sharding.spec(update.value))
     step = _step_to_neighbour(update.value, rows, key)
-    return assemble(update.rows, update.height, step, merged=True)
+    return assemble(update.rows, update.height, step, merged=True, role=update._role)
 
 
 def _step_to_neighbour(update: jax.Array, param: jax.Array, key: jax.Array) -> jax.Array:

@@ -9,19 +9,52 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
+from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
+from jaxops._base.rounding import Places, checksum
 from jaxops._base.row_program import Arrays, RowProgram
 from jaxops._base.rows import is_live, masked, scatter_set, take
 from jaxops._base.sharding import per_shard, result_type, spec, vary_over, varying
-from jaxops._base.summation import Summation
+from jaxops._base.summation import Summation, Sums
 from jaxops.primitives.core import shards
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
+from jaxops.primitives.embedding import read_rows
 from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
+
+# How many rows of an array enter the seed for stochastic rounding.
+_SAMPLED_ROWS = 32
+
+
+def run_program(
+    program: RowProgram, grad: Sums, height: int, state: Arrays, read: Arrays, shared: Arrays
+) -> Arrays:
+    """`update_rows_p`, given a seed if the program rounds."""
+    if program.rounds:
+        shared = (*shared, _seed(grad, state, shared))
+    results = update_rows_p(*grad, state, read, shared, height=height, program=program)
+    return tuple(jax.tree.leaves(results))
+
+
+def _seed(grad: Sums, state: Arrays, shared: Arrays) -> jax.Array:
+    """A checksum of a step's own numbers.
+
+    It has some of the rows that are about to be rounded, so that it changes between steps even
+    when the gradient does not.
+    """
+
+    def sample(x: jax.Array) -> jax.Array:
+        picks = jnp.arange(_SAMPLED_ROWS, dtype=jnp.int32) * (x.shape[0] // _SAMPLED_ROWS + 1)
+        return read_rows(x, picks)
+
+    rows = sample(grad.rows)
+    rounded = [read_rows(x, rows) for x in state if is_narrow_float(x.dtype)]
+    return checksum(rows, *map(jax.lax.stop_gradient, (sample(grad.values), *rounded, *shared)))
 
 
 def _update_rows_abstract_eval(
@@ -53,7 +86,8 @@ def _update_rows_reference(
     program: RowProgram,
 ) -> Arrays:
     if summation is not None:
-        grad = merge_selected_rows_p(grad, summation, slots=rows.size)
+        wide = grad.astype(accumulator_dtype(grad.dtype))
+        grad = merge_selected_rows_p(wide, summation, slots=rows.size)
     live = is_live(rows, height)
     # Ones, because the derivative of a root at zero would spread NaN from the empty slots.
     old, given = ([masked(live, take(x, rows), 1) for x in group] for group in (state, read))
@@ -62,7 +96,8 @@ def _update_rows_reference(
         """Inside ``shard_map``, the program's constants must vary as the rows do."""
         return primitive.bind(*(vary_over(x, varying(rows)) for x in operands), **params)
 
-    update, fresh = program(masked(live, grad, 1), old, given, shared, apply)
+    places = Places.of(rows, grad.shape[1:])
+    update, fresh = program(masked(live, grad, 1), old, given, shared, places, apply)
     return masked(live, update), *(scatter_set(x, rows, new) for x, new in zip(state, fresh))
 
 

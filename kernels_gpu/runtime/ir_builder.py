@@ -22,6 +22,7 @@ _ARITHMETIC = {
     "and": (None, "andi", "andi"),
     "or": (None, "ori", "ori"),
     "xor": (None, "xori", "xori"),
+    "shift_right": (None, "shrui", "shrui"),
 }
 
 

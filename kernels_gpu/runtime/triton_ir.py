@@ -35,6 +35,7 @@ _ARITHMETIC = {
     lax.and_p: "and",
     lax.or_p: "or",
     lax.xor_p: "xor",
+    lax.shift_right_logical_p: "shift_right",
 }
 _RELATIONS = {
     lax.eq_p: "eq",

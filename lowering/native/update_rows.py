@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.row_program import Arrays, RowProgram
 from jaxops._base.rows import is_live, masked
 from jaxops._base.summation import Summation
@@ -38,14 +39,13 @@ def update_rows(
     program: RowProgram,
     target: Target,
 ) -> Arrays:
-    if summation is None and state and program.only_changes_state:
-        # The kernel then needs no gradient and writes no update, so XLA can drop both.
+    if summation is None and state and program.passes_gradient_on:
+        # The kernel then writes no update, so XLA can drop that, and a gradient that it ignores.
         code = _code(program, grad, state, read, shared)
-        code, unread = code._replace(results=code.results[1:]), jnp.zeros_like(grad[:1])
         _, fresh = apply_to_runs(
-            code,
+            code._replace(results=code.results[1:]),
             rows,
-            unread,
+            grad if program.state_reads_gradient else jnp.zeros_like(grad[:1]),
             None,
             height=height,
             target=target,
@@ -53,9 +53,10 @@ def update_rows(
             read=read,
             shared=shared,
         )
-        return masked(is_live(rows, height), grad), *fresh
+        return masked(is_live(rows, height), grad).astype(program.update_dtype), *fresh
     if summation is not None and small_tables.sums_without_sorting(summation, height, target):
-        grad, summation = small_tables.sums(rows, grad, summation, height), None
+        wide = grad.astype(accumulator_dtype(grad.dtype))
+        grad, summation = small_tables.sums(rows, wide, summation, height), None
     update, fresh = apply_to_runs(
         _code(program, grad, state, read, shared),
         rows,

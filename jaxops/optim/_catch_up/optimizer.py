@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxops._base.pytrees import PyTree, TreeDef
+from jaxops._frontend.roles import Role
 from jaxops.optim._catch_up.forecasts import Forecast, Mask
 from jaxops.optim._catch_up.missed_steps import (
     CatchUpState,
@@ -20,10 +21,11 @@ from jaxops.optim._catch_up.missed_steps import (
     stamped,
     take_missed_steps,
 )
-from jaxops.optim._lazy import Optimizer, lazy
+from jaxops.optim._lazy import Optimizer, lazy_optimizer
 from jaxops.optim._log_sums import LogSum
+from jaxops.optim._precision import with_wide_state
 from jaxops.optim._trees import one_per_row, params_of, scalar_dtype
-from jaxops.selected_rows import as_final, is_sparse
+from jaxops.selected_rows import is_sparse, with_role
 
 
 def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
@@ -46,7 +48,7 @@ def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
         shape = () if forecast.mask is None else (len(jax.tree.leaves(params)),)
         latest = blank_mark(partial(jnp.zeros, shape), dtype)
         latest = latest._replace(step=jnp.zeros((), jnp.int32))
-        inner_state, row_marks = init_rows(params)
+        inner_state, row_marks = with_wide_state(init_rows)(params)
         return CatchUpState(inner_state, row_marks, latest, forecast.constants(dtype))
 
     def update(
@@ -76,10 +78,11 @@ def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
             steps = tree.unflatten(map(moved, jax.tree.leaves(steps), moves))
             return steps, (inner_state, stamped(rows[1], latest))
 
-        on_rows: PyTree = lazy(optax.GradientTransformationExtraArgs(init_rows, resume_and_step))  # type: ignore[arg-type]
+        rows_tx = optax.GradientTransformationExtraArgs(init_rows, resume_and_step)  # type: ignore[arg-type]
+        on_rows: PyTree = lazy_optimizer(rows_tx)
         updates, (inner_state, row_marks) = on_rows.update(updates, state[:2], params, **extra)
         updates = jax.tree.map(
-            lambda u: as_final(u) if is_sparse(u) else u, updates, is_leaf=is_sparse
+            lambda u: with_role(u, Role.FINAL) if is_sparse(u) else u, updates, is_leaf=is_sparse
         )
         state = CatchUpState(inner_state, row_marks, latest, constants)
         return updates, _revised(state, revision, is_needed)

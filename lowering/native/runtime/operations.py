@@ -98,6 +98,12 @@ def _integer_power(builder: ir.IRBuilder, x: ir.Value, exponent: int) -> ir.Valu
     return _multiply(builder, half, x) if exponent % 2 else half
 
 
+def _shift_right(builder: ir.IRBuilder, x: ir.Value, count: ir.Value) -> ir.Value:
+    """XLA shifts every bit out where LLVM's result is undefined."""
+    fits = builder.icmp_unsigned("<", count, constant_like(count, 32))
+    return builder.select(fits, builder.lshr(x, count), constant_like(x, 0))
+
+
 def _same(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return x
 
@@ -123,6 +129,7 @@ _ON_ANY_DTYPE: dict[Primitive, Emitter] = {
     lax.or_p: ir.IRBuilder.or_,
     lax.xor_p: ir.IRBuilder.xor,
     lax.not_p: ir.IRBuilder.not_,
+    lax.shift_right_logical_p: _shift_right,
     # Every value is a whole row or one number, so a change of shape moves nothing.
     lax.broadcast_in_dim_p: _same,
     lax.reshape_p: _same,
@@ -169,6 +176,8 @@ def operation_refusal(eqn: Any) -> str | None:
     """Why `emit_operation` cannot take an equation, if so."""
     dtype = eqn.invars[0].aval.dtype if eqn.invars else eqn.outvars[0].aval.dtype
     known = {*_ON_ANY_DTYPE, lax.integer_pow_p}
+    if dtype.itemsize == eqn.outvars[0].aval.dtype.itemsize == 4:
+        known.add(lax.bitcast_convert_type_p)
     if jnp.issubdtype(dtype, jnp.floating):
         known |= {*_ON_FLOATS, *REDUCTIONS}
     return (
@@ -194,6 +203,10 @@ def emit_operation(
         return _integer_power(builder, operands[0], exponent)
     if primitive in REDUCTIONS:
         return _reduce(builder, operands[0], width, *REDUCTIONS[primitive])
+    if primitive is lax.bitcast_convert_type_p:
+        return builder.bitcast(
+            operands[0], vectors.retyped(operands[0], vectors.working_type(dtype))
+        )
     result = (_ON_ANY_DTYPE | _ON_FLOATS)[primitive](builder, *operands)
     if primitive is lax.convert_element_type_p and is_narrow_float(dtype):
         return vectors.to_working(builder, vectors.to_memory(builder, result, dtype), dtype)

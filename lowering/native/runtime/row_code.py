@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 from llvmlite import ir
@@ -16,6 +17,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from jaxops._base import sharding
+from jaxops._base.rounding import Places
 from jaxops._base.row_program import Arrays
 from jaxops.lowering.native.runtime import vectors
 from jaxops.lowering.native.runtime.buffers import Memory
@@ -46,13 +48,13 @@ class Instruction(NamedTuple):
 
 
 class RowCode(NamedTuple):
-    """A traced function of ``(grad, state, read, shared)``, which returns an update and a state.
+    """A traced function of ``(grad, state, read, shared, places)`` to an update and a state.
 
     It names no height, so tables that differ only in height share a kernel.
 
     Attributes:
         banding: How its rows are cut.
-        is_row: For each argument, whether it is a whole row and not a single number.
+        is_row: For each array before ``places``, whether it is a whole row and not one number.
         instructions: Its other values.
         results: The numbers of the update, if there is one, and of each new state.
     """
@@ -81,7 +83,8 @@ def trace(
 ) -> RowCode | str:
     """The code of ``function``, or the reason why it has none."""
     width = grad.size
-    jaxpr: Any = jax.make_jaxpr(function)(grad, state, read, shared).jaxpr
+    places = jax.eval_shape(lambda: Places.of(jnp.zeros(1, jnp.int32), grad.shape[1:]))
+    jaxpr: Any = jax.make_jaxpr(function)(grad, state, read, shared, places).jaxpr
     atoms: list[Any] = [
         *jaxpr.invars,
         *(x for eqn in jaxpr.eqns for x in (*eqn.invars, *eqn.outvars)),
@@ -166,6 +169,7 @@ def row_function(code: RowCode) -> Callable[..., None]:
                 vectors.to_working(builder, vectors.load(x, at, *place(is_row)), x.dtype)
                 for (x, at), is_row in zip(sources, code.is_row[1:])
             ]
+            arguments += _places(builder, row, column, code.banding.lanes)
             width = next(iter((*updates, *states))).width
             results = _evaluate(builder, code, arguments, width)
 
@@ -183,6 +187,13 @@ def row_function(code: RowCode) -> Callable[..., None]:
         )
 
     return apply
+
+
+def _places(builder: ir.IRBuilder, row: ir.Value, column: ir.Value, lanes: int) -> list[ir.Value]:
+    """The `Places` of a band that starts at ``column``."""
+    row, column = (builder.trunc(x, vectors.INT32) for x in (row, column))
+    columns = builder.add(vectors.spread(builder, column, lanes), vectors.numbers(0, lanes))
+    return [vectors.spread(builder, row, 1), columns]
 
 
 def _evaluate(
