@@ -128,8 +128,7 @@ def test_a_checkpoint_restored_without_a_target(opt, function, tmp_path):
     jax.tree.map(same_bits, function(TABLE, restored["state"]), function(TABLE, state))
 
 
-def test_the_state_of_an_nnx_optimizer():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+def test_the_state_of_an_nnx_optimizer(nnx):
     model = nnx.Embed(4, 2, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, ADAM, wrt=nnx.Param)
     for state in (optimizer, optimizer.opt_state, nnx.state(optimizer)):

@@ -26,9 +26,12 @@ STORED = Path(__file__).with_name("checkpoint.npz")
 PICKLED = Path(__file__).with_name("checkpoint.pickle")
 # Format version 2: `everything()`, and states that have the dtype of their bfloat16 tables.
 PICKLED_2 = Path(__file__).with_name("checkpoint_format2.pickle")
+# Orbax's folder for three steps of `AVERAGED`, when its state had no `last_seen`. Never rewrite it.
+EARLIER_AVERAGE = Path(__file__).with_name("checkpoint_average")
 ROUNDED = optax.chain(
     optim.accumulate(optim.adamw(0.1), 2), optim.stochastic_round(jax.random.key(1))
 )
+AVERAGED = optax.chain(optim.ftrl(0.1), optim.param_ema(0.9))
 
 
 def train(opt, carry, steps):
@@ -53,7 +56,7 @@ def everything():
         "rmsprop": optim.rmsprop(0.1, centered=True, momentum=0.5),
         "rounded": ROUNDED,
         "caught up": optim.adamw(0.1, weight_decay=0.1, catch_up=True),
-        "averaged ftrl": optax.chain(optim.ftrl(0.1), optim.param_ema(0.9)),
+        "averaged ftrl": AVERAGED,
     }
     return {name: train(opt, start(opt), range(3)) for name, opt in optimizers.items()} | {
         "rows": jaxops.SelectedRows([2, 0], 4, [1.0, 2.0]),
@@ -95,6 +98,27 @@ def test_training_continues_bit_for_bit_from_orbax(opt, tmp_path):
     )
 
 
+@pytest.mark.parametrize("kind", ["npz", "orbax", "pickle"])
+def test_an_average_that_was_stored_without_last_seen_trains_on(kind):
+    params, state = start(AVERAGED)
+    target = params, optax.tree.set(state, last_seen=None)
+    if kind == "npz":
+        with np.load(STORED) as stored:
+            leaves = [stored[path] for path in by_path({"averaged ftrl": target})]
+        params, state = jax.tree.unflatten(jax.tree.structure(target), leaves)
+    elif kind == "orbax":
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            args = ocp.args.PyTreeRestore(target, partial_restore=True)
+            params, state = checkpointer.restore(EARLIER_AVERAGE, args=args)
+    else:
+        params, state = pickle.loads(PICKLED_2.read_bytes())["trees"]["averaged ftrl"]
+    upgraded = optim.upgrade_state(params, state)
+    trees_close((params, upgraded), train(AVERAGED, start(AVERAGED), range(3)), 1e-4)
+    expected = train(AVERAGED, start(AVERAGED), range(8))
+    for given in (state, upgraded):
+        trees_close(train(AVERAGED, (params, given), range(3, 8)), expected, 1e-4)
+
+
 def test_orbax_restores_a_gradient_into_another(tmp_path):
     saved, target = (jaxops.SelectedRows([row], 4, [row + 1.0]) for row in (2, 3))
     with ocp.StandardCheckpointer() as checkpointer:
@@ -134,6 +158,8 @@ def test_the_committed_pickle_opens_whole():
 
 def test_the_pickle_of_format_2_opens_whole():
     stored = pickle.loads(PICKLED_2.read_bytes())["trees"]
+    params, state = stored["averaged ftrl"]
+    stored["averaged ftrl"] = params, optim.upgrade_state(params, state)
     counting = optim.accumulate(optim.sgd(0.1), optax.constant_schedule(2), max_every=2)
     current = everything() | {"counting": train(counting, start(counting), range(3))}
     trees_close(stored, {name: current[name] for name in stored}, 1e-4)

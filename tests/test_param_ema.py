@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import jaxops
-from dense_runs import batches, distance, loss, run, sparse_run, start
+from dense_runs import batches, distance, loss, plain_step, run, sparse_run, start
 from harness import close, trees_close
 from jaxops import SelectedRows, optim
 from test_training import first_by_default, passes_over_the_table, regression
@@ -52,8 +52,29 @@ def test_a_bfloat16_table_is_averaged_in_float32():
     assert distance(found, expected["table"], first["table"]) < 0.02
 
 
-def test_the_average_of_an_nnx_optimizer():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+def test_rows_that_are_shortened_in_the_step_that_touches_them(backend):
+    opt = optax.chain(optim.adam(0.05), optim.param_ema(0.9))
+
+    def step(params, carry, ids, y):
+        rows = params["table"][ids]
+        rows *= 0.1 / jnp.maximum(jnp.linalg.norm(rows, axis=-1, keepdims=True), 0.1)
+        params = params | {"table": params["table"].at[ids].set(rows)}
+        params, state, value = plain_step(loss, opt, jaxops.value_and_grad)(
+            params, carry[0], ids, y
+        )
+        return params, (state, optax.incremental_update(params, carry[1], 0.1)), value
+
+    params, (state, expected), _ = run(step, start(), (opt.init(start()), start()), batches(60))
+    assert distance(optim.averaged(params, state), expected) < 1e-4
+
+
+def test_a_bfloat16_row_is_averaged_before_it_is_rounded():
+    ema, table = optim.param_ema(0.5), jnp.ones(2, jnp.bfloat16)
+    _, state = ema.update(SelectedRows([0], 2, table[:1] / 1024), ema.init(table), table)
+    assert state.average.tolist() == [1 + 1 / 2048, 1]
+
+
+def test_the_average_of_an_nnx_optimizer(nnx):
     model = nnx.Embed(2, 1, embedding_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
     opt = optax.chain(optim.sgd(1.0), optim.param_ema(0.5))
     optimizer = nnx.Optimizer(model, opt, wrt=nnx.Param)

@@ -5,7 +5,7 @@ from jaxops.optim._adagrad import adagrad, ftrl, rowwise_adagrad
 from jaxops.optim._catch_up.states import catch_up, from_dense_state, to_dense_state
 from jaxops.optim._lazy import lazy
 from jaxops.optim._optimizers import adam, adamw, rmsprop, sgd
-from jaxops.optim._param_ema import averaged, param_ema
+from jaxops.optim._param_ema import averaged, param_ema, upgrade_state
 from jaxops.optim._transforms import clip_by_global_norm, densify, global_norm, stochastic_round
 
 __all__ = [
@@ -27,4 +27,5 @@ __all__ = [
     "sgd",
     "stochastic_round",
     "to_dense_state",
+    "upgrade_state",
 ]

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.tree_util import keystr
-from jax.typing import DTypeLike
 
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.pytrees import KeyPath, PyTree, SameTree, TreeDef
@@ -35,12 +34,14 @@ class ParamEmaState(NamedTuple):
         log_decay: The logarithm of the product of the decays of all those steps.
         average: The average of each row, as of the last step that touched it.
         row_log_decay: ``log_decay`` as of that step: two trees of vectors.
+        last_seen: Each row as that step left it. None if the state was stored without it.
     """
 
     count: jax.Array  # type: ignore[assignment]
     log_decay: LogSum
     average: PyTree
     row_log_decay: LogSum
+    last_seen: PyTree = None
 
 
 def param_ema(decay: optax.ScalarOrSchedule) -> Optimizer:
@@ -49,13 +50,14 @@ def param_ema(decay: optax.ScalarOrSchedule) -> Optimizer:
     The average starts at the parameters, and after each step is
     ``decay * average + (1 - decay) * params``, as from ``optax.incremental_update`` with a step
     size of ``1 - decay``. Read it with `averaged`. A row must change only through the updates, or
-    in a step that touches it, so this cannot follow an optimizer with ``catch_up=True``.
+    just before an ``update`` that touches it. So this cannot follow an optimizer with
+    ``catch_up=True``. For a 16-bit parameter, it averages each sum with an update before rounding.
 
     Args:
         decay: A number from 0 to 1, or a schedule of the number of steps.
 
     Returns:
-        A transformation that passes the updates on. Its state is a copy of the parameters, in
+        A transformation that passes the updates on. Its state is two copies of the parameters, in
         float32 or wider, and two numbers for each row.
 
     Raises:
@@ -77,50 +79,52 @@ def param_ema(decay: optax.ScalarOrSchedule) -> Optimizer:
         raise ValueError(f"param_ema: decay must be from 0 to 1, got {decay}")
 
     def init(params: PyTree) -> ParamEmaState:
-        def widened(p: jax.Array) -> jax.Array:
-            return jnp.array(p, accumulator_dtype(jnp.result_type(p)), copy=True)
-
         def vectors() -> PyTree:
             return jax.tree.map(lambda p: one_per_row(p, 0, dtype), params)
 
         dtype = scalar_dtype(params)
         log_decay = LogSum(jnp.zeros((), dtype), jnp.zeros((), dtype))
-        average = jax.tree.map(widened, params)
-        return ParamEmaState(
-            jnp.zeros((), jnp.int32), log_decay, average, LogSum(vectors(), vectors())
-        )
+        average, last_seen = (jax.tree.map(_wide_copy, params) for _ in range(2))
+        marks = LogSum(vectors(), vectors())
+        return ParamEmaState(jnp.zeros((), jnp.int32), log_decay, average, marks, last_seen)
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
-        if params is None:
-            raise ValueError("param_ema: update needs the parameters, got params=None")
         given = decay(state.count) if callable(decay) else decay
         step_size = jnp.asarray(1 - given, state.log_decay.high.dtype)
         log_decay = state.log_decay.plus(jnp.log1p(-step_size))
 
-        def include(u: jax.Array, p: jax.Array, average: jax.Array, *mark: jax.Array) -> jax.Array:
-            average = _up_to_date(average, p, state.log_decay.since(LogSum(*mark)))
-            after = _rounded(p.astype(average.dtype) + u.astype(average.dtype), p.dtype)
-            return average + step_size.astype(average.dtype) * (after - average)
+        def add(u: jax.Array, p: jax.Array, like: jax.Array) -> jax.Array:
+            return p.astype(like.dtype) + u.astype(like.dtype)
+
+        def include(
+            new: jax.Array, old: jax.Array, average: jax.Array, *mark: jax.Array
+        ) -> jax.Array:
+            average = _up_to_date(average, old, state.log_decay.since(LogSum(*mark)))
+            return average + step_size.astype(average.dtype) * (new - average)
 
         def stamp(vectors: PyTree, value: jax.Array) -> PyTree:
             return jax.tree.map(lambda vector: jnp.full_like(vector, value), vectors)
 
         tree: TreeDef = jax.tree.structure(updates)
         own = tree.unflatten(params_of(updates, params))
-        average = jax.tree.map(include, updates, own, state.average, *state.row_log_decay)
+        seen = jax.tree.map(add, updates, own, state.average)
+        average = jax.tree.map(include, seen, state.last_seen, state.average, *state.row_log_decay)
         marks = LogSum(*map(stamp, state.row_log_decay, log_decay))
-        return updates, ParamEmaState(optax.safe_increment(state.count), log_decay, average, marks)
+        count = optax.safe_increment(state.count)
+        return updates, ParamEmaState(count, log_decay, average, marks, seen)
 
     on_rows = lazy(optax.GradientTransformation(init, update))
 
     def update_rows(
         updates: PyTree, state: PyTree, params: PyTree = None, **_: PyTree
     ) -> tuple[PyTree, PyTree]:
+        if params is None:
+            raise ValueError("param_ema: update needs the parameters, got params=None")
         leaves = jax.tree.leaves_with_path(updates, is_sparse)
         refuse_averages(
             state, [path for path, u in leaves if is_sparse(u) and u._role is Role.FINAL]
         )
-        return on_rows.update(updates, state, params)
+        return on_rows.update(updates, upgrade_state(params, state), params)
 
     return optax.GradientTransformationExtraArgs(init, update_rows)
 
@@ -165,6 +169,40 @@ def averaged(params: SameTree, state: PyTree) -> SameTree:
     return replace_leaves(params, averages)
 
 
+def upgrade_state(params: PyTree, state: SameTree) -> SameTree:
+    """Complete a state of `param_ema` that an earlier release stored without ``last_seen``.
+
+    A pickle opens as it is. Where a target is needed, it is
+    ``optax.tree.set(opt.init(params), last_seen=None)``. Give that to Orbax as
+    ``ocp.args.PyTreeRestore(target, partial_restore=True)``.
+
+    Args:
+        params: The parameters that were stored with the state.
+        state: The optimizer's state, which holds that of `param_ema` at any depth.
+
+    Returns:
+        A state with the structure that ``init`` gives. One that is complete is left as it is.
+
+    Raises:
+        ValueError: If ``state`` does not match ``params``.
+
+    Example:
+        >>> opt, table = jaxops.optim.param_ema(0.9), jnp.ones(2)
+        >>> stored = optax.tree.set(opt.init(table), last_seen=None)
+        >>> jaxops.optim.upgrade_state(table, stored).last_seen
+        Array([1., 1.], dtype=float32)
+    """
+
+    def complete(node: PyTree) -> PyTree:
+        if not isinstance(node, ParamEmaState) or node.last_seen is not None:
+            return node
+        tree: TreeDef = jax.tree.structure(node.average)
+        tracked = tracked_params("upgrade_state", node.row_log_decay.high, params)
+        return node._replace(last_seen=tree.unflatten(map(_wide_copy, tracked.values())))
+
+    return jax.tree.map(complete, state, is_leaf=lambda node: isinstance(node, ParamEmaState))
+
+
 def refuse_averages(state: PyTree, lagging: Collection[KeyPath]) -> None:
     """Raise if ``state`` keeps an average of a parameter whose rows lag."""
     for own in states_within(state, ParamEmaState):
@@ -183,6 +221,5 @@ def _up_to_date(average: jax.Array, param: jax.Array, log_decay: jax.Array) -> j
     return average + share * (param.astype(average.dtype) - average)
 
 
-def _rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """What ``x`` becomes when it is stored in ``dtype``."""
-    return x.astype(dtype).astype(x.dtype)
+def _wide_copy(param: jax.Array) -> jax.Array:
+    return jnp.array(param, accumulator_dtype(jnp.result_type(param)), copy=True)
