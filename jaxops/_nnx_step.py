@@ -17,7 +17,7 @@ from jaxops.autodiff.traced import Sparsity
 from jaxops.optim._catch_up.states import lagging_paths
 
 # Whatever Flax's defaults are, shared variables stay shared and every change reaches the caller.
-_jit = partial(nnx.jit, graph=True, graph_updates=True)
+_jit: Callable[..., PyTree] = partial(nnx.jit, graph=True, graph_updates=True)
 
 
 class _InPlace(DonatingStep):
@@ -30,11 +30,12 @@ class _InPlace(DonatingStep):
         self, model: PyTree, optimizer: PyTree, /, *args: PyTree, **named: PyTree
     ) -> PyTree:
         _check_optimizer(self._op, optimizer)
-        refuse_hijax_variables(self._op, (model, optimizer, args, named))
         return super().__call__(model, optimizer, *args, **named)
 
     def _leaves(self, trained: PyTree) -> list[object]:
-        return jax.tree.leaves(nnx.state(trained, graph=True))
+        variables = nnx.to_flat_state(nnx.state(trained, graph=True)).leaves
+        refuse_hijax_variables(self._op, variables)
+        return jax.tree.leaves(variables)
 
     def _unshared(self, trained: PyTree, unshare: Callable[[PyTree], PyTree]) -> PyTree:
         nnx.update(trained, jax.tree.map(unshare, nnx.state(trained, graph=True)))

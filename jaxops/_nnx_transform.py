@@ -37,7 +37,6 @@ def differentiate(
     With ``gives_states``, an object's gradient is a ``State`` of its chosen variables. Without, as
     in Flax's tree mode, it is an object of the same type, and every variable is differentiated.
     """
-    refuse_hijax_variables("grad", (args, kwargs))
     if gives_states:
         bound = inspect.signature(f).bind(*args, **kwargs)
         bound.apply_defaults()
@@ -58,6 +57,7 @@ def differentiate(
         split_args, split_kwargs = nnx.to_tree(
             (list(args), dict(kwargs)), prefix=(prefixes, None), split_fn=_split, ctxtag=_CONTEXT
         )
+        refuse_hijax_variables("grad", (split_args, split_kwargs))
 
         def loss(*chosen: PyTree) -> tuple[jax.Array, PyTree]:
             given = [

@@ -26,7 +26,7 @@ class DonatingStep:
     def __call__(self, /, *args: PyTree, **named: PyTree) -> PyTree:
         trained, batch = args[: self._donated], args[self._donated :]
         donated, kept = self._leaves(trained), jax.tree.leaves((batch, named))
-        step_arguments.refuse_wide_integers(self._op, state=donated, batch=kept)
+        step_arguments.refuse_wide_integers(self._op, kept)
         if step_arguments.shares_arrays(donated, kept):
             trained = self._unshared(trained, step_arguments.copying_repeats(kept))
         return self._run(*trained, *batch, **named)

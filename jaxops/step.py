@@ -44,7 +44,7 @@ def make_step(
         TypeError: If ``loss_fn`` is not callable, or ``opt`` is not an optax transformation.
             From the step, for Flax NNX variables that need `nnx.make_step`: those that are not
             parameters, and one that has two names.
-        ValueError: From the step, if x64 is off and a 64-bit integer does not fit 32 bits.
+        ValueError: From the step, if x64 is off and an integer in the batch does not fit 32 bits.
 
     Example:
         >>> opt, table = jaxops.optim.sgd(0.5), jnp.ones(3)

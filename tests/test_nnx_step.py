@@ -116,6 +116,13 @@ def test_only_the_named_rows_catch_up(jit):
     same_bits(np.delete(after, rows, 0), np.delete(before, rows, 0))
 
 
+def test_a_model_that_refers_to_itself():
+    model, expected = Model(), trained(STEP, ADAMW, 1)[0]
+    model.norm.owner = model
+    STEP(model, nnx.Optimizer(model, ADAMW, wrt=nnx.Param), IDS, Y)
+    trees_close(*(nnx.state(x, nnx.Not(nnx.RngKey)) for x in (model, expected)))
+
+
 def test_one_array_in_two_variables():
     (model, optimizer, _), expected = trained(STEP, ADAMW, 0), trained(STEP, ADAMW, 1)[0]
     model.norm.mean.set_value(model.norm.bias.get_raw_value())

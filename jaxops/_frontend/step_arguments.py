@@ -13,12 +13,11 @@ _WIDE_IDS = (
 )
 
 
-def refuse_wide_integers(op: str, **arguments: PyTree) -> None:
-    """Raise for a 64-bit integer of which ``jit`` would keep only the low bits."""
-    for name, tree in arguments.items():
-        for x in jax.tree.leaves(tree):
-            if getattr(x, "dtype", None) in x64.WIDE_INTEGERS:
-                x64.check_survives_narrowing(op, f"the {name}", x, remedy=_WIDE_IDS)
+def refuse_wide_integers(op: str, batch: Iterable[object]) -> None:
+    """Raise for a leaf with a 64-bit integer of which ``jit`` would keep only the low bits."""
+    for x in batch:
+        if getattr(x, "dtype", None) in x64.WIDE_INTEGERS:
+            x64.check_survives_narrowing(op, "the batch", x, remedy=_WIDE_IDS)
 
 
 def shares_arrays(donated: Sequence[object], kept: Iterable[object]) -> bool:
