@@ -8,6 +8,6 @@
 3. `grad` differentiates in those zeros, and `slots` pairs each cotangent with its rows.
 
 `lookups` and `mapped_cond` know which equations are lookups. Under ``sparse=True``, `hoisting`
-first moves them ahead of the work that `row_local` knows. `rows_read` goes the same way for the
-rows alone.
+first moves them ahead of the work that `row_local` knows, unless `stacks` says that the rows are
+whole tables. `rows_read` goes the same way for the rows alone.
 """

@@ -25,6 +25,7 @@ from jaxops._base.rows import is_live, names_row, per_row
 from jaxops.autodiff import lookups, row_local
 from jaxops.autodiff.row_local import Node, Origin, Rows
 from jaxops.autodiff.sources import is_library_jit
+from jaxops.autodiff.stacks import is_stacked_lookup
 from jaxops.autodiff.survey import control_flow_options, keeps_table
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
@@ -193,7 +194,7 @@ def _hoisted_lookup(eqn: JaxprEqn, operands: list[Node]) -> jax.Array | None:
     elif eqn.primitive is primitives.gather_p and _needs_hoisting(eqn, operands[0]):
         numbers = eqn.params["dimension_numbers"]
         takes_single_rows = 0 in numbers.start_index_map and eqn.params["slice_sizes"][0] == 1
-        if not takes_single_rows or numbers.operand_batching_dims:
+        if not takes_single_rows or numbers.operand_batching_dims or is_stacked_lookup(eqn):
             return None
         found = _hoisted_gather(eqn, *operands)
     else:

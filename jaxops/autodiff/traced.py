@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxops._base import compat
 from jaxops._base.pytrees import PyTree, TreeDef
 from jaxops._frontend.arguments import as_int
+from jaxops.autodiff import stacks
 from jaxops.autodiff.hoisting import hoist_lookups
 from jaxops.autodiff.sources import source_line
 from jaxops.autodiff.survey import Findings, survey
@@ -171,9 +172,10 @@ def _report(
     elif leaf in findings.dense_uses:
         calls = findings.dense_uses[leaf]
         operation, source = compat.primitive_of(calls[-1]).name, source_line(calls)
-        report = LeafReport(
-            path, False, f"it is used by {operation} at {source}", operation, source
-        )
+        reason = f"it is used by {operation} at {source}"
+        if stacks.is_stacked_lookup(calls[-1]):
+            reason += f", as a stack of tables. {stacks.REMEDY}"
+        report = LeafReport(path, False, reason, operation, source)
     elif leaf in findings.looked_up or wish is True:
         report = LeafReport(path, True, "it is read only by row lookups")
     else:

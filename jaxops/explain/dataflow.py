@@ -233,5 +233,11 @@ def versions_of(value: Value) -> set[Value]:
     return reachable([value], lambda x: filter(None, (use.successor for use in x.uses)))
 
 
+def is_filled(value: Value) -> bool:
+    """Whether an array is filled with one number, as zeros are."""
+    sources = reachable([value], lambda x: (y for maker in x.makers for y in maker.operands))
+    return all(x.makers or not x.shape for x in sources)
+
+
 def _values(atoms: Sequence[Var | Literal]) -> list[Value]:
     return [Value(getattr(x.aval, "shape", ())) for x in atoms]

@@ -55,7 +55,7 @@ def report_html(entries: Sequence["ArrayReport"]) -> str:
 
 
 def _headline(entries: Sequence["ArrayReport"]) -> str:
-    if slow := [x for x in entries if x.is_table and x.cost == "whole"]:
+    if slow := [x for x in entries if x.findings and x.cost == "whole"]:
         arrays = "1 array" if len(slow) == 1 else f"{len(slow)} arrays"
         return f"slow: the step costs the whole of {arrays} ({_total_size(slow)})"
     if not all(x.ok for x in entries):

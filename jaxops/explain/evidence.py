@@ -3,6 +3,8 @@
 import functools
 from dataclasses import dataclass
 
+import jax
+
 from jaxops.explain.capture import CapturedStep
 from jaxops.explain.compiled import WholeWrite, whole_writes
 from jaxops.explain.dataflow import Dataflow
@@ -18,6 +20,10 @@ class Evidence:
     tables: dict[int, Table]
 
     @functools.cached_property
-    def whole_writes(self) -> list[WholeWrite]:
+    def compiled(self) -> jax.stages.Compiled:
         """What XLA makes of the step. It is compiled only if a check asks."""
-        return whole_writes(self.step.compile().as_text() or "")
+        return self.step.compile()
+
+    @functools.cached_property
+    def whole_writes(self) -> list[WholeWrite]:
+        return whole_writes(self.compiled.as_text() or "")

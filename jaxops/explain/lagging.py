@@ -34,7 +34,8 @@ def stale_read(evidence: Evidence, table: Table) -> Iterator[Finding]:
                 "Its optimizer has catch_up=True, but the loss reads rows that have not yet taken "
                 "the steps that they missed, so the result is not the dense optimizer's.",
                 use.operation.source,
-                "Build the step with jaxops.make_step, or begin it with params, state = "
+                "Build the step with jaxops.make_step (for Flax, jaxops.nnx.make_step or "
+                "jaxops.linen.make_step), or begin it with params, state = "
                 "jaxops.optim.catch_up(params, state, jaxops.rows_read(loss)(params, batch)).",
             )
             return

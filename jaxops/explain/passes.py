@@ -4,13 +4,29 @@ from collections.abc import Iterator
 
 from jaxops._base import compat
 from jaxops._base.compat import primitives
+from jaxops.autodiff import stacks
 from jaxops.autodiff.sources import is_under_sparse_grad
 from jaxops.explain.accesses import Touch
-from jaxops.explain.dataflow import Operation, Use, Value, reachable, uses_of, versions_of
+from jaxops.explain.dataflow import (
+    Operation,
+    Use,
+    Value,
+    is_filled,
+    reachable,
+    uses_of,
+    versions_of,
+)
 from jaxops.explain.evidence import Evidence
 from jaxops.explain.lagging import is_catching_up
 from jaxops.explain.report import Finding
-from jaxops.explain.tables import PRODUCTS, Table, descendants, projected_rows, same_rows
+from jaxops.explain.tables import (
+    PRODUCTS,
+    Table,
+    descendants,
+    lookups_in_stack,
+    projected_rows,
+    same_rows,
+)
 
 # For each kind of pass, what it does to the array and the remedy.
 _PASSES = {
@@ -53,6 +69,21 @@ _USE_SPARSE_GRAD = (
     "Differentiate with jaxops.value_and_grad (for a model object, jaxops.nnx.value_and_grad or "
     "jaxops.eqx.filter_value_and_grad), and take the optimizer from jaxops.optim."
 )
+
+
+def trained_stack(evidence: Evidence, table: Table) -> Iterator[Finding]:
+    """A stack of tables whose gradient, dense or not, has a whole table for each of its rows."""
+    family = [x for x in evidence.tables.values() if x.value in table.family]
+    lookups = [y.operation for x in family for y in lookups_in_stack(x) if y.operation.is_in_loss]
+    is_written = any(x.access.touch is Touch.WRITE for x in uses_of(table.family))
+    if lookups and (is_written or _dense_gradient_makers(evidence, table)):
+        yield Finding(
+            "stack",
+            "It is a stack of tables. A gradient can be sparse only in the first axis, so this one "
+            "holds whole tables.",
+            lookups[0].source,
+            stacks.REMEDY,
+        )
 
 
 def dense_gradient(evidence: Evidence, table: Table) -> Iterator[Finding]:
@@ -111,7 +142,7 @@ def _dense_gradient_makers(evidence: Evidence, table: Table) -> list[Operation]:
         if not made or any(x.touch is Touch.NOTHING for x in operation.accesses[:1]):
             return False
         fills_zeros = any(x.touch is Touch.WRITE and x.rows for x in operation.accesses)
-        return operation.is_under("transpose") or (fills_zeros and _is_fresh(operation.operands[0]))
+        return operation.is_under("transpose") or (fills_zeros and is_filled(operation.operands[0]))
 
     makers = list(filter(makes_gradient, evidence.flow.operations))
     reached = descendants(x for maker in makers for x in maker.results)
@@ -121,12 +152,6 @@ def _dense_gradient_makers(evidence: Evidence, table: Table) -> list[Operation]:
 def _stored_versions(evidence: Evidence, table: Table) -> set[Value]:
     """The versions of all the arguments in the table's family."""
     return {y for x in evidence.flow.inputs if x in table.family for y in versions_of(x)}
-
-
-def _is_fresh(value: Value) -> bool:
-    """Whether an array is filled with one number, as zeros are."""
-    sources = reachable([value], lambda x: (y for maker in x.makers for y in maker.operands))
-    return all(x.makers or not x.shape for x in sources)
 
 
 def _kind(evidence: Evidence, use: Use) -> str:

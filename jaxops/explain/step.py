@@ -12,6 +12,7 @@ from jaxops.explain.dataflow import Dataflow, uses_of, versions_of
 from jaxops.explain.evidence import Evidence
 from jaxops.explain.report import ArrayReport, StepReport
 from jaxops.explain.tables import find_tables
+from jaxops.explain.temporaries import huge_temporaries
 
 _LARGE_BYTES = 10**6
 
@@ -35,7 +36,8 @@ def explain_step(
         is a tuple with an entry for each large array, whose fields are ``path``, ``shape``,
         ``dtype``, ``cost`` (``"batch"`` or ``"whole"``), ``is_table``, ``ok`` and ``findings``. A
         finding has a ``kind``, a ``reason``, a ``source`` line and a ``remedy``. Arrays that are
-        not tables, such as dense weights, have none.
+        not tables, such as dense weights, have none, except that temporaries that dwarf all the
+        arguments are put down to the largest.
 
     Raises:
         TypeError: If ``step`` is not callable, or ``min_bytes`` is not an integer. From the
@@ -72,10 +74,14 @@ def _explain(step: CapturedStep, min_bytes: int | None) -> StepReport:
     tables = {x.number: tables[x.number] for x in large if x.number in tables}
     evidence = Evidence(step, flow, tables)
     costs, mistakes = checks.costs(evidence), checks.mistakes(evidence)
+    if step.arguments and (finding := huge_temporaries(evidence)):
+        largest = max(step.arguments, key=lambda x: x.nbytes)
+        costs[largest.number] = (*costs.get(largest.number, ()), finding)
+        large = [x for x in step.arguments if x is largest or x in large]
 
     def entry(x: Argument) -> ArrayReport:
         own = costs.get(x.number, ()) + mistakes.get(x.number, ())
-        is_whole = bool(costs[x.number]) if x.number in tables else _is_used_whole(flow, x)
+        is_whole = bool(costs[x.number]) if x.number in costs else _is_used_whole(flow, x)
         cost: Literal["batch", "whole"] = "whole" if is_whole else "batch"
         return ArrayReport(x.path, x.aval.shape, x.aval.dtype, cost, x.number in tables, own)
 

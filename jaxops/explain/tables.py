@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from jaxops._base.compat import primitives
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import Dataflow, Use, Value, reachable, uses_of, versions_of
+from jaxops.explain.stacks import stacked_lookups
 
 # Ids that choose more than this share of an array cost about as much as a pass over it.
 _LARGEST_SHARE = 0.5
@@ -44,15 +45,20 @@ def find_tables(flow: Dataflow) -> dict[int, Table]:
     trained = {x for i in outputs for x in versions[i]}
     relatives = _relatives(flow, trained)
     families: dict[Value, set[Value]] = {}
-    tables = {}
+    candidates = []
     for i, value in enumerate(flow.inputs):
         if value not in families:
             family = reachable([value], relatives.__getitem__)
             families.update(dict.fromkeys(family, family))
-        table = Table(i, value, versions[i], families[value], outputs.get(i))
-        if _is_table(table):
-            tables[i] = table
-    return tables
+        candidates.append(Table(i, value, versions[i], families[value], outputs.get(i)))
+    stacks = {x.value for x in candidates if lookups_in_stack(x)}
+    return {x.number: x for x in candidates if _is_table(x) or _follows(x, stacks)}
+
+
+def lookups_in_stack(table: Table) -> list[Use]:
+    """Those of a stack of tables that the step returns, if they choose a small part of it."""
+    lookups = [] if table.output is None else stacked_lookups(table.value, table.versions)
+    return lookups if _are_small([x.access.elements for x in lookups]) else []
 
 
 def same_rows(use: Use) -> list[Value]:
@@ -145,6 +151,11 @@ def _is_table(table: Table) -> bool:
         # A gradient that does not depend on the rows leaves no lookup, only its transpose.
         return _are_small([x.access.rows for x in of_family])
     return _are_small(reads)
+
+
+def _follows(table: Table, stacks: set[Value]) -> bool:
+    """Whether it is one of some stacks of tables, or state for one."""
+    return table.output is not None and not table.family.isdisjoint(stacks)
 
 
 def _are_small(shares: Iterable[float | None]) -> bool:
