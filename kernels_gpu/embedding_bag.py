@@ -4,7 +4,7 @@ import jax
 
 from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.log_codes import padded_dictionary
-from jaxops._base.ragged import clean_offsets
+from jaxops._base.ragged import marked_offsets
 from jaxops.kernels_gpu.pooling import pool
 from jaxops.kernels_gpu.runtime.program import FLOATS, INTEGERS, Route
 from jaxops.kernels_gpu.runtime.tiles import count_refusal
@@ -39,7 +39,7 @@ def embedding_bag(
     return pool(
         "embedding_bag",
         table,
-        None if offsets is None else clean_offsets(offsets, ids.size),
+        None if offsets is None else marked_offsets(offsets, ids.size),
         ids=saturate_to_int32(ids),
         weights=weights,
         dictionary=None if dictionary is None else padded_dictionary(dictionary, nan_past_end=True),

@@ -43,7 +43,8 @@ def pool(
     Args:
         name: The kernel's name.
         table: The rows.
-        offsets: Clean offsets into the items. Without them, each row of ``ids`` is a segment.
+        offsets: Offsets into the items, in which -1 makes the segments on both sides NaN. Without
+            them, each row of ``ids`` is a segment.
         ids: The int32 row of each item. Without them, the items are the rows of ``table``.
         weights: A factor for each item.
         dictionary: All 128 entries, if ``table`` holds codes.
@@ -66,6 +67,8 @@ def pool(
             start, end = segment * length, (segment + 1) * length
         else:
             start, end = (program.load(inputs.offsets, (i,), True) for i in (segment, segment + 1))
+            is_spoiled = (start < 0) | (end < 0)
+            end = jnp.where(is_spoiled, start, end)
 
         def add(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             first, total, size = state
@@ -92,6 +95,8 @@ def pool(
         else:
             total = total.sum(0)
         pooled = pooling.finish(total[None], size.sum(0, jnp.int32), mode)
+        if inputs.offsets is not None:
+            pooled = jnp.where(is_spoiled, jnp.nan, pooled)
         index = (tiling.row_numbers(program.number), columns)
         program.store(out, index, pooled, columns < tiling.width)
 

@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxops._base.ragged import clean_offsets, end_rows
+from jaxops._base.ragged import end_rows, marked_offsets
 from jaxops.kernels_gpu.embedding import embedding
 from jaxops.kernels_gpu.pooling import pool
 from jaxops.kernels_gpu.runtime.program import FLOATS, INTEGERS, Route
@@ -18,8 +18,7 @@ def refusal(x: jax.Array, offsets: jax.Array, *, mode: str) -> str | None:
 
 
 def sequence_pool(x: jax.Array, offsets: jax.Array, *, mode: str, route: Route) -> jax.Array:
-    offsets = clean_offsets(offsets, x.shape[0])
     if mode in ("first", "last"):
-        rows = end_rows(offsets, mode)
-        return embedding(rows, x, None, padding_idx=-1, nan_past_end=False, route=route)
-    return pool("sequence_pool", x, offsets, mode=mode, route=route)
+        rows = end_rows(offsets, x.shape[0], mode)
+        return embedding(rows, x, None, padding_idx=-1, nan_past_end=True, route=route)
+    return pool("sequence_pool", x, marked_offsets(offsets, x.shape[0]), mode=mode, route=route)

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxops._base import pooling
 from jaxops._base.dtypes import past_end_value, saturate_to_int32
-from jaxops._base.ragged import Bags, segments, sizes
+from jaxops._base.ragged import Bags, mask_spoiled, segments, sizes
 from jaxops._base.rows import masked, names_row, scatter_add, take
 from jaxops._base.target import Target
 from jaxops.lowering.dequantize_log import dequantize_log
@@ -33,9 +33,9 @@ def embedding_bag(
     if offsets is None and not target.cpu:
         return _pool_fixed_length(ids, table, weights, dictionary, mode, padding_idx, target)
     flat = Bags.of(ids, offsets, padding_idx)
-    ids, offsets, bag = flat.ids, flat.offsets, flat.bag_of_id
+    ids, bag = flat.ids, flat.bag_of_id
     weights = None if weights is None else weights.ravel()
-    dtype, bags = (table if dictionary is None else dictionary).dtype, offsets.size - 1
+    dtype, bags = (table if dictionary is None else dictionary).dtype, flat.size
 
     def read(ids: jax.Array, weights: jax.Array | None) -> jax.Array:
         rows = take(table, ids)
@@ -44,11 +44,12 @@ def embedding_bag(
         return pooling.weigh(rows, weights, ids >= 0)
 
     if target.plain_cpu and ids.size >= 2 * bags > 0:
-        pooled, stray = _pool_in_pieces(read, ids, offsets, weights, table.shape[0], mode)
+        pooled, stray = _pool_in_pieces(read, ids, flat.offsets, weights, table.shape[0], mode)
     else:
         pooled = pooling.pool(read(ids, weights), bag, bags, mode)
         stray = sizes(jnp.where(ids >= table.shape[0], bag, -1), bags)
-    return masked(stray == 0, pooled.astype(dtype), past_end_value(dtype))
+    pooled = masked(stray == 0, pooled.astype(dtype), past_end_value(dtype))
+    return mask_spoiled(pooled, offsets, ids.size)
 
 
 def _pool_fixed_length(

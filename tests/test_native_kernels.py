@@ -80,6 +80,7 @@ def test_bags_with_bad_ids_and_offsets(width, dtype, mode, x64):
 
     expected = oracles.bag(ids, np.float64(table), clean, mode, np.float64(value[:, 0]))
     assert 0 < np.isnan(expected).mean() < 0.1
+    expected[(clean != offsets)[:-1] | (clean != offsets)[1:]] = np.nan
     close(np.float64(pool(ids, offsets, value[:, 0])), expected, TOLERANCE[dtype])
 
 

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,10 +88,73 @@ def test_bad_traced_ids_and_nan_spoil_only_their_own_bag(mode, backend):
     close(embedding_bag([[2, -1]], table, mode=mode, per_sample_weights=weights), [4])
 
 
-def test_bad_traced_offsets_stay_inside_the_ids(backend):
-    bag = jax.jit(lambda offsets: embedding_bag(np.arange(4), TABLE, offsets))
-    close(bag(jnp.array([-5, 3, 1, 99])), [7, 0, 8])
-    close(bag(jnp.array([1, 3])), [6])
+BAD_OFFSETS = [
+    ([0, 1, 2, 3, 4], []),
+    ([-5, 1, 2, 2, 99], [0, 3]),
+    ([0, 3, 1, 3, 4], [1, 2]),
+    ([0, 3, 1, 2, 4], [1, 2, 3]),
+    ([0, 2, 2, 5, 4], [2, 3]),
+    ([3, 1, 2, 2, 1], [0, 1, 2, 3]),
+]
+
+
+@modes
+def test_bad_traced_offsets_give_nan_in_the_bags_that_they_spoil(mode, backend):
+    bag = jax.jit(lambda offsets: embedding_bag(np.arange(4), TABLE, offsets, mode=mode))
+    for offsets, spoiled in BAD_OFFSETS:
+        expected = oracles.bag(np.arange(4), TABLE, offsets, mode)
+        expected[spoiled] = np.nan
+        close(bag(jnp.array(offsets)), expected)
+
+
+@pytest.mark.parametrize(("pooltype", "pool"), [("SUM", sum), ("MAX", max), ("LAST", max)])
+def test_a_bad_traced_lod_gives_nan_and_no_padding(pooltype, pool, backend):
+    @jax.jit
+    def pooled(offsets):
+        x = DenseTensor.from_array(TABLE, [offsets])
+        return sequence_pool(x, pooltype, pad_value=-1).to_array()
+
+    for offsets, spoiled in BAD_OFFSETS:
+        parts = [TABLE[start:end] for start, end in itertools.pairwise(offsets)]
+        expected = np.float32([pool(x) if x.size else -1 for x in parts])
+        expected[spoiled] = np.nan
+        close(pooled(jnp.array(offsets)), expected)
+
+
+@pytest.mark.parametrize(("mode", "dtype"), [("max", "float32"), ("mean", "bfloat16")])
+def test_bad_traced_offsets_into_a_sharded_table(mode, dtype):
+    mesh = jax.make_mesh((2,), "x", (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        table = jax.device_put(jnp.asarray(TABLE, dtype), jax.P("x"))
+        bag = jax.jit(embedding_bag, static_argnames="mode")
+        found = bag(np.arange(4), table, np.array([0, 1, 3, 2]), mode=mode)
+    close(np.float32(found), [1, 4 if mode == "max" else 3, np.nan])
+
+
+def test_traced_starts_past_the_ids_and_offsets_that_begin_late():
+    bag = jax.jit(embedding_bag, static_argnames="include_last_offset")
+    found = bag(np.arange(4), TABLE, np.array([0, 1, 5]), include_last_offset=False)
+    close(found, [1, np.nan, np.nan])
+    close(bag(np.arange(4), TABLE, np.array([1, 3])), [6])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])
+def test_integers_do_not_wrap(dtype):
+    top, ids = np.iinfo(dtype).max, jnp.array([[0, 1, -1], [0, 0, 2], [0, 3, 1]])
+    table, weights = np.array([top, 20, 5], dtype), np.tile([-300, 2, 1], (3, 1))
+    assert embedding_bag(ids, table, padding_idx=2).tolist() == [top + 20, 2 * top, 0]
+    weighed = embedding_bag(ids, table, per_sample_weights=weights)
+    assert weighed.tolist() == [40 - 300 * top, 5 - 298 * top, 0]
+    weighed = embedding_bag(ids, table, per_sample_weights=weights, mode="max")
+    assert weighed.tolist() == [40, 2 * top, 0]
+    assert embedding_bag(ids, table, mode="max").dtype == dtype
+    assert embedding_bag([], table, [0, 0]).tolist() == [0]
+    x = DenseTensor.from_array(table, [[0, 2, 2, 3]])
+    assert sequence_pool(x, "SUM", pad_value=7).data().tolist() == [top + 20, 7, 5]
+
+
+def test_32_bit_integers_are_summed_in_64_where_jax_has_them(x64):
+    assert embedding_bag([[0, 0]], np.int32([2**31 - 1])).item() == 2**32 - 2
 
 
 def test_ids_outside_any_bag_touch_no_row():

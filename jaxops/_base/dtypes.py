@@ -15,6 +15,16 @@ def accumulator_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype("float32") if is_narrow_float(dtype) else dtype
 
 
+def integer_sum_dtype(dtype: DTypeLike, *, signed: bool = False) -> np.dtype:
+    """The widest integers that JAX has, if ``dtype`` is narrower ones, as for ``jnp.sum``."""
+    dtype = np.dtype(dtype)
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return dtype
+    is_signed = signed or jnp.issubdtype(dtype, jnp.signedinteger)
+    widest = jax.dtypes.canonicalize_dtype(np.int64 if is_signed else np.uint64)
+    return widest if widest.itemsize > dtype.itemsize else dtype
+
+
 def is_narrow_float(dtype: DTypeLike) -> bool:
     """Whether ``dtype`` is a float of fewer than 32 bits."""
     return jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4

@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxops._base.dtypes import accumulator_dtype
-from jaxops._base.ragged import clean_offsets, end_rows, segments, sizes
+from jaxops._base.ragged import clean_offsets, end_rows, mask_spoiled, segments, sizes
 from jaxops._base.rows import masked, per_row, scatter_add, take
 from jaxops._base.shapes import Dim
 
@@ -53,11 +53,11 @@ def weigh(rows: jax.Array, weights: jax.Array | None, counted: jax.Array) -> jax
 
 def pool_sequences(x: jax.Array, offsets: jax.Array, *, mode: str) -> jax.Array:
     """One row for each sequence of ``x``. An empty sequence gives zeros."""
-    offsets = clean_offsets(offsets, x.shape[0])
+    count = x.shape[0]
     if mode in ("first", "last"):
-        rows = end_rows(offsets, mode)
-        return masked(rows >= 0, take(x, rows))
-    segment = segments(offsets, x.shape[0])
-    return pool(x.astype(accumulator_dtype(x.dtype)), segment, offsets.size - 1, mode).astype(
-        x.dtype
-    )
+        rows = end_rows(offsets, count, mode)
+        pooled = masked(rows >= 0, take(x, rows))
+    else:
+        segment = segments(clean_offsets(offsets, count), count)
+        pooled = pool(x.astype(accumulator_dtype(x.dtype)), segment, offsets.size - 1, mode)
+    return mask_spoiled(pooled.astype(x.dtype), offsets, count)

@@ -6,14 +6,33 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._base.dtypes import saturate_to_int32
-from jaxops._base.rows import scatter_add, without_padding
+from jaxops._base.dtypes import past_end_value, saturate_to_int32
+from jaxops._base.rows import masked, scatter_add, without_padding
 from jaxops._base.shapes import Dim
 
 
 def clean_offsets(offsets: jax.Array, count: Dim) -> jax.Array:
     """Offsets within ``count`` items and never decreasing, which traced ones need not be."""
     return lax.cummax(jnp.clip(saturate_to_int32(offsets), 0, count))
+
+
+def marked_offsets(offsets: jax.Array, count: Dim) -> jax.Array:
+    """int32 offsets, with -1 for each that is outside ``count`` items or below an earlier one."""
+    clean = clean_offsets(offsets, count)
+    return jnp.where(clean == saturate_to_int32(offsets), clean, -1)
+
+
+def is_intact(offsets: jax.Array, count: Dim) -> jax.Array:
+    """Which segments have a good offset at both ends. The others are spoiled."""
+    is_good = marked_offsets(offsets, count) >= 0
+    return is_good[:-1] & is_good[1:]
+
+
+def mask_spoiled(pooled: jax.Array, offsets: jax.Array | None, count: Dim) -> jax.Array:
+    """A row for each segment, in which a spoiled one reads as an index past the end does."""
+    if offsets is None:
+        return pooled
+    return masked(is_intact(offsets, count), pooled, past_end_value(pooled.dtype))
 
 
 def segments(offsets: jax.Array, count: Dim) -> jax.Array:
@@ -28,10 +47,12 @@ def sizes(segment: jax.Array, count: Dim) -> jax.Array:
     return scatter_add(jnp.zeros_like(segment, shape=(count,)), segment, jnp.ones_like(segment))
 
 
-def end_rows(offsets: jax.Array, mode: str) -> jax.Array:
-    """The ``"first"`` or ``"last"`` item of each segment, or -1 if it is empty."""
-    starts, ends = offsets[:-1], offsets[1:]
-    return jnp.where(ends > starts, starts if mode == "first" else ends - 1, -1)
+def end_rows(offsets: jax.Array, count: Dim, mode: str) -> jax.Array:
+    """The ``"first"`` or ``"last"`` item of each segment: -1 if empty, and ``count`` if spoiled."""
+    clean = clean_offsets(offsets, count)
+    starts, ends = clean[:-1], clean[1:]
+    rows = jnp.where(ends > starts, starts if mode == "first" else ends - 1, -1)
+    return jnp.where(is_intact(offsets, count), rows, count)
 
 
 class Bags(NamedTuple):

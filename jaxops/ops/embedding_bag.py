@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._base.dtypes import saturate_to_int32
+from jaxops._base import sharding
+from jaxops._base.dtypes import integer_sum_dtype, saturate_to_int32
+from jaxops._base.rows import names_row
 from jaxops._base.shapes import Dim
 from jaxops._frontend.arguments import as_array, as_ids
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
 from jaxops._frontend.lod import as_offsets, is_known
 from jaxops.dense_tensor import DenseTensor
 from jaxops.ops._tables import TableInput, as_table
+from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
 
 _MODES = ("sum", "mean", "sqrtn", "max")
@@ -32,8 +35,12 @@ def embedding_bag(
     """Look up each bag of ids and pool its rows.
 
     Padding and negative ids are not counted, and an empty bag gives zeros. An id past the table
-    is treated as in `embedding`, so a traced one makes its bag NaN. Sums are in float32 or wider.
-    The result is differentiable in the table, its dictionary and the weights.
+    is treated as in `embedding`, so a traced one makes its bag NaN (zero from an integer table).
+    So does a traced offset that falls or is past the ids, for the bags on both sides of it.
+
+    Floats are summed in float32 or wider. Integers that are summed or weighed give the widest
+    integers that JAX has, as from ``jnp.sum``. The result is differentiable in the table, its
+    dictionary and the weights.
 
     Args:
         ids: Of shape ``(bags, length)``, or ``(n,)`` or ``(n, 1)`` with ``offsets``. A
@@ -84,9 +91,29 @@ def embedding_bag(
         _warn_of_ids_left_out(ids, offsets, padding_idx)
     else:
         offsets = _with_last_offset(op, offsets, ids.size)
+    if dictionary is None and (dtype := _pooled_dtype(table, weights, mode)) != table.dtype:
+        ids, table = _widened_rows(ids, table, dtype, padding_idx)
+        padding_idx = -1
     return embedding_bag_p(
         ids, table, offsets, weights, dictionary, mode=mode, padding_idx=padding_idx
     )
+
+
+def _pooled_dtype(table: jax.Array, weights: jax.Array | None, mode: str) -> np.dtype:
+    if weights is None:
+        return integer_sum_dtype(table.dtype) if mode == "sum" else table.dtype
+    return integer_sum_dtype(table.dtype, signed=jnp.issubdtype(weights.dtype, jnp.signedinteger))
+
+
+def _widened_rows(
+    ids: jax.Array, table: jax.Array, dtype: np.dtype, padding_idx: int
+) -> tuple[jax.Array, jax.Array]:
+    """Ids into a table of ``dtype`` that has a row for each id, and that table."""
+    ids = saturate_to_int32(sharding.unsplit(jnp.asarray(ids), ids.ndim))
+    rows = embedding_p(ids.ravel(), table, None, padding_idx=-1, nan_past_end=True)
+    positions = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
+    positions = jnp.where(ids < table.shape[0], positions, ids.size)
+    return jnp.where(names_row(ids, padding_idx), positions, -1), rows.astype(dtype)
 
 
 def _with_last_offset(op: str, starts: IntegerInput, total: Dim) -> jax.Array:

@@ -2,7 +2,8 @@
 
 import jax.numpy as jnp
 
-from jaxops._base.ragged import clean_offsets
+from jaxops._base.dtypes import integer_sum_dtype
+from jaxops._base.ragged import clean_offsets, is_intact
 from jaxops._base.rows import per_row
 from jaxops._frontend.holders import check_unbatched
 from jaxops._frontend.input_types import ArrayInput
@@ -15,6 +16,8 @@ _MODES = dict(SUM="sum", AVERAGE="mean", SQRT="sqrtn", MAX="max", FIRST="first",
 
 def sequence_pool(x: DenseTensor, pooltype: str, *, pad_value: ArrayInput = 0) -> DenseTensor:
     """Reduce each sequence of the last LoD level to one row.
+
+    As in `embedding_bag`, integers are widened to be summed, and bad traced offsets give NaN.
 
     Args:
         x: A tensor with at least one LoD level.
@@ -44,12 +47,14 @@ def sequence_pool(x: DenseTensor, pooltype: str, *, pad_value: ArrayInput = 0) -
         raise ValueError(f"{op}: x must have a LoD, got none. Give it one with .reset_lod().")
     if not isinstance(pooltype, str) or pooltype.upper() not in _MODES:
         raise ValueError(f"{op}: pooltype must be one of {tuple(_MODES)}, got {pooltype!r}")
-    padding = cast(op, pad_value, x.dtype)
+    mode, offsets = _MODES[pooltype.upper()], x.lod[-1]
+    dtype = integer_sum_dtype(x.dtype) if mode == "sum" else x.dtype
+    padding = cast(op, pad_value, dtype)
     if padding.ndim:
         raise ValueError(f"{op}: pad_value must be a scalar, got shape {padding.shape}")
-    pooled = sequence_pool_p(x.to_array(), x.lod[-1], mode=_MODES[pooltype.upper()])
+    pooled = sequence_pool_p(x.to_array().astype(dtype), offsets, mode=mode)
     # The primitive gives zeros for an empty sequence, so the default needs no second pass.
     if type(pad_value) is not int or pad_value != 0:
-        empty = jnp.diff(clean_offsets(x.lod[-1], x.shape[0])) == 0
+        empty = (jnp.diff(clean_offsets(offsets, x.shape[0])) == 0) & is_intact(offsets, x.shape[0])
         pooled = jnp.where(per_row(empty, pooled.ndim), padding, pooled)
     return tensor_like(x, pooled, x.lod[:-1])

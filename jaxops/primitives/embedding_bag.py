@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxops._base import checks, pooling
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
-from jaxops._base.ragged import Bags
+from jaxops._base.ragged import Bags, mask_spoiled
 from jaxops._base.rows import is_live, masked
 from jaxops._base.sharding import automatic, mesh_of, per_shard, result_type, spec, without
 from jaxops._base.summation import Terms
@@ -161,7 +161,8 @@ def _embedding_bag_shard_rule(
             rows = embedding_p(counted, table, None, padding_idx=-1, nan_past_end=True)
             part = _pool(own_bags, weights, "sum", rows.astype(accumulator_dtype(table.dtype)))
             lengths = Bags.of(ids, offsets, padding_idx).lengths
-            return pooling.finish(shards.combine(part, row_axis), lengths, mode).astype(table.dtype)
+            pooled = pooling.finish(shards.combine(part, row_axis), lengths, mode)
+            return mask_spoiled(pooled.astype(table.dtype), offsets, ids.size)
         part = local(own, table, offsets, weights, dictionary, mode=partial_mode, padding_idx=-1)
         wide = part.astype(accumulator_dtype(part.dtype))
         if mode == "max":
@@ -170,7 +171,9 @@ def _embedding_bag_shard_rule(
         else:
             total = shards.combine(wide, row_axis)
         lengths = Bags.of(ids, offsets, padding_idx).lengths
-        return pooling.finish(total, lengths, mode).astype(part.dtype)
+        return mask_spoiled(
+            pooling.finish(total, lengths, mode).astype(part.dtype), offsets, ids.size
+        )
 
     specs = (P(*bags), P(*spec(table)), P(), P(*bags), P())
     return per_shard(body, mesh, specs, P(*bags, *columns))(*operands)

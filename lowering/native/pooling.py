@@ -51,14 +51,15 @@ def _pool_kernel(banding: Banding, mode: str) -> Callable[..., None]:
             end = min(end, members)
 
         for bag in range(start, stop):
-            first = end
+            first, is_spoiled = end, False
             if offsets is None:
                 end += members // out.rows
             else:
                 end = min(max(end, offsets[bag + 1]), members)
+                is_spoiled = first != offsets[bag] or end != offsets[bag + 1]
             for column in range(0, table.width, lanes):
                 band = band_at(column)
-                total, count, past_end = filled(out, band, neutral), 0, False
+                total, count, past_end = filled(out, band, neutral), 0, is_spoiled
                 for member in range(first, end):
                     row = member
                     if ids is not None:

@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxops._base.ragged import clean_offsets, end_rows
+from jaxops._base.ragged import end_rows
 from jaxops._base.target import Target
 from jaxops.lowering.native.embedding import embedding
 from jaxops.lowering.native.pooling import pool
@@ -18,5 +18,5 @@ def refusal(x: jax.Array, offsets: jax.Array, *, mode: str, target: Target) -> s
 def sequence_pool(x: jax.Array, offsets: jax.Array, *, mode: str, target: Target) -> jax.Array:
     if mode not in _ENDS:
         return pool(x, offsets, mode=mode, target=target)
-    rows = end_rows(clean_offsets(offsets, x.shape[0]), mode)
-    return embedding(rows, x, None, padding_idx=-1, nan_past_end=False, target=target)
+    rows = end_rows(offsets, x.shape[0], mode)
+    return embedding(rows, x, None, padding_idx=-1, nan_past_end=True, target=target)
