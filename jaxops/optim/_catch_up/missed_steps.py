@@ -140,7 +140,7 @@ def take_missed_steps(
     parts = []
     for part in state.inner_state:
         if isinstance(part, optax.ScaleByAdamState):
-            adam_move = partial(_adam_move, constants, part.count)
+            adam_move = partial(_adam_move, constants, jnp.asarray(part.count))
             mu, nu = jax.tree.leaves(part.mu), jax.tree.leaves(part.nu)
             moves = list(map(adam_move, pairs, momentum_left, params, mu, nu))
             part = part._replace(mu=faded(part.mu, momentum_left), nu=faded(part.nu, average_left))
