@@ -13,6 +13,7 @@ VARIANTS = {
     "10M rows": (dict(height=10 * HEIGHT), 1.5),
     "ten times the ids": (dict(count=10 * COUNT), 12),
     "bfloat16": (dict(dtype=jnp.bfloat16), 1),
+    "float16": (dict(dtype=jnp.float16), 1),
     "256 ids": (dict(count=256), None),
     "uniform ids": (dict(ids="uniform"), None),
     "equal ids": (dict(ids="equal"), None),

@@ -14,6 +14,7 @@ from jaxops._nnx_transform import differentiate
 from jaxops._training import DonatingStep, is_traced
 from jaxops.autodiff.rows_read import rows_read
 from jaxops.autodiff.traced import Sparsity
+from jaxops.optim._accumulate import explaining_misplaced_guard
 from jaxops.optim._catch_up.states import lagging_paths
 
 # Whatever Flax's defaults are, shared variables stay shared and every change reaches the caller.
@@ -62,7 +63,8 @@ def make_step(loss_fn: Callable[..., PyTree], has_aux: bool, sparse: Sparsity) -
         )
         takes_loss = isinstance(optimizer.tx, optax.GradientTransformationExtraArgs)
         extra = {"value": value[0] if has_aux else value} if takes_loss else {}
-        optimizer.update(model, grads, **extra)
+        with explaining_misplaced_guard(optimizer.opt_state):
+            optimizer.update(model, grads, **extra)
         return value
 
     return _InPlace("nnx.make_step", step)

@@ -9,6 +9,7 @@ from jaxops import optim
 from jaxops._base.pytrees import PyTree
 from jaxops._training import DonatingStep, check_loss, gradient_at_current_rows, is_traced
 from jaxops.autodiff.traced import Sparsity
+from jaxops.optim._accumulate import explaining_misplaced_guard
 
 __all__ = ["catch_up", "make_step"]
 
@@ -57,7 +58,9 @@ def make_step(
         params, opt_state, value, grads = gradient_at_current_rows(
             loss, state.params, state.opt_state, has_aux=has_aux, sparse=sparse
         )
-        return state.replace(params=params, opt_state=opt_state).apply_gradients(grads=grads), value
+        state = state.replace(params=params, opt_state=opt_state)
+        with explaining_misplaced_guard(opt_state):
+            return state.apply_gradients(grads=grads), value
 
     return DonatingStep(op, jax.jit(step, donate_argnums=0), donated=1)
 

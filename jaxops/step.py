@@ -11,6 +11,7 @@ from jaxops._base.pytrees import PyTree
 from jaxops._frontend.frameworks import holds_equinox_model, refuse_changing_nnx_model
 from jaxops._training import DonatingStep, check_loss, gradient_at_current_rows
 from jaxops.autodiff.traced import Sparsity
+from jaxops.optim._accumulate import explaining_misplaced_guard
 from jaxops.updates import apply_updates
 
 _Function: TypeAlias = Callable[..., PyTree]
@@ -81,7 +82,8 @@ def _train(
         has_aux=has_aux,
         sparse=sparse,
     )
-    updates, state = opt.update(grads, state, params, value=value[0] if has_aux else value)
+    with explaining_misplaced_guard(state):
+        updates, state = opt.update(grads, state, params, value=value[0] if has_aux else value)
     return apply_updates(params, updates), state, value
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import serialization
 
 import jaxops
 import two_hosts
@@ -98,7 +99,7 @@ def test_training_continues_bit_for_bit_from_orbax(opt, tmp_path):
     )
 
 
-@pytest.mark.parametrize("kind", ["npz", "orbax", "pickle"])
+@pytest.mark.parametrize("kind", ["msgpack", "npz", "orbax", "pickle"])
 def test_an_average_that_was_stored_without_last_seen_trains_on(kind):
     params, state = start(AVERAGED)
     target = params, optax.tree.set(state, last_seen=None)
@@ -106,6 +107,12 @@ def test_an_average_that_was_stored_without_last_seen_trains_on(kind):
         with np.load(STORED) as stored:
             leaves = [stored[path] for path in by_path({"averaged ftrl": target})]
         params, state = jax.tree.unflatten(jax.tree.structure(target), leaves)
+    elif kind == "msgpack":
+        stored = serialization.to_state_dict(train(AVERAGED, start(AVERAGED), range(3)))
+        del stored["1"]["1"]["last_seen"]
+        stored = serialization.msgpack_restore(serialization.msgpack_serialize(stored))
+        stored["1"]["1"]["last_seen"] = None
+        params, state = serialization.from_state_dict(target, stored)
     elif kind == "orbax":
         with ocp.PyTreeCheckpointer() as checkpointer:
             args = ocp.args.PyTreeRestore(target, partial_restore=True)
@@ -176,7 +183,9 @@ def test_the_pickle_of_format_2_opens_whole():
 )
 def test_a_stored_bfloat16_state_trains_on(name, opt, through_orbax, tmp_path):
     carry = jax.tree.map(jnp.asarray, pickle.loads(PICKLED_2.read_bytes())["bfloat16"][name])
-    wide = jax.tree.map(lambda x: x.astype("float32") if x.dtype == "bfloat16" else x, carry)
+    types = jax.eval_shape(opt.init, carry[0])
+    wide_state = jax.tree.map(lambda x, like: x.astype(like.dtype), carry[1], types)
+    wide = optax.tree.cast(carry[0], "float32"), wide_state
     if through_orbax:
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(tmp_path / "saved", carry)

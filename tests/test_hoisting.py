@@ -151,7 +151,7 @@ def test_a_row_that_has_no_gradient_is_not_touched(name, row):
         return WORK[name](table, None)[jnp.array([0, 7, HEIGHT + 9])].sum()
 
     rows = jax.jit(jaxops.grad(loss, sparse=True))(PARAMS["table"]).rows
-    assert rows.tolist() == [HEIGHT, row, HEIGHT]
+    assert rows.tolist() == [row, HEIGHT, HEIGHT]
 
 
 @jax.custom_jvp

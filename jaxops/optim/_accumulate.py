@@ -1,7 +1,8 @@
 """Averaging the gradients of micro-batches, without making them dense."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -15,6 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._base.pytrees import PyTree, TreeDef
 from jaxops._frontend.arguments import as_int
 from jaxops.optim._stores import Store
+from jaxops.optim._trees import states_within
 from jaxops.selected_rows import assemble, changeable, is_sparse
 
 # From the gradients, the number of steps so far and the parameters, to whether to skip, and a tree.
@@ -166,6 +168,23 @@ def accumulate(
         return steps, CountingAccumulateState(*fresh, taken, skip_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+@contextmanager
+def explaining_misplaced_guard(state: PyTree) -> Iterator[None]:
+    """Name the cause if an update fails because a ``cond`` around `accumulate` cannot skip it."""
+    try:
+        yield
+    except TypeError as error:
+        guards = states_within(state, optax.ApplyIfFiniteState)
+        kinds = (AccumulateState, CountingAccumulateState)
+        if "cond" not in str(error) or not any(states_within(guards, kind) for kind in kinds):
+            raise
+        raise TypeError(
+            "optax.apply_if_finite cannot go around accumulate, whose updates have the slots of "
+            "several gradients. Put it inside, or give accumulate "
+            "should_skip_update_fn=optax.skip_not_finite."
+        ) from error
 
 
 def _capacity(every: object, max_every: int | None) -> int:

@@ -39,7 +39,8 @@ def update_rows(
     program: RowProgram,
     target: Target,
 ) -> Arrays:
-    if summation is None and state and program.passes_gradient_on:
+    # An update must come out of a kernel that reads a table, or XLA would copy the table to add it.
+    if summation is None and state and not read and program.passes_gradient_on:
         # The kernel then writes no update, so XLA can drop that, and a gradient that it ignores.
         code = _code(program, grad, state, read, shared)
         _, fresh = apply_to_runs(
