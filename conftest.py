@@ -20,7 +20,7 @@ import pytest
 import jaxops
 
 # They have no doctests, and import `flax.nnx`, which uses JAX's internals and so can lag a release.
-collect_ignore = ["jaxops/_nnx_step.py", "jaxops/_nnx_transform.py"]
+collect_ignore = ["jaxops/training/nnx_step.py", "jaxops/training/nnx_transform.py"]
 
 
 @pytest.fixture(autouse=True)

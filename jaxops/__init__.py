@@ -1,13 +1,10 @@
 """PaddlePaddle's tensor operators as JAX primitives, with row-sparse embedding gradients."""
 
 from jaxops import eqx, linen, nnx, optim, tree
-from jaxops._tensor_meta import DenseTensorMeta
+from jaxops._frontend import pickles as _pickles
 from jaxops.autodiff.grad import explain_grad, grad, value_and_grad
 from jaxops.autodiff.rows_read import rows_read
-from jaxops.collectives import pmean, psum
-from jaxops.dense_tensor import DenseTensor
 from jaxops.explain.step import explain_step
-from jaxops.log_quantized import LogQuantized
 from jaxops.ops.dequantize_log import dequantize_log
 from jaxops.ops.embedding import embedding
 from jaxops.ops.embedding_bag import embedding_bag
@@ -22,9 +19,13 @@ from jaxops.ops.share_data import share_data
 from jaxops.paddle_files.load import load_paddle
 from jaxops.paddle_files.save import save_paddle
 from jaxops.primitives.core.backend import backend
-from jaxops.selected_rows import SelectedRows
-from jaxops.step import make_step
-from jaxops.updates import apply_updates
+from jaxops.sparse.selected_rows import SelectedRows
+from jaxops.tables.log_quantized import LogQuantized
+from jaxops.tensor.dense_tensor import DenseTensor
+from jaxops.tensor.meta import DenseTensorMeta
+from jaxops.training.collectives import pmean, psum
+from jaxops.training.step import make_step
+from jaxops.training.updates import apply_updates
 
 __all__ = [
     "DenseTensor",
@@ -62,3 +63,5 @@ __all__ = [
     "tree",
     "value_and_grad",
 ]
+
+_pickles.answer_to_old_names()

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import jax
 
-from jaxops._base.pytrees import PyTree
+from jaxops._jax.pytrees import PyTree
 from jaxops.autodiff.grad import value_and_grad
 from jaxops.autodiff.traced import Sparsity
 

@@ -6,10 +6,10 @@ from typing import TypeVar
 import jax
 
 from jaxops import optim
-from jaxops._base.pytrees import PyTree
-from jaxops._training import DonatingStep, check_loss, gradient_at_current_rows, is_traced
+from jaxops._jax.pytrees import PyTree
 from jaxops.autodiff.traced import Sparsity
 from jaxops.optim._accumulate import explaining_misplaced_guard
+from jaxops.training.shared import DonatingStep, check_loss, gradient_at_current_rows, is_traced
 
 __all__ = ["catch_up", "make_step"]
 

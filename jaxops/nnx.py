@@ -8,12 +8,12 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from jaxops._base.pytrees import PyTree
-from jaxops._training import check_loss
+from jaxops._jax.pytrees import PyTree
 from jaxops.autodiff.traced import Sparsity
+from jaxops.training.shared import check_loss
 
 if TYPE_CHECKING:
-    from jaxops._nnx_transform import ArgNums
+    from jaxops.training.nnx_transform import ArgNums
 
 __all__ = ["catch_up", "grad", "make_step", "value_and_grad"]
 
@@ -51,10 +51,10 @@ def make_step(loss_fn: _Function, *, has_aux: bool = False, sparse: Sparsity = "
         >>> print(step(model, optimizer, jnp.array([2, 2])), model.embedding[:, 0])
         2.0 [1. 1. 0.]
     """
-    from jaxops import _nnx_step
+    from jaxops.training import nnx_step
 
     check_loss("nnx.make_step", loss_fn)
-    return _nnx_step.make_step(loss_fn, has_aux, sparse)
+    return nnx_step.make_step(loss_fn, has_aux, sparse)
 
 
 def catch_up(model: PyTree, optimizer: PyTree, rows: PyTree = None) -> None:
@@ -82,9 +82,9 @@ def catch_up(model: PyTree, optimizer: PyTree, rows: PyTree = None) -> None:
         >>> print(model.embedding[:, 0].round(2))
         [1.75 2.5 ]
     """
-    from jaxops import _nnx_step
+    from jaxops.training import nnx_step
 
-    _nnx_step.catch_up(model, optimizer, rows)
+    nnx_step.catch_up(model, optimizer, rows)
 
 
 def grad(
@@ -204,7 +204,7 @@ def value_and_grad(
     """
     from flax import nnx
 
-    from jaxops._nnx_transform import differentiate
+    from jaxops.training.nnx_transform import differentiate
 
     if graph is None:
         graph = nnx.set_graph_mode.current_value()

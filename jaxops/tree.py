@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxops._base.pytrees import PyTree
 from jaxops._base.rows import is_live, masked
 from jaxops._frontend.arguments import as_array
-from jaxops.selected_rows import SelectedRows, assemble, changeable, concatenate, is_sparse
+from jaxops._jax.pytrees import PyTree
+from jaxops.sparse.selected_rows import SelectedRows, assemble, changeable, concatenate, is_sparse
 
 __all__ = ["leaves", "map"]
 

@@ -10,7 +10,7 @@ from jax import lax
 
 import ptx_machine
 from compile_for_gpu import compile_for_gpu
-from jaxops._base import compat
+from jaxops._jax import compat
 
 
 def emulated(route, edit=lambda ptx: ptx):

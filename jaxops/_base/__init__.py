@@ -1,1 +1,1 @@
-"""What every layer shares: static reasoning, and array helpers that suit every platform."""
+"""What primitives and back ends agree on: rows, sums, row programs, bags, windows and dtypes."""

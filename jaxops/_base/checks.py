@@ -6,8 +6,8 @@ from jax.core import ShapedArray
 from jax.export import is_symbolic_dim
 
 from jaxops._base.log_codes import LEVELS
-from jaxops._base.shapes import Dim, Shape, ShapeAndDtype
 from jaxops._base.slices import View
+from jaxops._jax.shapes import Dim, Shape, ShapeAndDtype
 
 # Rows are int32, and the height itself marks an empty slot.
 MAX_HEIGHT = 2**31 - 1

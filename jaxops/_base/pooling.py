@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.ragged import clean_offsets, end_rows, mask_spoiled, segments, sizes
 from jaxops._base.rows import masked, per_row, scatter_add, take
-from jaxops._base.shapes import Dim
+from jaxops._jax.shapes import Dim
 
 
 def lowest(dtype: DTypeLike) -> float:

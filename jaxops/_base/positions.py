@@ -9,8 +9,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxops._base.dtypes import saturate_to_int32
-from jaxops._base.shapes import Dim
 from jaxops._base.slices import View, Window
+from jaxops._jax.shapes import Dim
 
 # The start of each span of a window whose own ``start`` is None, in order.
 Starts = Sequence[jax.Array]

@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxops._base.dtypes import past_end_value, saturate_to_int32
 from jaxops._base.rows import masked, scatter_add, without_padding
-from jaxops._base.shapes import Dim
+from jaxops._jax.shapes import Dim
 
 
 def clean_offsets(offsets: jax.Array, count: Dim) -> jax.Array:

@@ -6,7 +6,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops._base.dtypes import saturate_to_int32
-from jaxops._base.shapes import Dim
+from jaxops._jax.shapes import Dim
 
 
 def is_live(rows: jax.Array, height: Dim) -> jax.Array:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.core import max_dim, min_dim
 from jax.export import is_symbolic_dim
 
-from jaxops._base.shapes import Dim, Shape
+from jaxops._jax.shapes import Dim, Shape
 
 
 class Span(NamedTuple):

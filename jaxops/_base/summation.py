@@ -9,7 +9,7 @@ from jax.export import is_symbolic_dim
 
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.rows import per_row, scatter_set, take
-from jaxops._base.shapes import Dim
+from jaxops._jax.shapes import Dim
 
 
 def most_distinct_rows(slots: Dim, height: Dim) -> Dim:

@@ -9,7 +9,7 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxops._base.shapes import Dim
+from jaxops._jax.shapes import Dim
 
 
 @dataclass(frozen=True)

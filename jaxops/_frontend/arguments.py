@@ -14,9 +14,9 @@ import numpy as np
 from jax.export import is_symbolic_dim
 
 from jaxops._base.checks import MAX_HEIGHT, check_integer
-from jaxops._base.shapes import Dim
 from jaxops._frontend import x64
 from jaxops._frontend.paddle_tensors import is_paddle_tensor, to_numpy
+from jaxops._jax.shapes import Dim
 
 _PYTHON_NUMBERS = {bool, int, float, complex}
 

@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxops._base import compat, sharding
-from jaxops._base.compat import array_type, primitives
 from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.rows import gradient_rows, is_live, names_row, without_padding
 from jaxops._base.summation import Slots, Terms
+from jaxops._jax import compat, sharding
+from jaxops._jax.compat import array_type, primitives
 from jaxops.primitives.core import backend, batching
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p, sparse_gradient

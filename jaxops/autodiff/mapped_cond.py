@@ -11,7 +11,7 @@ import dataclasses
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxops._base.compat import array_type, primitives
+from jaxops._jax.compat import array_type, primitives
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
 

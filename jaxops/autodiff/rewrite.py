@@ -13,8 +13,8 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from jax.interpreters import ad
 
-from jaxops._base import compat, sharding
-from jaxops._base.compat import array_type, primitives
+from jaxops._jax import compat, sharding
+from jaxops._jax.compat import array_type, primitives
 from jaxops.autodiff import lookups
 from jaxops.autodiff.plan import Lookup, Nested, PassOn, Plan
 from jaxops.primitives.embedding import embedding_p

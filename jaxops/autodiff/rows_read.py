@@ -13,10 +13,10 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxops._base import compat
-from jaxops._base.pytrees import PyTree, TreeDef
+from jaxops._jax import compat
+from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.autodiff import rewrite, slots
-from jaxops.autodiff.hoisting import hoist_lookups
+from jaxops.autodiff.hoisting.hoist import hoist_lookups
 from jaxops.autodiff.survey import survey
 from jaxops.autodiff.traced import ArgNums, argument_positions
 

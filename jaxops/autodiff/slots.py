@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._base import sharding
-from jaxops._base.compat import primitives
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.summation import Slots, Terms
+from jaxops._jax import sharding
+from jaxops._jax.compat import primitives
 from jaxops.autodiff.plan import Lookup, Nested, Plan
 from jaxops.autodiff.rewrite import PerLookup, Record
-from jaxops.selected_rows import SelectedRows, from_slots
+from jaxops.sparse.selected_rows import SelectedRows, from_slots
 
 
 def sparse_gradients(

@@ -11,7 +11,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
-from jaxops._base import compat
+from jaxops._jax import compat
 
 # The folders of the installed packages, and of this one.
 LIBRARIES = (str(Path(jax.__file__).parents[1]) + os.sep, str(Path(__file__).parents[1]) + os.sep)

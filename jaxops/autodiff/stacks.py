@@ -4,7 +4,7 @@ import math
 
 from jax.extend.core import JaxprEqn
 
-from jaxops._base.compat import array_type, primitives
+from jaxops._jax.compat import array_type, primitives
 
 REMEDY = (
     "Store the stack as one table: reshape it to (tables * rows, width) once, outside the loss, "

@@ -9,8 +9,8 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.ref import AbstractRef
 
-from jaxops._base import compat
-from jaxops._base.compat import array_type, primitives
+from jaxops._jax import compat
+from jaxops._jax.compat import array_type, primitives
 from jaxops.autodiff import lookups, mapped_cond
 from jaxops.autodiff.plan import Action, Lookup, Nested, PassOn, Plan, TableAlias
 from jaxops.primitives.share_data import share_data_p

@@ -11,11 +11,11 @@ from jax.extend.core import ClosedJaxpr
 from jax.tree_util import keystr
 from jax.typing import ArrayLike
 
-from jaxops._base import compat
-from jaxops._base.pytrees import PyTree, TreeDef
 from jaxops._frontend.arguments import as_int
+from jaxops._jax import compat
+from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.autodiff import stacks
-from jaxops.autodiff.hoisting import hoist_lookups
+from jaxops.autodiff.hoisting.hoist import hoist_lookups
 from jaxops.autodiff.sources import source_line
 from jaxops.autodiff.survey import Findings, survey
 

@@ -8,8 +8,8 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxops._base import compat
-from jaxops._base.compat import array_type, primitives
+from jaxops._jax import compat
+from jaxops._jax.compat import array_type, primitives
 from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p

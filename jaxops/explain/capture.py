@@ -15,9 +15,9 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax.sharding import Sharding
 from jax.tree_util import keystr
 
-from jaxops._base import compat
-from jaxops._base.compat import array_type
-from jaxops._base.pytrees import KeyPath, PyTree, TreeDef
+from jaxops._jax import compat
+from jaxops._jax.compat import array_type
+from jaxops._jax.pytrees import KeyPath, PyTree, TreeDef
 from jaxops.autodiff.sources import LIBRARIES, location
 
 Array = jax.Array | np.ndarray | jax.ShapeDtypeStruct

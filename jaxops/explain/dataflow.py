@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeVar
 
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
-from jaxops._base import compat
-from jaxops._base.compat import primitives
+from jaxops._jax import compat
+from jaxops._jax.compat import primitives
 from jaxops.autodiff.sources import user_line
 from jaxops.explain.accesses import HANDED_ON, Access, Touch, accesses
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from jaxops._base import compat
-from jaxops._base.compat import primitives
+from jaxops._jax import compat
+from jaxops._jax.compat import primitives
 from jaxops.autodiff import stacks
 from jaxops.autodiff.sources import is_under_sparse_grad
 from jaxops.explain.accesses import Touch

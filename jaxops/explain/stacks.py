@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from jax import lax
 
-from jaxops._base.compat import primitives
+from jaxops._jax.compat import primitives
 from jaxops.autodiff.stacks import is_stacked_lookup
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import Operation, Use, Value, is_filled, reachable, uses_of

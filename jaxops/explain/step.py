@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection
 from typing import Literal, SupportsIndex
 
-from jaxops._base.pytrees import PyTree
 from jaxops._frontend.arguments import as_int
+from jaxops._jax.pytrees import PyTree
 from jaxops.explain import checks
 from jaxops.explain.accesses import Touch
 from jaxops.explain.capture import Argument, CapturedStep, capture

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxops._frontend.arguments import as_array, host_integers, is_on_device
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
-from jaxops._frontend.values import cast
-from jaxops.dense_tensor import DenseTensor, tensor_like
 from jaxops.primitives.dequantize_log import dequantize_log_p
+from jaxops.tensor.dense_tensor import DenseTensor, tensor_like
+from jaxops.tensor.indexing.values import cast
 
 
 @overload

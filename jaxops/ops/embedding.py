@@ -6,9 +6,9 @@ import jax
 
 from jaxops._frontend.arguments import as_ids
 from jaxops._frontend.input_types import IntegerInput
-from jaxops.dense_tensor import DenseTensor, tensor_like
-from jaxops.ops._tables import TableInput, as_table
 from jaxops.primitives.embedding import embedding_p
+from jaxops.tables.weights import TableInput, as_table
+from jaxops.tensor.dense_tensor import DenseTensor, tensor_like
 
 
 @overload

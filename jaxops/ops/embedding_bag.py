@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._base import sharding
 from jaxops._base.dtypes import integer_sum_dtype, saturate_to_int32
 from jaxops._base.rows import names_row
-from jaxops._base.shapes import Dim
 from jaxops._frontend.arguments import as_array, as_ids
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
-from jaxops._frontend.lod import as_offsets, is_known
-from jaxops.dense_tensor import DenseTensor
-from jaxops.ops._tables import TableInput, as_table
+from jaxops._jax import sharding
+from jaxops._jax.shapes import Dim
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
+from jaxops.tables.weights import TableInput, as_table
+from jaxops.tensor.dense_tensor import DenseTensor
+from jaxops.tensor.lod import as_offsets, is_known
 
 _MODES = ("sum", "mean", "sqrtn", "max")
 

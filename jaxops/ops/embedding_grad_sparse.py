@@ -7,19 +7,19 @@ import jax.numpy as jnp
 
 from jaxops._base.checks import check_table
 from jaxops._base.dtypes import accumulator_dtype
-from jaxops._base.shapes import ShapeAndDtype
 from jaxops._base.summation import Terms
 from jaxops._frontend.arguments import as_array, as_ids, as_padding
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
-from jaxops._frontend.values import cast
-from jaxops.dense_tensor import DenseTensor
-from jaxops.log_quantized import LogQuantized
-from jaxops.ops._tables import TableInput
+from jaxops._jax.shapes import ShapeAndDtype
 from jaxops.primitives.embedding import read_rows
 from jaxops.primitives.embedding_grad_sparse import gradient_slots
 from jaxops.primitives.find_runs import plan_sums
 from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
-from jaxops.selected_rows import SelectedRows, assemble
+from jaxops.sparse.selected_rows import SelectedRows, assemble
+from jaxops.tables.log_quantized import LogQuantized
+from jaxops.tables.weights import TableInput
+from jaxops.tensor.dense_tensor import DenseTensor
+from jaxops.tensor.indexing.values import cast
 
 
 def embedding_grad_sparse(

@@ -3,7 +3,7 @@
 import jax
 
 from jaxops.primitives.get_tensor_from_selected_rows import get_tensor_p
-from jaxops.selected_rows import SelectedRows, checked
+from jaxops.sparse.selected_rows import SelectedRows, checked
 
 
 def get_tensor_from_selected_rows(x: SelectedRows) -> jax.Array:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxops._base.checks import MAX_HEIGHT, check_integer
 from jaxops._frontend.arguments import as_array, as_int, is_on_device
 from jaxops._frontend.input_types import HostArray
-from jaxops.dense_tensor import DenseTensor, tensor_like
+from jaxops.tensor.dense_tensor import DenseTensor, tensor_like
 
 HostIds: TypeAlias = int | np.integer | str | bytes | HostArray | Sequence["HostIds"]
 # An array of uint32. The host and the device share the arithmetic.

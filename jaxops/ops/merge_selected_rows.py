@@ -1,6 +1,6 @@
 """Summing the duplicate rows of a `SelectedRows`."""
 
-from jaxops.selected_rows import SelectedRows, checked
+from jaxops.sparse.selected_rows import SelectedRows, checked
 
 
 def merge_selected_rows(x: SelectedRows) -> SelectedRows:

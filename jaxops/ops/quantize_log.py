@@ -9,9 +9,9 @@ import numpy as np
 from jaxops._frontend.arguments import unwrapped
 from jaxops._frontend.input_types import ArrayInput
 from jaxops._frontend.paddle_tensors import to_numpy
-from jaxops.dense_tensor import DenseTensor
-from jaxops.log_quantized import LogQuantized
-from jaxops.ops._codebooks import fitted_codebook, log2_codebook
+from jaxops.tables.codebooks import fitted_codebook, log2_codebook
+from jaxops.tables.log_quantized import LogQuantized
+from jaxops.tensor.dense_tensor import DenseTensor
 
 _CHUNK_SIZE = 2**20
 

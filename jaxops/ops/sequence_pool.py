@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jaxops._base.dtypes import integer_sum_dtype
 from jaxops._base.ragged import clean_offsets, is_intact
 from jaxops._base.rows import per_row
-from jaxops._frontend.holders import check_unbatched
 from jaxops._frontend.input_types import ArrayInput
-from jaxops._frontend.values import cast
-from jaxops.dense_tensor import DenseTensor, tensor_like
 from jaxops.primitives.sequence_pool import sequence_pool_p
+from jaxops.tensor.dense_tensor import DenseTensor, tensor_like
+from jaxops.tensor.holders import check_unbatched
+from jaxops.tensor.indexing.values import cast
 
 _MODES = dict(SUM="sum", AVERAGE="mean", SQRT="sqrtn", MAX="max", FIRST="first", LAST="last")
 

@@ -8,18 +8,18 @@ from typing import overload
 
 import jax
 
-from jaxops._assignment import assign, assign_by_arrays
 from jaxops._frontend.arguments import as_array, as_ints
-from jaxops._frontend.holders import check_unbatched
 from jaxops._frontend.input_types import ArrayInput, Index, SliceBounds, StaticInts
-from jaxops._frontend.selection import (
+from jaxops.tensor.dense_tensor import DenseTensor, unchecked_tensor
+from jaxops.tensor.holders import check_unbatched
+from jaxops.tensor.indexing.assignment import assign, assign_by_arrays
+from jaxops.tensor.indexing.selection import (
     Selection,
     is_basic_index,
     parse_index,
     parse_slice_attributes,
 )
-from jaxops._frontend.values import cast
-from jaxops.dense_tensor import DenseTensor, unchecked_tensor
+from jaxops.tensor.indexing.values import cast
 
 
 @overload

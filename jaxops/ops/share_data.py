@@ -6,9 +6,9 @@ import jax
 
 from jaxops._frontend.arguments import as_array
 from jaxops._frontend.input_types import ArrayInput
-from jaxops.dense_tensor import DenseTensor, unchecked_tensor
 from jaxops.primitives.share_data import share_data_p
-from jaxops.selected_rows import SelectedRows, assemble, checked
+from jaxops.sparse.selected_rows import SelectedRows, assemble, checked
+from jaxops.tensor.dense_tensor import DenseTensor, unchecked_tensor
 
 
 @overload

@@ -3,7 +3,7 @@
 from jaxops.optim._accumulate import accumulate
 from jaxops.optim._adagrad import adagrad, ftrl, rowwise_adagrad
 from jaxops.optim._catch_up.states import catch_up, from_dense_state, to_dense_state
-from jaxops.optim._lazy import lazy
+from jaxops.optim._lazy.transformation import lazy
 from jaxops.optim._optimizers import adam, adamw, rmsprop, sgd
 from jaxops.optim._param_ema import averaged, param_ema, upgrade_state
 from jaxops.optim._transforms import clip_by_global_norm, densify, global_norm, stochastic_round

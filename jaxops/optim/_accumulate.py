@@ -13,11 +13,11 @@ from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._base.pytrees import PyTree, TreeDef
 from jaxops._frontend.arguments import as_int
+from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.optim._stores import Store
 from jaxops.optim._trees import states_within
-from jaxops.selected_rows import assemble, changeable, is_sparse
+from jaxops.sparse.selected_rows import assemble, changeable, is_sparse
 
 # From the gradients, the number of steps so far and the parameters, to whether to skip, and a tree.
 ShouldSkip: TypeAlias = Callable[[PyTree, jax.Array, PyTree], tuple[jax.Array, PyTree]]

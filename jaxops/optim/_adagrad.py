@@ -4,8 +4,8 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops.optim import _row_rules
-from jaxops.optim._lazy import Optimizer, lazy_optimizer
-from jaxops.optim._precision import check_hyperparameters
+from jaxops.optim._lazy.precision import check_hyperparameters
+from jaxops.optim._lazy.transformation import Optimizer, lazy_optimizer
 
 
 def adagrad(

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._base.pytrees import PyTree
+from jaxops._jax.pytrees import PyTree
 from jaxops.optim import _row_rules
 from jaxops.optim._catch_up import forecasts
 from jaxops.optim._catch_up.optimizer import caught_up
-from jaxops.optim._lazy import Optimizer, lazy_optimizer
-from jaxops.optim._precision import check_hyperparameters
+from jaxops.optim._lazy.precision import check_hyperparameters
+from jaxops.optim._lazy.transformation import Optimizer, lazy_optimizer
 
 
 def sgd(

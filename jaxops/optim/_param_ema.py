@@ -9,10 +9,9 @@ import optax
 from jax.tree_util import keystr
 
 from jaxops._base.dtypes import accumulator_dtype
-from jaxops._base.pytrees import KeyPath, PyTree, SameTree, TreeDef
 from jaxops._base.rows import per_row
-from jaxops._frontend.roles import Role
-from jaxops.optim._lazy import Optimizer, lazy
+from jaxops._jax.pytrees import KeyPath, PyTree, SameTree, TreeDef
+from jaxops.optim._lazy.transformation import Optimizer, lazy
 from jaxops.optim._log_sums import LogSum
 from jaxops.optim._trees import (
     one_per_row,
@@ -23,7 +22,8 @@ from jaxops.optim._trees import (
     states_within,
     tracked_params,
 )
-from jaxops.selected_rows import is_sparse
+from jaxops.sparse.roles import Role
+from jaxops.sparse.selected_rows import is_sparse
 
 
 class ParamEmaState(NamedTuple):

@@ -8,8 +8,8 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base.dtypes import accumulator_dtype
-from jaxops._base.pytrees import PyTree, TreeDef
 from jaxops._base.rows import per_row
+from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.optim._trees import one_per_row, params_of
 
 

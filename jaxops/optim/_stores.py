@@ -7,9 +7,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._base import sharding
 from jaxops._base.dtypes import accumulator_dtype, from_bits, to_bits
-from jaxops.selected_rows import SelectedRows, assemble, is_sparse, map_values, unsummed, wide_sums
+from jaxops._jax import sharding
+from jaxops.sparse.selected_rows import (
+    SelectedRows,
+    assemble,
+    is_sparse,
+    map_values,
+    unsummed,
+    wide_sums,
+)
 
 Gradient: TypeAlias = jax.Array | SelectedRows
 

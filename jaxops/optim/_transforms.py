@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxops._base import sharding
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
-from jaxops._base.pytrees import PyTree
+from jaxops._jax import sharding
+from jaxops._jax.pytrees import PyTree
 from jaxops.optim._trees import params_of
 from jaxops.primitives.embedding import read_rows
-from jaxops.selected_rows import (
+from jaxops.sparse.selected_rows import (
     SelectedRows,
     assemble,
     changeable,

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._base import sharding
-from jaxops._base.pytrees import KeyPath, PyTree
-from jaxops.selected_rows import is_sparse
+from jaxops._jax import sharding
+from jaxops._jax.pytrees import KeyPath, PyTree
+from jaxops.sparse.selected_rows import is_sparse
 
 State = TypeVar("State")
 

@@ -5,8 +5,8 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._frontend.holders import check_unbatched
-from jaxops.dense_tensor import DenseTensor
+from jaxops.tensor.dense_tensor import DenseTensor
+from jaxops.tensor.holders import check_unbatched
 
 BFLOAT16 = np.dtype(jnp.bfloat16)
 MAX_RANK = 9

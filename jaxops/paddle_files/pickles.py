@@ -13,11 +13,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxops.dense_tensor import DenseTensor
 from jaxops.paddle_files.arrays import BFLOAT16, as_storable
 from jaxops.paddle_files.reader import Reader, UnreadableError
 from jaxops.paddle_files.unpickler import ArrayRecord, unpickle
-from jaxops.selected_rows import SelectedRows
+from jaxops.sparse.selected_rows import SelectedRows
+from jaxops.tensor.dense_tensor import DenseTensor
 
 _NAME_TABLE = "StructuredToParameterName@@"
 _SPLIT_TABLE = "UnpackBigParamInfor@@"

@@ -26,14 +26,14 @@ import jax
 import numpy as np
 
 from jaxops._base.checks import MAX_HEIGHT
-from jaxops._frontend.lod import Lod, as_lod
-from jaxops._tensor_meta import DenseTensorMeta
-from jaxops.dense_tensor import DenseTensor
 from jaxops.paddle_files import descriptor
 from jaxops.paddle_files.arrays import as_storable
 from jaxops.paddle_files.elements import read_elements
 from jaxops.paddle_files.reader import Reader, UnreadableError
-from jaxops.selected_rows import SelectedRows, checked
+from jaxops.sparse.selected_rows import SelectedRows, checked
+from jaxops.tensor.dense_tensor import DenseTensor
+from jaxops.tensor.lod import Lod, as_lod
+from jaxops.tensor.meta import DenseTensorMeta
 
 VERSION = bytes(4)
 # The LoD [[0]], which would also read as row 8 of no rows.

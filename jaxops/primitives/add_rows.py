@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from jaxops._base.dtypes import saturate_to_int32
-from jaxops._base.sharding import per_shard, spec
+from jaxops._jax.sharding import per_shard, spec
 from jaxops.primitives import embedding
 from jaxops.primitives.core import shards
 from jaxops.primitives.core.define import define

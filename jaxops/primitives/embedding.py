@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jaxops._base import checks
 from jaxops._base.log_codes import decode
 from jaxops._base.rows import gradient_rows, masked
-from jaxops._base.sharding import per_shard, result_type, spec, without
+from jaxops._jax.sharding import per_shard, result_type, spec, without
 from jaxops.primitives import add_rows
 from jaxops.primitives.core import shards
 from jaxops.primitives.core.define import define

@@ -16,8 +16,8 @@ from jaxops._base import checks, pooling
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.ragged import Bags, mask_spoiled
 from jaxops._base.rows import is_live, masked
-from jaxops._base.sharding import automatic, mesh_of, per_shard, result_type, spec, without
 from jaxops._base.summation import Terms
+from jaxops._jax.sharding import automatic, mesh_of, per_shard, result_type, spec, without
 from jaxops.primitives.core import shards
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA

@@ -7,7 +7,7 @@ import jax
 from jax.core import ShapedArray
 
 from jaxops._base.rows import gradient_rows, masked
-from jaxops._base.sharding import result_type, spec, unsplit
+from jaxops._jax.sharding import result_type, spec, unsplit
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import XLA
 

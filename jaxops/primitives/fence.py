@@ -9,8 +9,8 @@ import jax
 from jax.extend.core import JaxprEqn
 from jax.interpreters import mlir
 
-from jaxops._base import compat
 from jaxops._base.target import Target
+from jaxops._jax import compat
 from jaxops.primitives.core.identity import define_identity
 
 fence_p = define_identity("fence", differentiable=True)

@@ -12,9 +12,9 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
-from jaxops._base.shapes import Dim
-from jaxops._base.sharding import per_shard, result_type
 from jaxops._base.summation import Summation, Terms
+from jaxops._jax.shapes import Dim
+from jaxops._jax.sharding import per_shard, result_type
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
 

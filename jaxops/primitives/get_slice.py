@@ -7,8 +7,8 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from jaxops._base.positions import Starts
-from jaxops._base.sharding import result_type, spec
 from jaxops._base.slices import Window, window_shape
+from jaxops._jax.sharding import result_type, spec
 from jaxops.primitives import set_value
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import PALLAS, XLA

@@ -11,8 +11,8 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from jaxops._base.rows import masked
-from jaxops._base.sharding import per_shard, result_type, spec
 from jaxops._base.summation import Summation, Terms
+from jaxops._jax.sharding import per_shard, result_type, spec
 from jaxops.primitives.add_rows import add_to_zeros
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA

@@ -9,8 +9,8 @@ from jax.interpreters import ad
 
 from jaxops._base.checks import check_height, check_view_in_holder
 from jaxops._base.positions import positions
-from jaxops._base.sharding import result_type
 from jaxops._base.slices import View
+from jaxops._jax.sharding import result_type
 from jaxops.primitives import write_view
 from jaxops.primitives.add_rows import add_to_zeros
 from jaxops.primitives.core.broadcasting import unbroadcast

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxops._base import checks
 from jaxops._base.pooling import pool_sequences
-from jaxops._base.sharding import per_shard, result_type, spec
+from jaxops._jax.sharding import per_shard, result_type, spec
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
 

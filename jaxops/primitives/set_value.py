@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 from jaxops._base.checks import check_assigned_value
 from jaxops._base.positions import Starts
-from jaxops._base.sharding import per_shard, result_type, spec
 from jaxops._base.slices import Span, Window, window_shape
+from jaxops._jax.sharding import per_shard, result_type, spec
 from jaxops.primitives import get_slice
 from jaxops.primitives.core.broadcasting import unbroadcast, zero_for
 from jaxops.primitives.core.define import define

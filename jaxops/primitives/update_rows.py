@@ -19,8 +19,8 @@ from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.rounding import Places, checksum
 from jaxops._base.row_program import Arrays, RowProgram
 from jaxops._base.rows import is_live, masked, scatter_set, take
-from jaxops._base.sharding import per_shard, result_type, spec, vary_over, varying
 from jaxops._base.summation import Summation, Sums
+from jaxops._jax.sharding import per_shard, result_type, spec, vary_over, varying
 from jaxops.primitives.core import shards
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA

@@ -7,8 +7,8 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from jaxops._base.checks import check_assigned_value, check_view_in_holder
-from jaxops._base.sharding import result_type, spec
 from jaxops._base.slices import View
+from jaxops._jax.sharding import result_type, spec
 from jaxops.primitives import read_view
 from jaxops.primitives.core.broadcasting import unbroadcast, zero_for
 from jaxops.primitives.core.define import define

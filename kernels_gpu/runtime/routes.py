@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from jaxops._base import compat
+from jaxops._jax import compat
 from jaxops.kernels_gpu.runtime import custom_calls, pallas
 from jaxops.kernels_gpu.runtime.gpu import Gpu
 from jaxops.kernels_gpu.runtime.launch import launch

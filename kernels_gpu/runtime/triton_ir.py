@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 from jax.typing import ArrayLike
 
-from jaxops._base import compat
+from jaxops._jax import compat
 from jaxops.kernels_gpu.runtime.ir_builder import Builder, Value, kind
 from jaxops.kernels_gpu.runtime.program import Index, Launch, Program, Ref
 

@@ -16,7 +16,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._base.pytrees import PyTree
+from jaxops._jax.pytrees import PyTree
 from jaxops.optim._catch_up.missed_steps import Constants, Mark, Revision
 from jaxops.optim._log_sums import LEAST_LOG
 

@@ -20,8 +20,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxops._base.dtypes import accumulator_dtype
-from jaxops._base.pytrees import PyTree, SameTree, TreeDef
 from jaxops._base.rows import per_row
+from jaxops._jax.pytrees import PyTree, SameTree, TreeDef
 from jaxops.optim._log_sums import LogSum
 
 # A revised row's weight decay is rounded up to this logarithm, because its tails are divided by it.

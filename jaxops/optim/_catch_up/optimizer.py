@@ -9,8 +9,7 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxops._base.pytrees import PyTree, TreeDef
-from jaxops._frontend.roles import Role
+from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.optim._catch_up.forecasts import Forecast, Mask
 from jaxops.optim._catch_up.missed_steps import (
     CatchUpState,
@@ -21,11 +20,12 @@ from jaxops.optim._catch_up.missed_steps import (
     stamped,
     take_missed_steps,
 )
-from jaxops.optim._lazy import Optimizer, lazy_optimizer
+from jaxops.optim._lazy.precision import with_wide_state
+from jaxops.optim._lazy.transformation import Optimizer, lazy_optimizer
 from jaxops.optim._log_sums import LogSum
-from jaxops.optim._precision import with_wide_state
 from jaxops.optim._trees import one_per_row, params_of, scalar_dtype
-from jaxops.selected_rows import is_sparse, with_role
+from jaxops.sparse.roles import Role
+from jaxops.sparse.selected_rows import is_sparse, with_role
 
 
 def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:

@@ -9,11 +9,11 @@ import numpy as np
 import optax
 from jax.tree_util import keystr
 
-from jaxops._base import sharding
 from jaxops._base.dtypes import saturate_to_int32
-from jaxops._base.pytrees import KeyPath, PyTree, SameTree, TreeDef
 from jaxops._base.summation import Terms, most_distinct_rows
 from jaxops._frontend.arguments import as_ids
+from jaxops._jax import sharding
+from jaxops._jax.pytrees import KeyPath, PyTree, SameTree, TreeDef
 from jaxops.optim._catch_up.missed_steps import (
     CatchUpState,
     moment_names,
@@ -21,7 +21,7 @@ from jaxops.optim._catch_up.missed_steps import (
     stamped,
     take_missed_steps,
 )
-from jaxops.optim._lazy import lazy
+from jaxops.optim._lazy.transformation import lazy
 from jaxops.optim._param_ema import refuse_averages
 from jaxops.optim._trees import (
     one_per_row,
@@ -31,7 +31,7 @@ from jaxops.optim._trees import (
     tracked_params,
 )
 from jaxops.primitives.find_runs import plan_sums
-from jaxops.selected_rows import SelectedRows, assemble
+from jaxops.sparse.selected_rows import SelectedRows, assemble
 
 
 def catch_up(params: SameTree, state: PyTree, rows: PyTree = None) -> tuple[SameTree, PyTree]:

@@ -12,7 +12,7 @@ import jax
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from jaxops._base import sharding
+from jaxops._jax import sharding
 
 # For each enclosing vmap, outermost first, which operands it maps.
 Levels = tuple[tuple[bool, ...], ...]

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
-from jaxops._base.sharding import result_type
+from jaxops._jax.sharding import result_type
 
 
 def zero_for(x: jax.Array, rank: int) -> jax.Array:

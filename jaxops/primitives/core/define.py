@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir, xla
 
-from jaxops._base import compat
+from jaxops._jax import compat
 from jaxops.primitives.core import derivatives
 from jaxops.primitives.core.lower import lower
 from jaxops.primitives.core.operator import Call, Operator

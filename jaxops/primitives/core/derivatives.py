@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jaxops._base import sharding
+from jaxops._jax import sharding
 from jaxops.primitives.core import backend, batching
 from jaxops.primitives.core.operator import Call, Operator, Rule
 

@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from jaxops._base import compat
+from jaxops._jax import compat
 
 
 def define_identity(name: str, *, differentiable: bool) -> Primitive:

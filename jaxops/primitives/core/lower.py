@@ -10,8 +10,8 @@ from jax.export import is_symbolic_dim
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, ManualAxisType
 
-from jaxops._base import compat, sharding
 from jaxops._base.target import Request, Target
+from jaxops._jax import compat, sharding
 from jaxops.primitives.core import batching, dispatch
 from jaxops.primitives.core.operator import Call, Operator
 

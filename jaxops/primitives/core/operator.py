@@ -8,7 +8,7 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
-from jaxops._base import sharding
+from jaxops._jax import sharding
 from jaxops.primitives.core import backend, batching
 from jaxops.primitives.core.dispatch import Implementation
 

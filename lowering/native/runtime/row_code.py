@@ -16,9 +16,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from jaxops._base import sharding
 from jaxops._base.rounding import Places
 from jaxops._base.row_program import Arrays
+from jaxops._jax import sharding
 from jaxops.lowering.native.runtime import vectors
 from jaxops.lowering.native.runtime.buffers import Memory
 from jaxops.lowering.native.runtime.operations import REDUCTIONS, emit_operation, operation_refusal

@@ -1,0 +1,1 @@
+"""All that may break with a new JAX."""

@@ -1,0 +1,1 @@
+"""Running a dense optax transformation on the touched rows alone."""

@@ -1,0 +1,73 @@
+"""Stepping 16-bit parameters: arithmetic and state in float32, and stochastic rounding."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._base import rounding
+from jaxops._base.dtypes import is_narrow_float
+from jaxops._jax.pytrees import PyTree
+
+
+def is_narrow(x: object) -> bool:
+    """Whether ``x`` is an array or a `SelectedRows` of floats of fewer than 32 bits."""
+    return hasattr(x, "dtype") and is_narrow_float(x.dtype)
+
+
+def widened(tree: PyTree) -> PyTree:
+    """``tree`` with float32 in place of each narrower array, or type of an array."""
+
+    def widen(x: PyTree) -> PyTree:
+        if not is_narrow(x):
+            return x
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return x.update(dtype=jnp.float32)
+        return x.astype(jnp.float32)
+
+    return jax.tree.map(widen, tree)
+
+
+def with_wide_state(init: Callable[[PyTree], PyTree]) -> Callable[..., PyTree]:
+    """``init``, giving 16-bit parameters the state that float32 ones get."""
+
+    def wide_init(params: PyTree) -> PyTree:
+        if not any(map(is_narrow, jax.tree.leaves(params))):
+            return init(params)
+        # A state of one number for each row must not cost a float32 copy of the table.
+        usual = jax.eval_shape(lambda: init(params))
+        return init(widened(params) if any(map(is_narrow, jax.tree.leaves(usual))) else params)
+
+    return wide_init
+
+
+def stored_like(new: PyTree, old: PyTree) -> PyTree:
+    """``new`` in the dtype of a state that is kept in 16 bits, where small changes must add up."""
+    return _rounded(new, old.dtype) if is_narrow(old) and new.dtype != old.dtype else new
+
+
+@jax.jit(static_argnums=1)
+def _rounded(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    return rounding.round_array(x, dtype, rounding.checksum(x))
+
+
+@jax.jit
+def step_to_neighbour(step: jax.Array, param: jax.Array) -> jax.Array:
+    """The step to a value of ``param``'s dtype, which on average is ``step``."""
+    start = param.astype(jnp.float32)
+    step = step.astype(jnp.float32)
+    end = rounding.round_array(start + step, param.dtype, rounding.checksum(step, param))
+    return jnp.where(jnp.isfinite(start), end.astype(jnp.float32) - start, step)
+
+
+def check_hyperparameters(op: str, *, eps: object = None, **decays: object) -> None:
+    """Refuse those that 16 bits have spoilt: 0.999 is 1 in bfloat16, and 1e-8 is 0 in float16."""
+    spoilt = {name: x for name, x in decays.items() if is_narrow(x)}
+    if getattr(eps, "dtype", None) == jnp.float16:
+        spoilt["eps"] = eps
+    for name, x in spoilt.items():
+        raise TypeError(
+            f"{op}: {name} must be in float32 or wider, got {jnp.result_type(x)}, which cannot "  # type: ignore[arg-type]
+            "hold the usual values. Give optax.inject_hyperparams hyperparam_dtype=jnp.float32."
+        )

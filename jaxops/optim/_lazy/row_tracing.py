@@ -1,0 +1,184 @@
+"""Splitting a traced optimizer update into what is shared and a program for each table's rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxops._base.row_program import RowProgram, Source, SourceKind, Step
+from jaxops._jax import compat, sharding
+from jaxops._jax.compat import primitives
+
+# What a variable holds during `evaluate`: an array, a `Literal`, or one of the next three.
+Value: TypeAlias = Any
+
+_UNCHANGED = compat.COPIES | compat.PLACEMENTS
+
+
+class Rows(NamedTuple):
+    """A value whose first axis runs over the rows of a table."""
+
+    builder: "ProgramBuilder"
+    source: Source
+
+
+class DeferredBroadcast(NamedTuple):
+    """A broadcast that is not made until we know whether it spans a whole table."""
+
+    eqn: JaxprEqn
+    operand: Value
+
+
+class Noise(NamedTuple):
+    """An array that was computed from a random key."""
+
+    array: jax.Array
+
+
+@dataclass(eq=False)
+class ProgramBuilder:
+    """The row program of one table while it is being written.
+
+    Attributes:
+        name: The table, for error messages.
+        shape: The shape of the table.
+        operands: The arrays that the program takes, by kind.
+        steps: The program so far.
+        elementwise: As in `RowProgram`.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    operands: dict[SourceKind, list[Any]] = field(
+        default_factory=lambda: {"state": [], "read": [], "shared": [], "constant": []}
+    )
+    steps: list[Step] = field(default_factory=list)
+    elementwise: bool = True
+
+    def add_operand(self, kind: SourceKind, x: jax.Array | np.ndarray) -> Rows:
+        expected = self.shape if kind in ("state", "read") else ()
+        self.elementwise &= np.shape(x) == expected
+        self.operands[kind].append(x)
+        return Rows(self, Source(kind, len(self.operands[kind]) - 1))
+
+    def add_step(self, eqn: JaxprEqn, operands: Sequence[Value]) -> Rows:
+        sources = tuple(map(self.source_of, operands))
+        if not _operand_shape(eqn) and eqn.params.get("shape") == self.shape:
+            self.steps.append(Step(None, sources))
+        else:
+            self.elementwise &= eqn.primitive in compat.ELEMENTWISE
+            params = {k: None if "sharding" in k else v for k, v in eqn.params.items()}
+            self.steps.append(Step(eqn.primitive, sources, tuple(sorted(params.items()))))
+        return Rows(self, Source("step", len(self.steps) - 1))
+
+    def source_of(self, x: Value) -> Source:
+        """Where the program finds ``x``, which is brought into it if need be."""
+        if isinstance(x, Rows):
+            if x.builder is not self:
+                raise self.not_row_local(f"mixes its rows with those of {x.builder.name}")
+            return x.source
+        if isinstance(x, Literal):
+            constant = np.asarray(x.val, sharding.aval(x.aval).dtype)
+            return self.add_operand("constant", constant).source
+        spans_rows = (
+            isinstance(x, DeferredBroadcast) and x.eqn.params["shape"][:1] == self.shape[:1]
+        )
+        if spans_rows and _stays_in_rows(x.eqn):
+            return self.add_step(x.eqn, [x.operand]).source
+        array = computed(x)
+        has_rows = np.shape(array)[:1] == self.shape[:1]
+        if has_rows and isinstance(x, Noise):
+            raise ValueError(
+                f"lazy: the transformation draws random numbers for the whole of {self.name}, "
+                "which costs the table and not the batch. Add noise to the touched rows with "
+                "jaxops.tree.map, or use jaxops.optim.densify() and the plain transformation."
+            )
+        return self.add_operand("read" if has_rows else "shared", array).source
+
+    def build(self, results: Sequence[Value], update_dtype: np.dtype, rounds: bool) -> RowProgram:
+        """The program that gives ``results``: the update, then each new state."""
+        sources = tuple(map(self.source_of, results))
+        constants = tuple((x.dtype, x.tobytes()) for x in self.operands["constant"])
+        return RowProgram(
+            tuple(self.steps), constants, sources, update_dtype, self.elementwise, rounds
+        )
+
+    def not_row_local(self, what: str) -> ValueError:
+        return ValueError(
+            f"lazy: the transformation is not row-local: for {self.name} it {what}. Clip with "
+            "jaxops.optim.clip_by_global_norm, accumulate with jaxops.optim.accumulate, or use "
+            "jaxops.optim.densify() and the plain transformation."
+        )
+
+
+def evaluate(closed: compat.AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
+    """Run a jaxpr, but add each equation that touches `Rows` to its table's program instead."""
+    jaxpr, consts = compat.open_jaxpr(closed)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs]))
+
+    def read(atom: Var | Literal) -> Value:
+        if isinstance(atom, Literal):
+            return atom.val if np.ndim(atom.val) else atom
+        return values[atom]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, _apply(eqn, [read(x) for x in eqn.invars])))
+    return [read(x) for x in jaxpr.outvars]
+
+
+def computed(x: Value) -> jax.Array:
+    """The array that a value other than `Rows` stands for."""
+    if isinstance(x, DeferredBroadcast):
+        return compat.rebind(x.eqn, [computed(x.operand)])[0]
+    if isinstance(x, Noise):
+        return x.array
+    return x.val if isinstance(x, Literal) else x
+
+
+def _apply(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    primitive = compat.primitive_of(eqn)
+    builder = next((x.builder for x in operands if isinstance(x, Rows)), None)
+    if builder is None:
+        if primitive is primitives.broadcast_in_dim_p:
+            return [DeferredBroadcast(eqn, operands[0])]
+        results = compat.rebind(eqn, [computed(x) for x in operands])
+        is_random = any(isinstance(x, Noise) for x in operands) or any(map(_is_key, eqn.invars))
+        return [Noise(x) for x in results] if is_random else results
+    if primitive in compat.CALLS:
+        return evaluate(compat.params_of(eqn)[compat.CALLS[primitive]], operands)
+    if primitive in _UNCHANGED:
+        return operands
+    if not _stays_in_rows(eqn):
+        raise builder.not_row_local(
+            f"applies {primitive.name}, which is not known to treat each row on its own"
+        )
+    return [builder.add_step(eqn, operands)]
+
+
+def _stays_in_rows(eqn: JaxprEqn) -> bool:
+    """Whether each row of the result depends on the same row of the operands alone."""
+    primitive, params = eqn.primitive, eqn.params
+    if primitive in compat.ELEMENTWISE:
+        return True
+    before = _operand_shape(eqn)
+    if primitive is primitives.broadcast_in_dim_p:
+        return not before or params["broadcast_dimensions"][0] == 0
+    if primitive is primitives.reshape_p:
+        return params["dimensions"] is None and params["new_sizes"][:1] == before[:1]
+    if primitive in compat.REDUCTIONS:
+        return 0 not in params["axes"]
+    if primitive in compat.CUMULATIVE:
+        return params["axis"] != 0
+    return primitive is primitives.squeeze_p and 0 not in params["dimensions"]
+
+
+def _operand_shape(eqn: JaxprEqn) -> tuple[int, ...]:
+    return sharding.aval(eqn.invars[0].aval).shape
+
+
+def _is_key(atom: Var | Literal) -> bool:
+    return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jax.dtypes.prng_key)

@@ -1,0 +1,1 @@
+"""The row-sparse container, and what keeps other people's tree code from spoiling it."""

@@ -1,0 +1,1 @@
+"""Reading NumPy's indices and Paddle's slices, and assigning through them."""

@@ -1,0 +1,1 @@
+"""Whole training steps in each framework, applying updates, and sums across devices."""

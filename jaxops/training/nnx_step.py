@@ -1,0 +1,107 @@
+"""A training step on an NNX model and its optimizer. This module imports Flax."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import optax
+from flax import nnx
+
+from jaxops import optim
+from jaxops._jax.pytrees import PyTree
+from jaxops.autodiff.frameworks import refuse_hijax_variables
+from jaxops.autodiff.rows_read import rows_read
+from jaxops.autodiff.traced import Sparsity
+from jaxops.optim._accumulate import explaining_misplaced_guard
+from jaxops.optim._catch_up.states import lagging_paths
+from jaxops.training.nnx_transform import differentiate
+from jaxops.training.shared import DonatingStep, is_traced
+
+# Whatever Flax's defaults are, shared variables stay shared and every change reaches the caller.
+_jit: Callable[..., PyTree] = partial(nnx.jit, graph=True, graph_updates=True)
+
+
+class _InPlace(DonatingStep):
+    """A jitted function of a model and its optimizer, whose variables get the new arrays."""
+
+    def __init__(self, op: str, fun: Callable[..., PyTree]) -> None:
+        super().__init__(op, _jit(fun, donate_argnums=(0, 1)), donated=2)
+
+    def __call__(
+        self, model: PyTree, optimizer: PyTree, /, *args: PyTree, **named: PyTree
+    ) -> PyTree:
+        _check_optimizer(self._op, optimizer)
+        return super().__call__(model, optimizer, *args, **named)
+
+    def _leaves(self, trained: PyTree) -> list[object]:
+        variables = nnx.to_flat_state(nnx.state(trained, graph=True)).leaves
+        refuse_hijax_variables(self._op, variables)
+        return jax.tree.leaves(variables)
+
+    def _unshared(self, trained: PyTree, unshare: Callable[[PyTree], PyTree]) -> PyTree:
+        nnx.update(trained, jax.tree.map(unshare, nnx.state(trained, graph=True)))
+        return trained
+
+
+def make_step(loss_fn: Callable[..., PyTree], has_aux: bool, sparse: Sparsity) -> _InPlace:
+    def step(model: PyTree, optimizer: PyTree, /, *batch: PyTree, **named: PyTree) -> PyTree:
+        def loss(model: PyTree, batch: PyTree, named: PyTree) -> PyTree:
+            return loss_fn(model, *batch, **named)
+
+        args, wrt = (model, batch, named), optimizer.wrt
+        if lagging_paths(nnx.as_pure(optimizer.opt_state)):
+            loss = _jit(loss)  # Traced once, so both uses see the same ids.
+            _catch_up(model, optimizer, _rows_read(loss, wrt, *args))
+        value, grads = differentiate(
+            loss,
+            args,
+            {},
+            argnums=nnx.DiffState(0, wrt),
+            has_aux=has_aux,
+            sparse=sparse,
+            gives_states=True,
+        )
+        takes_loss = isinstance(optimizer.tx, optax.GradientTransformationExtraArgs)
+        extra = {"value": value[0] if has_aux else value} if takes_loss else {}
+        with explaining_misplaced_guard(optimizer.opt_state):
+            optimizer.update(model, grads, **extra)
+        return value
+
+    return _InPlace("nnx.make_step", step)
+
+
+def catch_up(model: PyTree, optimizer: PyTree, rows: PyTree) -> None:
+    _check_optimizer("nnx.catch_up", optimizer)
+    rows = nnx.as_pure(rows)
+    (_catch_up if is_traced(optimizer) else _catch_up_in_place)(model, optimizer, rows)
+
+
+def _catch_up(model: PyTree, optimizer: PyTree, rows: PyTree) -> None:
+    params, state = nnx.as_pure((nnx.state(model, optimizer.wrt, graph=True), optimizer.opt_state))
+    params, state = optim.catch_up(params, state, rows)
+    nnx.update(model, params)
+    nnx.update(optimizer.opt_state, nnx.state(state, graph=True))
+
+
+_catch_up_in_place = _InPlace("nnx.catch_up", _catch_up)
+
+
+def _rows_read(
+    loss: Callable[..., PyTree], wrt: nnx.filterlib.Filter, model: PyTree, *others: PyTree
+) -> PyTree:
+    """The loss runs on copies, so that the real run draws the same random numbers."""
+
+    def on_copies(params: PyTree) -> PyTree:
+        copy, *rest = nnx.clone((model, *others), graph=True)
+        nnx.update(copy, params)
+        return loss(copy, *rest)
+
+    return rows_read(on_copies)(nnx.as_pure(nnx.state(model, wrt, graph=True)))
+
+
+def _check_optimizer(op: str, optimizer: object) -> None:
+    if not isinstance(optimizer, nnx.Optimizer):
+        raise TypeError(
+            f"{op}: the second argument must be the model's nnx.Optimizer, got "
+            f"{type(optimizer).__name__}"
+        )

@@ -1,0 +1,69 @@
+"""What the training steps of all frameworks share."""
+
+from collections.abc import Callable
+
+import jax
+
+from jaxops._jax.pytrees import PyTree
+from jaxops.autodiff.frameworks import naming_the_framework_function, refuse_shared_nnx_variables
+from jaxops.autodiff.grad import value_and_grad
+from jaxops.autodiff.rows_read import rows_read
+from jaxops.autodiff.traced import Sparsity
+from jaxops.optim._catch_up.states import catch_up, lagging_paths
+from jaxops.training import step_arguments
+
+
+class DonatingStep:
+    """A jitted function, with its ``lower`` and ``trace``, whose arguments are checked first.
+
+    It donates its first ``donated`` arguments. The others are the batch.
+    """
+
+    def __init__(self, op: str, jitted: PyTree, donated: int) -> None:
+        self._op, self._jitted, self._donated = op, jitted, donated
+        self.lower, self.trace, self.eval_shape = jitted.lower, jitted.trace, jitted.eval_shape
+
+    def __call__(self, /, *args: PyTree, **named: PyTree) -> PyTree:
+        trained, batch = args[: self._donated], args[self._donated :]
+        donated, kept = self._leaves(trained), jax.tree.leaves((batch, named))
+        step_arguments.refuse_wide_integers(self._op, kept)
+        if step_arguments.shares_arrays(donated, kept):
+            trained = self._unshared(trained, step_arguments.copying_repeats(kept))
+        return self._run(*trained, *batch, **named)
+
+    def _leaves(self, trained: PyTree) -> list[object]:
+        return jax.tree.leaves(trained)
+
+    def _unshared(self, trained: PyTree, unshare: Callable[[PyTree], PyTree]) -> PyTree:
+        refuse_shared_nnx_variables(self._op, trained[0])
+        return jax.tree.map(unshare, trained)
+
+    def _run(self, /, *args: PyTree, **named: PyTree) -> PyTree:
+        return self._jitted(*args, **named)
+
+
+def check_loss(op: str, loss_fn: object) -> None:
+    if not callable(loss_fn):
+        raise TypeError(f"{op}: loss_fn must be callable, got {type(loss_fn).__name__}")
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
+def gradient_at_current_rows(
+    loss_fn: Callable[[PyTree], PyTree],
+    params: PyTree,
+    state: PyTree,
+    *,
+    has_aux: bool,
+    sparse: Sparsity,
+) -> tuple[PyTree, PyTree, PyTree, PyTree]:
+    """The parameters and the state with the loss's rows caught up, its value and its gradient."""
+    if lagging_paths(state):
+        loss_fn = jax.jit(loss_fn)  # Traced once, so both uses see the same ids.
+        with naming_the_framework_function(params, allow_int=False):
+            rows = rows_read(loss_fn)(params)
+        params, state = catch_up(params, state, rows)
+    value, grads = value_and_grad(loss_fn, has_aux=has_aux, sparse=sparse)(params)
+    return params, state, value, grads

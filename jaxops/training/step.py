@@ -1,0 +1,118 @@
+"""A whole training step, for those who have no loop of their own."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import TypeAlias
+
+import jax
+import optax
+
+from jaxops._jax.pytrees import PyTree
+from jaxops.autodiff.frameworks import holds_equinox_model, refuse_changing_nnx_model
+from jaxops.autodiff.traced import Sparsity
+from jaxops.optim._accumulate import explaining_misplaced_guard
+from jaxops.training.shared import DonatingStep, check_loss, gradient_at_current_rows
+from jaxops.training.updates import apply_updates
+
+_Function: TypeAlias = Callable[..., PyTree]
+_Results: TypeAlias = tuple[PyTree, PyTree, PyTree]
+
+
+def make_step(
+    loss_fn: Callable[..., PyTree],
+    opt: optax.GradientTransformation,
+    *,
+    has_aux: bool = False,
+    sparse: Sparsity = "auto",
+) -> Callable[..., tuple[PyTree, PyTree, PyTree]]:
+    """A jitted training step that updates its tables in place.
+
+    If ``opt`` has ``catch_up=True``, the rows that the loss reads are caught up first.
+
+    Args:
+        loss_fn: A function of the parameters, and then of the batch. The parameters are a tree of
+            arrays, or an Equinox model, whose floating arrays are trained.
+        opt: The optimizer. If it takes extra arguments, it gets the loss as ``value``.
+        has_aux: Whether ``loss_fn`` returns ``(loss, aux)``.
+        sparse: As for `grad`.
+
+    Returns:
+        ``step(params, state, *batch)``, which returns the new parameters, the new state and what
+        ``loss_fn`` returned. It donates ``params`` and ``state``, so the old ones cannot be used
+        again. An array that is in two places is copied first, and each place then trains alone.
+
+    Raises:
+        TypeError: If ``loss_fn`` is not callable, or ``opt`` is not an optax transformation.
+            From the step, for Flax NNX variables that need `nnx.make_step`: those that are not
+            parameters, and one that has two names.
+        ValueError: From the step, if x64 is off and an integer in the batch does not fit 32 bits.
+
+    Example:
+        >>> opt, table = jaxops.optim.sgd(0.5), jnp.ones(3)
+        >>> step = jaxops.make_step(lambda table, ids: table[ids].sum(), opt)
+        >>> table, state, loss = step(table, opt.init(table), jnp.array([2, 2]))
+        >>> print(table, loss)
+        [1. 1. 0.] 2.0
+    """
+    check_loss("make_step", loss_fn)
+    if not isinstance(opt, optax.GradientTransformation):
+        raise TypeError(
+            "make_step: opt must be an optax transformation, such as jaxops.optim.adam(1e-3), got "
+            f"{type(opt).__name__}"
+        )
+    return _Step(loss_fn, partial(_train, optax.with_extra_args_support(opt), has_aux, sparse))
+
+
+def _train(
+    opt: optax.GradientTransformationExtraArgs,
+    has_aux: bool,
+    sparse: Sparsity,
+    loss_fn: _Function,
+    params: PyTree,
+    state: PyTree,
+    /,
+    *batch: PyTree,
+    **named: PyTree,
+) -> _Results:
+    refuse_changing_nnx_model("make_step", params)
+    params, state, value, grads = gradient_at_current_rows(
+        lambda params: loss_fn(params, *batch, **named),
+        params,
+        state,
+        has_aux=has_aux,
+        sparse=sparse,
+    )
+    with explaining_misplaced_guard(state):
+        updates, state = opt.update(grads, state, params, value=value[0] if has_aux else value)
+    return apply_updates(params, updates), state, value
+
+
+class _Step(DonatingStep):
+    """It also takes Equinox's models."""
+
+    def __init__(self, loss_fn: _Function, train: Callable[..., _Results]) -> None:
+        def step(params: PyTree, state: PyTree, /, *batch: PyTree, **named: PyTree) -> _Results:
+            return train(loss_fn, params, state, *batch, **named)
+
+        self._loss_fn, self._train = loss_fn, train
+        super().__init__("make_step", jax.jit(step, donate_argnums=(0, 1)), donated=2)
+
+    def _run(self, params: PyTree, state: PyTree, /, *batch: PyTree, **named: PyTree) -> _Results:
+        if holds_equinox_model(params):
+            return self._filtered((batch, named), params, state)
+        return self._jitted(params, state, *batch, **named)
+
+    @cached_property
+    def _filtered(self) -> Callable[..., _Results]:
+        import equinox
+
+        def step(batch: PyTree, model: PyTree, state: PyTree) -> _Results:
+            params, rest = equinox.partition(model, equinox.is_inexact_array)
+
+            def loss_fn(params: PyTree) -> PyTree:
+                return self._loss_fn(equinox.combine(params, rest), *batch[0], **batch[1])
+
+            params, state, value = self._train(loss_fn, params, state)
+            return equinox.combine(params, rest), state, value
+
+        return equinox.filter_jit(step, donate="all-except-first")
