@@ -8,7 +8,13 @@ import jax.numpy as jnp
 from jaxops._base.rows import is_live, masked
 from jaxops._frontend.arguments import as_array
 from jaxops._jax.pytrees import PyTree
-from jaxops.sparse.selected_rows import SelectedRows, assemble, changeable, concatenate, is_sparse
+from jaxops.sparse.selected_rows import (
+    SelectedRows,
+    assemble,
+    check_changeable,
+    concatenate,
+    is_sparse,
+)
 
 __all__ = ["leaves", "map"]
 
@@ -79,7 +85,7 @@ def _map_slots(f: Callable[..., jax.Array], xs: Sequence[PyTree]) -> SelectedRow
             f"{' and '.join(type(x).__name__ for x in xs)}. To add a SelectedRows to an array, use "
             "+ or optax.apply_updates; for anything else, call .to_dense() first."
         )
-    aligned = _on_the_same_rows([changeable("tree.map", x) for x in xs])
+    aligned = _on_the_same_rows([check_changeable("tree.map", x) for x in xs])
     rows, height = aligned[0].rows, aligned[0].height
     live = is_live(rows, height)
     # The mask keeps a derivative of `f` that is infinite at zero out of the empty slots.

@@ -1,6 +1,6 @@
 """Summing the duplicate rows of a `SelectedRows`."""
 
-from jaxops.sparse.selected_rows import SelectedRows, checked
+from jaxops.sparse.selected_rows import SelectedRows, check_sparse
 
 
 def merge_selected_rows(x: SelectedRows) -> SelectedRows:
@@ -21,4 +21,4 @@ def merge_selected_rows(x: SelectedRows) -> SelectedRows:
         >>> merged.rows, merged.value
         (Array([0, 2, 4], dtype=int32), Array([2., 4., 0.], dtype=float32))
     """
-    return checked("merge_selected_rows", x).merge()
+    return check_sparse("merge_selected_rows", x).merge()

@@ -7,7 +7,7 @@ import jax
 from jaxops._frontend.arguments import as_array
 from jaxops._frontend.input_types import ArrayInput
 from jaxops.primitives.share_data import share_data_p
-from jaxops.sparse.selected_rows import SelectedRows, assemble, checked
+from jaxops.sparse.selected_rows import SelectedRows, assemble, check_sparse
 from jaxops.tensor.dense_tensor import DenseTensor, unchecked_tensor
 
 
@@ -40,6 +40,6 @@ def share_data(
     if isinstance(x, DenseTensor):
         return unchecked_tensor(share_data(x.holder), x.meta, lod=())
     if isinstance(x, SelectedRows):
-        x = checked("share_data", x)
+        x = check_sparse("share_data", x)
         return assemble(x.rows, x.height, share_data(x.value))
     return share_data_p.bind(x if isinstance(x, jax.Array) else as_array("share_data", "x", x))[0]

@@ -17,7 +17,7 @@ from jaxops._frontend.arguments import as_int
 from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.optim._stores import Store
 from jaxops.optim._trees import states_within
-from jaxops.sparse.selected_rows import assemble, changeable, is_sparse
+from jaxops.sparse.selected_rows import assemble, check_changeable, is_sparse
 
 # From the gradients, the number of steps so far and the parameters, to whether to skip, and a tree.
 ShouldSkip: TypeAlias = Callable[[PyTree, jax.Array, PyTree], tuple[jax.Array, PyTree]]
@@ -136,7 +136,7 @@ def accumulate(
     ) -> tuple[PyTree, PyTree]:
         tree: TreeDef
         leaves, tree = jax.tree.flatten(updates, is_sparse)
-        leaves = [changeable("accumulate", g) if is_sparse(g) else g for g in leaves]
+        leaves = [check_changeable("accumulate", g) if is_sparse(g) else g for g in leaves]
         count, skip, skip_state = capacity, None, ()
         if callable(every):
             count = jnp.asarray(every(state.gradient_step), jnp.int32)  # type: ignore[assignment]

@@ -14,8 +14,8 @@ from jaxops.primitives.embedding import read_rows
 from jaxops.sparse.selected_rows import (
     SelectedRows,
     assemble,
-    changeable,
-    checked,
+    check_changeable,
+    check_sparse,
     is_sparse,
     map_values,
     wide_sums,
@@ -39,7 +39,7 @@ def densify() -> optax.GradientTransformation:
     def dense(g: jax.Array | SelectedRows, p: jax.Array | None) -> jax.Array:
         if not isinstance(g, SelectedRows):
             return g
-        g = changeable("densify", g)
+        g = check_changeable("densify", g)
         return g.to_dense() if p is None else jnp.zeros_like(p, g.dtype) + g
 
     def update(grads: PyTree, params: PyTree) -> PyTree:
@@ -99,7 +99,7 @@ def clip_by_global_norm(max_norm: jax.typing.ArrayLike) -> optax.GradientTransfo
 
         def clip(total: PyTree, g: PyTree) -> PyTree:
             if is_sparse(g):
-                changeable("clip_by_global_norm", g)
+                check_changeable("clip_by_global_norm", g)
                 return map_values(lambda value: scale(value, g.dtype), total)
             return scale(total, jnp.result_type(g))
 
@@ -166,7 +166,7 @@ def _round_leaf(update: PyTree, param: PyTree, key: jax.Array) -> PyTree:
         return update
     if not is_sparse(update):
         return _step_to_neighbour(update, param, key)
-    update = changeable("stochastic_round", update).astype(jnp.float32).merge()
+    update = check_changeable("stochastic_round", update).astype(jnp.float32).merge()
     rows = sharding.reshard(read_rows(param, update.rows), sharding.spec(update.value))
     step = _step_to_neighbour(update.value, rows, key)
     return assemble(update.rows, update.height, step, merged=True, role=update._role)
@@ -190,6 +190,6 @@ def _summed(tree: PyTree) -> PyTree:
     """``tree`` with duplicate rows summed, and not yet rounded to a 16-bit dtype."""
 
     def total(g: PyTree) -> PyTree:
-        return wide_sums(checked("global_norm", g)) if is_sparse(g) else g
+        return wide_sums(check_sparse("global_norm", g)) if is_sparse(g) else g
 
     return jax.tree.map(total, tree, is_leaf=is_sparse)

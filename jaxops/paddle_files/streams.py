@@ -30,7 +30,7 @@ from jaxops.paddle_files import descriptor
 from jaxops.paddle_files.arrays import as_storable
 from jaxops.paddle_files.elements import read_elements
 from jaxops.paddle_files.reader import Reader, UnreadableError
-from jaxops.sparse.selected_rows import SelectedRows, checked
+from jaxops.sparse.selected_rows import SelectedRows, check_sparse
 from jaxops.tensor.dense_tensor import DenseTensor
 from jaxops.tensor.lod import Lod, as_lod
 from jaxops.tensor.meta import DenseTensorMeta
@@ -47,7 +47,7 @@ def read_stream(reader: Reader) -> DenseTensor | SelectedRows:
 
 def write_stream(file: BinaryIO, name: str, x: object) -> None:
     if isinstance(x, SelectedRows):
-        rows, value = _live_slots(name, checked("save_paddle", x))
+        rows, value = _live_slots(name, check_sparse("save_paddle", x))
         file.write(VERSION + _words(rows.size) + _words(rows) + _words(x.height))
     else:
         value = as_storable(name, x)

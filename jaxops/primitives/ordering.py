@@ -7,7 +7,7 @@ import numpy as np
 from jaxops._base.rows import per_row
 
 
-def made_to_follow(value: jax.Array, rows: jax.Array, gradient: jax.Array) -> jax.Array:
+def order_after(value: jax.Array, rows: jax.Array, gradient: jax.Array) -> jax.Array:
     """The values of some slots, which XLA must now compute after ``gradient``.
 
     XLA copies a donated table unless its update depends on all that read it. The gradient does,

@@ -19,7 +19,7 @@ import optax
 from jax import lax, tree_util
 
 from jaxops._jax.pytrees import TreeDef
-from jaxops.primitives.ordering import made_to_follow
+from jaxops.primitives.ordering import order_after
 from jaxops.sparse import row_origins
 from jaxops.sparse.roles import Role, Structure, refuse_change_of_final_update
 from jaxops.sparse.row_origins import Leaves, Origin
@@ -95,7 +95,7 @@ class Watch:
         """Zeros mean empty slots, and not a visit to row 0, which would decay it."""
         old = self.given[0].value
         if isinstance(old, jax.core.Tracer) and jax.typeof(old) == jax.typeof(value):
-            value = made_to_follow(value, self.given[0].rows, old)
+            value = order_after(value, self.given[0].rows, old)
         return Leaves(rows + self.height, value)
 
     def _refuse_optax_labels(self) -> None:

@@ -177,7 +177,7 @@ class SelectedRows:
         Returns:
             The array that this stands for.
         """
-        x = unsummed(checked("to_dense", self))
+        x = unsummed(check_sparse("to_dense", self))
 
         def scatter(rows: jax.Array, value: jax.Array) -> jax.Array:
             zeros = jnp.zeros_like(sharding.unsplit(value), shape=(x.height, *value.shape[1:]))
@@ -193,7 +193,7 @@ class SelectedRows:
         """
         from jax.experimental.sparse import BCOO
 
-        x = map_values(jnp.asarray, checked("to_bcoo", self))
+        x = map_values(jnp.asarray, check_sparse("to_bcoo", self))
         return BCOO((x.value, x.rows[..., None]), shape=x.shape)
 
     def merge(self) -> "SelectedRows":
@@ -202,7 +202,7 @@ class SelectedRows:
         Returns:
             The same array in as many slots: rows ascending and distinct, then empty slots.
         """
-        x = checked("merge_selected_rows", self)
+        x = check_sparse("merge_selected_rows", self)
 
         def merge(rows: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]:
             merged, summation = plan_sums(rows, Terms(value), x.height, rows.size)
@@ -221,7 +221,7 @@ class SelectedRows:
             What ``to_dense().astype(dtype)`` stands for. Between floating dtypes, the sum is
             rounded only once, to ``dtype``.
         """
-        x, dtype = checked("astype", self), jax.dtypes.canonicalize_dtype(dtype)
+        x, dtype = check_sparse("astype", self), jax.dtypes.canonicalize_dtype(dtype)
         if dtype == x.dtype:
             return x
         if not all(jnp.issubdtype(each, jnp.inexact) for each in (x.dtype, dtype)):
@@ -235,9 +235,11 @@ class SelectedRows:
     @overload
     def __add__(self, other: ArrayInput) -> jax.Array: ...
     def __add__(self, other: "SelectedRows | ArrayInput") -> "SelectedRows | jax.Array":
-        x = checked("add", self)
+        x = check_sparse("add", self)
         if isinstance(other, SelectedRows):
-            return merged_when_read(concatenate([unsummed(x), unsummed(checked("add", other))]))
+            return merged_when_read(
+                concatenate([unsummed(x), unsummed(check_sparse("add", other))])
+            )
         if type(other) is int and other == 0:  # where the built-in sum starts
             return x
         return _add_to_dense(as_array("add", "the other operand", other), x)
@@ -255,7 +257,7 @@ class SelectedRows:
         return _negated(self, other) + other
 
     def __neg__(self) -> "SelectedRows":
-        return map_values(jnp.negative, changeable("negative", self))
+        return map_values(jnp.negative, check_changeable("negative", self))
 
     def __mul__(self, scalar: ArrayLike) -> "SelectedRows":
         return _scale("multiply", jnp.multiply, self, scalar)
@@ -336,18 +338,18 @@ def with_role(x: SelectedRows, role: Role) -> SelectedRows:
     return assemble(x.rows, x.height, x.value, merged=x._merged, role=role, sums=x._sums)
 
 
-def changeable(op: str, x: object) -> SelectedRows:
-    """`checked`, for an operation that computes other values in place of those of ``x``."""
+def check_changeable(op: str, x: object) -> SelectedRows:
+    """`check_sparse`, for an operation that computes other values in place of those of ``x``."""
     if isinstance(x, SelectedRows) and x._role is Role.FINAL:
         refuse_change_of_final_update(op)
-    return checked(op, x)
+    return check_sparse(op, x)
 
 
 def is_sparse(x: object) -> TypeGuard[SelectedRows]:
     return isinstance(x, SelectedRows)
 
 
-def checked(op: str, x: object) -> SelectedRows:
+def check_sparse(op: str, x: object) -> SelectedRows:
     """``x`` with arrays for leaves and int32 rows, whatever ``jax.tree.map`` may have left."""
     if not isinstance(x, SelectedRows):
         raise TypeError(f"{op}: expected a SelectedRows, got {type(x).__name__}")
@@ -469,7 +471,7 @@ def _negated(x: SelectedRows | ArrayInput, beside: SelectedRows | ArrayInput) ->
     )
     dtype = own.dtype if jnp.issubdtype(own.dtype, jnp.inexact) else jnp.result_type(own, other)
     if is_sparse(x):
-        return map_values(lambda value: -value.astype(dtype), changeable("subtract", x))
+        return map_values(lambda value: -value.astype(dtype), check_changeable("subtract", x))
     return -own.astype(dtype)
 
 
@@ -509,7 +511,7 @@ def _scale(
         raise TypeError(
             f"{op}: a SelectedRows can only be scaled by a scalar, got shape {np.shape(scalar)}"
         )
-    x, scalar = changeable(op, x), unwrapped(scalar)
+    x, scalar = check_changeable(op, x), unwrapped(scalar)
     if hasattr(scalar, "dtype"):
         x64.check_survives_narrowing(op, "the scalar", scalar)
     if not (is_narrow_float(x.dtype) and jnp.result_type(x.value, scalar) == x.dtype):

@@ -10,7 +10,7 @@ from jaxops._jax.pytrees import SameTree
 from jaxops.sparse.selected_rows import (
     SelectedRows,
     assemble,
-    changeable,
+    check_changeable,
     is_sparse,
     merged_when_read,
     unsummed,
@@ -44,7 +44,7 @@ def psum(tree: SameTree, axis_name: Hashable) -> SameTree:
     def total(x: jax.Array | SelectedRows) -> jax.Array | SelectedRows:
         if not is_sparse(x):
             return lax.psum(x, axis_name)
-        return merged_when_read(_all_slots(changeable("psum", x), axis_name))
+        return merged_when_read(_all_slots(check_changeable("psum", x), axis_name))
 
     return jax.tree.map(total, tree, is_leaf=is_sparse)
 
@@ -67,7 +67,7 @@ def pmean(tree: SameTree, axis_name: Hashable) -> SameTree:
     def mean(x: jax.Array | SelectedRows) -> jax.Array | SelectedRows:
         if not is_sparse(x):
             return lax.psum(x, axis_name) / count
-        return merged_when_read(_all_slots(changeable("pmean", x), axis_name) / count)
+        return merged_when_read(_all_slots(check_changeable("pmean", x), axis_name) / count)
 
     return jax.tree.map(mean, tree, is_leaf=is_sparse)
 

@@ -28,12 +28,12 @@ from jaxops.optim._lazy.precision import (
 )
 from jaxops.optim._lazy.row_tracing import ProgramBuilder, Rows, computed, evaluate
 from jaxops.optim._trees import params_of, states_within
-from jaxops.primitives.ordering import made_to_follow
+from jaxops.primitives.ordering import order_after
 from jaxops.primitives.update_rows import run_program
 from jaxops.sparse.roles import Role
 from jaxops.sparse.selected_rows import (
     SelectedRows,
-    changeable,
+    check_changeable,
     from_sums,
     is_sparse,
     sums_of,
@@ -208,7 +208,7 @@ def _run_program(
     sums = sums_of(g)
     update, *state = run_program(program, sums, g.height, *operands)
     if not program.update_reads_gradient:
-        update = made_to_follow(update, sums.rows, sums.values)
+        update = order_after(update, sums.rows, sums.values)
     return [from_sums(Sums(sums.rows, update, None), g.height, g.rows.size, update_dtype), *state]
 
 
@@ -222,7 +222,7 @@ def _unbatched(g: SelectedRows) -> SelectedRows:
             f"An optimizer takes a SelectedRows without batch axes, got rows of shape "
             f"{g.rows.shape}. Call it inside the vmap, or combine the examples first."
         )
-    return changeable("update", g)
+    return check_changeable("update", g)
 
 
 def _inputs_read(closed: compat.AnyJaxpr) -> list[bool]:
