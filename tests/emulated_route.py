@@ -10,7 +10,7 @@ from jax import lax
 
 import ptx_machine
 from compile_for_gpu import compile_for_gpu
-from jaxops._jax import compat
+from jaxops._jax import versions
 
 
 def emulated(route, edit=lambda ptx: ptx):
@@ -46,7 +46,7 @@ def _compile(launch, real_call, operands, examples):
             return compile_for_gpu(real_call, *types), jax.eval_shape(real_call, *types)
 
     # A new thread is outside the trace and the mesh that are in effect.
-    with compat.without_triton_deprecation(), ThreadPoolExecutor(1) as pool:
+    with versions.without_triton_deprecation(), ThreadPoolExecutor(1) as pool:
         built, results = pool.submit(build).result()
     # The plugin's launcher keeps its grid, which has one axis, in a compressed message.
     sizes = dict(re.findall(r"grid_([xyz]) = (\d+)", built.hlo))

@@ -21,7 +21,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from harness import same_bits
-from jaxops._jax.compat import CPU_WIDENS_BFLOAT16_SCATTER
+from jaxops._jax.versions import CPU_WIDENS_BFLOAT16_SCATTER
 
 HEIGHT, WIDTH = 4000, 8
 IDS = np.arange(16, dtype=np.int32)

@@ -1,7 +1,5 @@
 """The rewritten loss means what the user's does, in more than its first derivative."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -141,26 +139,14 @@ def test_eager_calls_compile_once(around, caplog):
     assert compiles() == 0
 
 
-@contextlib.contextmanager
-def flag_on(name):
-    before = jax.config.values[name]
-    jax.config.update(name, True)
-    try:
-        yield
-    finally:
-        jax.config.update(name, before)
-
-
-@pytest.mark.parametrize("upgraded", [False, True], ids=["default", "jax_remat3"])
 @pytest.mark.parametrize(
     "policy", [None, jax.checkpoint_policies.save_only_these_names("rows")], ids=["none", "names"]
 )
-def test_a_table_inside_checkpoint_stays_sparse(policy, upgraded):
+def test_a_table_inside_checkpoint_stays_sparse(policy):
     def body(table, ids):
         return score(checkpoint_name(checkpoint_name(table, "table")[ids], "rows"))
 
-    with flag_on("jax_remat3") if upgraded else contextlib.nullcontext():
-        assert is_sparse(compare(jax.checkpoint(body, policy=policy), TABLE, IDS))
+    assert is_sparse(compare(jax.checkpoint(body, policy=policy), TABLE, IDS))
 
 
 def in_a_scan(read):

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxops._jax.compat import CPU_WIDENS_BFLOAT16_SCATTER
+from jaxops._jax.versions import CPU_WIDENS_BFLOAT16_SCATTER
 
 
 def accumulator_dtype(dtype: DTypeLike) -> np.dtype:

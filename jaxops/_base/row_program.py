@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxops._base import rounding
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.rounding import Places
-from jaxops._jax.compat import primitives
+from jaxops._jax import primitives
 
 Arrays = tuple[jax.Array, ...]
 SourceKind = Literal["grad", "state", "read", "shared", "constant", "step"]

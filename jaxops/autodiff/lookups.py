@@ -13,8 +13,8 @@ from jax.extend.core import JaxprEqn
 from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.rows import gradient_rows, is_live, names_row, without_padding
 from jaxops._base.summation import Slots, Terms
-from jaxops._jax import compat, sharding
-from jaxops._jax.compat import array_type, primitives
+from jaxops._jax import jaxprs, primitives, sharding
+from jaxops._jax.jaxprs import array_type
 from jaxops.primitives.core import backend, batching
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p, sparse_gradient
@@ -92,7 +92,7 @@ def result_axes(eqn: JaxprEqn, id_axes: Sequence[int]) -> Sequence[int]:
 
 
 def _read_then_cast(eqn: JaxprEqn, casts: Casts, *operands: jax.Array) -> jax.Array:
-    return cast(compat.rebind(eqn, operands)[0], casts)
+    return cast(jaxprs.rebind(eqn, operands)[0], casts)
 
 
 def _embedding_gradient(
@@ -128,7 +128,7 @@ def _cast_own_rows(
 def _read_bags(eqn: JaxprEqn, casts: Casts, *operands: jax.Array) -> jax.Array:
     """A cast must come before the pooling, so the rows are read, cast and then pooled."""
     if not casts:
-        return compat.rebind(eqn, operands)[0]
+        return jaxprs.rebind(eqn, operands)[0]
     mode, padding_idx = eqn.params["mode"], eqn.params["padding_idx"]
 
     def pool(ids: jax.Array, table: jax.Array, *rest: jax.Array | None) -> jax.Array:
@@ -171,7 +171,7 @@ def _read_gather(eqn: JaxprEqn, casts: Casts, table: jax.Array, indices: jax.Arr
         return _read_then_cast(eqn, casts, table, indices)
     if isinstance(indices, jax.core.Tracer):
         # For `checkify`, which checks the indices of gathers. Nothing uses it, so it never runs.
-        compat.rebind(eqn, [table, indices])
+        jaxprs.rebind(eqn, [table, indices])
     rows = _gathered_rows(eqn, height, indices, clip=not fills)
     found = embedding_p(rows, table, None, padding_idx=-1, nan_past_end=True)
     return cast(found.reshape(array_type(eqn.outvars[0]).shape), casts)

@@ -11,7 +11,8 @@ import dataclasses
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxops._jax.compat import array_type, primitives
+from jaxops._jax import primitives
+from jaxops._jax.jaxprs import array_type
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
 

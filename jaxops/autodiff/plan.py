@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 
-from jaxops._jax.compat import ScanRole
+from jaxops._jax.control_flow import ScanRole
 from jaxops.autodiff.lookups import LookupRule
 
 

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from jax.interpreters import ad
 
-from jaxops._jax import compat, sharding
-from jaxops._jax.compat import array_type, primitives
+from jaxops._jax import control_flow, jaxprs, primitives, sharding
+from jaxops._jax.jaxprs import array_type
 from jaxops.autodiff import lookups
 from jaxops.autodiff.plan import Lookup, Nested, PassOn, Plan
 from jaxops.primitives.embedding import embedding_p
@@ -83,13 +84,13 @@ def run(plan: Plan, inputs: Sequence[Value], deltas: PerLookup) -> tuple[list[Va
     for number, eqn in enumerate(jaxpr.eqns):
         action, operands = plan.actions.get(number), read(eqn.invars)
         if action is None:
-            results = compat.rebind(eqn, [materialize(x) for x in operands])
+            results = jaxprs.rebind(eqn, [materialize(x) for x in operands])
         elif isinstance(action, PassOn):
             results = [_pass_on(action, eqn, operands)]
         else:
             record: Record | tuple[PerLookup, ...] | None
             # The equation may have been traced under a mesh of its own, as in `auto_axes`.
-            with compat.at_source_of(eqn):
+            with jaxprs.at_source_of(eqn):
                 delta = jax.tree.map(sharding.to_current_mesh, deltas.get(number))
                 if isinstance(action, Lookup):
                     results, record = _look_up(action, operands, delta)
@@ -108,7 +109,7 @@ def _pass_on(action: PassOn, eqn: JaxprEqn, operands: list[Value]) -> DeferredTa
     rank = table.array.ndim
     match action:
         case PassOn.APPLY:
-            return replace(table, array=compat.rebind(eqn, [table.array])[0])
+            return replace(table, array=jaxprs.rebind(eqn, [table.array])[0])
         case PassOn.SKIP:
             return table
         case PassOn.CAST:
@@ -130,7 +131,7 @@ def _look_up(
     found = lookup.rule.read(lookup.eqn, table.casts, *arrays)
     if table.gate is not None:  # An enclosing derivative sees the table, and must see the gate.
         found = _gated(found, table.gate, lookups.result_axes(lookup.eqn, lookup.batch_axes))
-    found = compat.name_for_checkpoint(found, _LOOKED_UP)
+    found = checkpoint_name(found, _LOOKED_UP)
     if delta is None:
         return [found], None
     del arrays[position]
@@ -235,7 +236,7 @@ def _cond(call: Nested, operands: list[Value], deltas: tuple[PerLookup, ...]) ->
 
 
 def _scan(call: Nested, operands: list[Value], deltas: tuple[PerLookup]) -> NestedResult:
-    def with_role(role: compat.ScanRole) -> list[Value]:
+    def with_role(role: control_flow.ScanRole) -> list[Value]:
         return [materialize(x) for x, own in zip(operands, call.roles) if own == role]
 
     def body(carry: list[Value], step: tuple[list[Value], PerLookup]) -> Any:

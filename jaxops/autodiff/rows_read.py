@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxops._jax import compat
+from jaxops._jax import jaxprs
 from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.autodiff import rewrite, slots
 from jaxops.autodiff.hoisting.hoist import hoist_lookups
@@ -100,7 +99,7 @@ def _rows_of(closed: ClosedJaxpr, arrays: Sequence[jax.Array]) -> dict[int, jax.
         # The very ids that the gradient will have, so that XLA sorts them only once.
         return [found[i][0] for i in tables]
 
-    jaxpr, consts = compat.open_jaxpr(jax.make_jaxpr(all_rows)(*arrays))
+    jaxpr, consts = jaxprs.open_jaxpr(jax.make_jaxpr(all_rows)(*arrays))
     may_lag = {*tables, *findings.looked_up}
     wanted = dict(enumerate(tables))
     if not _is_known_ahead(jaxpr, wanted, may_lag):
@@ -113,7 +112,7 @@ def _rows_of(closed: ClosedJaxpr, arrays: Sequence[jax.Array]) -> dict[int, jax.
 def _is_known_ahead(jaxpr: Jaxpr, outputs: Collection[int], may_lag: Collection[int]) -> bool:
     """Whether some outputs need none of the inputs that may lag, and no side effect."""
     needed, used = _only_for(jaxpr, outputs)
-    effects, _ = dce_jaxpr(needed, [False] * len(outputs))
+    effects, _ = jaxprs.dce_jaxpr(needed, [False] * len(outputs))
     return not effects.eqns and not any(used[i] for i in may_lag)
 
 
@@ -126,4 +125,4 @@ def _only_for(jaxpr: Jaxpr, outputs: Collection[int]) -> tuple[Jaxpr, list[bool]
         if not live.isdisjoint(eqn.outvars):
             live.update(x for x in eqn.invars if not isinstance(x, Literal))
             kept.append(eqn)
-    return dce_jaxpr(jaxpr.replace(eqns=kept[::-1]), is_wanted)
+    return jaxprs.dce_jaxpr(jaxpr.replace(eqns=kept[::-1]), is_wanted)

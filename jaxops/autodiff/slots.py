@@ -12,8 +12,7 @@ from jax import lax
 
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.summation import Slots, Terms
-from jaxops._jax import sharding
-from jaxops._jax.compat import primitives
+from jaxops._jax import primitives, sharding
 from jaxops.autodiff.plan import Lookup, Nested, Plan
 from jaxops.autodiff.rewrite import PerLookup, Record
 from jaxops.sparse.selected_rows import SelectedRows, from_slots

@@ -11,7 +11,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
-from jaxops._jax import compat
+from jaxops._jax import jaxprs, primitives
 
 # The folders of the installed packages, and of this one.
 LIBRARIES = (str(Path(jax.__file__).parents[1]) + os.sep, str(Path(__file__).parents[1]) + os.sep)
@@ -56,9 +56,9 @@ def is_under_sparse_grad(calls: Sequence[JaxprEqn]) -> bool:
 
 
 def is_library_jit(eqn: JaxprEqn) -> bool:
-    if eqn.primitive is not compat.primitives.jit_p:
+    if eqn.primitive is not primitives.jit_p:
         return False
-    jaxpr, _ = compat.open_jaxpr(eqn.params["jaxpr"])
+    jaxpr, _ = jaxprs.open_jaxpr(eqn.params["jaxpr"])
     return (jaxpr.debug_info.func_filename or "").startswith(LIBRARIES)
 
 

@@ -4,7 +4,8 @@ import math
 
 from jax.extend.core import JaxprEqn
 
-from jaxops._jax.compat import array_type, primitives
+from jaxops._jax import primitives
+from jaxops._jax.jaxprs import array_type
 
 REMEDY = (
     "Store the stack as one table: reshape it to (tables * rows, width) once, outside the loss, "

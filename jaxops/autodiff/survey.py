@@ -9,13 +9,14 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.ref import AbstractRef
 
-from jaxops._jax import compat
-from jaxops._jax.compat import array_type, primitives
+from jaxops._jax import control_flow, jaxprs, kinds, primitives
+from jaxops._jax.jaxprs import array_type
 from jaxops.autodiff import lookups, mapped_cond
 from jaxops.autodiff.plan import Action, Lookup, Nested, PassOn, Plan, TableAlias
 from jaxops.primitives.share_data import share_data_p
 
 _STOP_GRADIENTS = frozenset({primitives.stop_gradient_p, share_data_p})
+_KEEPING = kinds.COPIES | kinds.PLACEMENTS | _STOP_GRADIENTS
 _CONTROL_FLOW = frozenset({primitives.remat_p, primitives.cond_p, primitives.scan_p})
 
 # For each operand or result, the table that it stands for, if any.
@@ -44,11 +45,11 @@ class Findings:
 
 
 def survey(
-    closed: compat.AnyJaxpr, leaves: Collection[int], *, every_read: bool = False
+    closed: jaxprs.AnyJaxpr, leaves: Collection[int], *, every_read: bool = False
 ) -> tuple[Plan, Findings]:
     """Follow the inputs numbered ``leaves`` through a jaxpr whose first output is the loss."""
     findings = Findings()
-    jaxpr, _ = compat.open_jaxpr(closed)
+    jaxpr, _ = jaxprs.open_jaxpr(closed)
     aliases = {i: TableAlias(i, every_read=every_read) for i in leaves}
     inputs = [aliases.get(i) for i in range(len(jaxpr.invars))]
     live = [i == 0 for i in range(len(jaxpr.outvars))]
@@ -64,9 +65,9 @@ class _Surveyor:
     calls: tuple[JaxprEqn, ...]
 
     def follow_jaxpr(
-        self, closed: compat.AnyJaxpr, inputs: Aliases, live_outputs: Sequence[bool]
+        self, closed: jaxprs.AnyJaxpr, inputs: Aliases, live_outputs: Sequence[bool]
     ) -> tuple[Plan, Aliases]:
-        jaxpr, consts = compat.open_jaxpr(closed)
+        jaxpr, consts = jaxprs.open_jaxpr(closed)
         live = _live_variables(jaxpr, live_outputs)
         aliases = dict(zip(jaxpr.invars, inputs))
 
@@ -87,7 +88,7 @@ class _Surveyor:
     def follow_equation(
         self, jaxpr: Jaxpr, eqn: JaxprEqn, operands: Aliases, live: list[bool]
     ) -> tuple[Action | None, Aliases]:
-        primitive = compat.primitive_of(eqn)
+        primitive = eqn.primitive
         if passed := _passed_on(jaxpr, eqn, operands):
             return passed[0], [passed[1]]
         if primitive is primitives.jit_p:
@@ -104,14 +105,14 @@ class _Surveyor:
 
     def follow_control_flow(self, eqn: JaxprEqn, operands: Aliases, live: list[bool]) -> Nested:
         """Tables may enter the bodies. One that a body returns, carries or scans over is dense."""
-        primitive, params = compat.primitive_of(eqn), compat.params_of(eqn)
-        roles: tuple[compat.ScanRole, ...] = ()
+        primitive, params = eqn.primitive, eqn.params
+        roles: tuple[control_flow.ScanRole, ...] = ()
         if primitive is primitives.cond_p:
             bodies, operands = params["branches"], operands[1:]
         elif primitive is primitives.remat_p:
             bodies = [params["jaxpr"]]
         else:
-            bodies, roles = [params["jaxpr"]], compat.scan_roles(eqn)
+            bodies, roles = [params["jaxpr"]], control_flow.scan_roles(eqn)
             reaches_loss = any(live) or _has_effects(eqn)
             changing = [x for x, role in zip(operands, roles) if role != "constant"]
             self.note_dense_use(eqn, changing, reaches_loss)
@@ -137,7 +138,7 @@ class _Surveyor:
 
 def control_flow_options(eqn: JaxprEqn) -> dict[str, Any]:
     """What it takes, beside the bodies, to make a ``cond``, ``checkpoint`` or ``scan`` again."""
-    primitive, params = compat.primitive_of(eqn), compat.params_of(eqn)
+    primitive, params = eqn.primitive, eqn.params
     if primitive is primitives.cond_p:
         return {"platforms": params.get("branches_platforms")}
     if primitive is primitives.remat_p:
@@ -148,8 +149,7 @@ def control_flow_options(eqn: JaxprEqn) -> dict[str, Any]:
 
 def keeps_table(eqn: JaxprEqn) -> bool:
     """Whether the result is still the table, if the one operand is."""
-    primitive = compat.primitive_of(eqn)
-    return primitive in compat.COPIES | compat.PLACEMENTS | _STOP_GRADIENTS or _is_float_cast(eqn)
+    return eqn.primitive in _KEEPING or _is_float_cast(eqn)
 
 
 def _is_float_cast(eqn: JaxprEqn) -> bool:
@@ -160,13 +160,13 @@ def _is_float_cast(eqn: JaxprEqn) -> bool:
 
 def _passed_on(jaxpr: Jaxpr, eqn: JaxprEqn, operands: Aliases) -> tuple[PassOn, TableAlias] | None:
     """The action and the result, if an equation only passes a table on."""
-    primitive, table = compat.primitive_of(eqn), operands[-1]
+    primitive, table = eqn.primitive, operands[-1]
     if table is None:
         return None
     batch_rank = len(table.batch)
     if primitive in (primitives.copy_p, primitives.name_p):
         return PassOn.SKIP, table
-    if primitive is compat.pvary_p or (primitive in compat.PLACEMENTS and not batch_rank):
+    if primitive is primitives.pvary_p or (primitive in kinds.PLACEMENTS and not batch_rank):
         return PassOn.APPLY, table
     if primitive in _STOP_GRADIENTS:
         return PassOn.APPLY, table._replace(stopped=True)
@@ -215,7 +215,7 @@ def _live_variables(jaxpr: Jaxpr, live_outputs: Sequence[bool]) -> set[Var]:
 def _has_effects(eqn: JaxprEqn) -> bool:
     """Whether a value may leave by a way other than the results, such as through a Ref."""
     if eqn.effects:
-        return eqn.primitive not in compat.OBSERVERS
+        return eqn.primitive not in kinds.OBSERVERS
     return any(isinstance(x.aval, AbstractRef) for x in eqn.invars)
 
 

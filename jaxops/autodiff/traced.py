@@ -12,7 +12,6 @@ from jax.tree_util import keystr
 from jax.typing import ArrayLike
 
 from jaxops._frontend.arguments import as_int
-from jaxops._jax import compat
 from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.autodiff import stacks
 from jaxops.autodiff.hoisting.hoist import hoist_lookups
@@ -171,7 +170,7 @@ def _report(
         report = LeafReport(path, False, "it is not a floating array with rows")
     elif leaf in findings.dense_uses:
         calls = findings.dense_uses[leaf]
-        operation, source = compat.primitive_of(calls[-1]).name, source_line(calls)
+        operation, source = calls[-1].primitive.name, source_line(calls)
         reason = f"it is used by {operation} at {source}"
         if stacks.is_stacked_lookup(calls[-1]):
             reason += f", as a stack of tables. {stacks.REMEDY}"

@@ -5,11 +5,10 @@ import math
 from typing import NamedTuple
 
 import jax
-from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxops._jax import compat
-from jaxops._jax.compat import array_type, primitives
+from jaxops._jax import kinds, primitives
+from jaxops._jax.jaxprs import array_type
 from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
@@ -22,9 +21,9 @@ from jaxops.primitives.update_rows import update_rows_p
 from jaxops.primitives.write_view import write_view_p
 
 # Each result is the buffer of the operand in the same position.
-HANDED_ON = (compat.COPIES | compat.PLACEMENTS) | {
+HANDED_ON = (kinds.COPIES | kinds.PLACEMENTS) | {
     fence_p,
-    lax.optimization_barrier_p,
+    primitives.optimization_barrier_p,
     primitives.device_put_p,
     primitives.reshape_p,
     primitives.squeeze_p,
@@ -66,7 +65,7 @@ class Access(NamedTuple):
 
 def accesses(eqn: JaxprEqn) -> list[Access]:
     """An access for each operand of an equation that calls no jaxpr."""
-    if compat.primitive_of(eqn) in HANDED_ON or _adds_unit_axes(eqn):
+    if eqn.primitive in HANDED_ON or _adds_unit_axes(eqn):
         return [Access(Touch.NOTHING, i) for i in range(len(eqn.invars))]
     partial = _partial_accesses(eqn)
     return [partial.get(i, Access(Touch.WHOLE)) for i in range(len(eqn.invars))]
@@ -92,7 +91,7 @@ def _partial_accesses(eqn: JaxprEqn) -> dict[int, Access]:
     if primitive is primitives.gather_p:
         axes = eqn.params["dimension_numbers"].start_index_map
         return {0: _by_indices(eqn, Touch.READ, axes, array_type(eqn.outvars[0]).size)}
-    if primitive in compat.SCATTERS:
+    if primitive in kinds.SCATTERS:
         axes = eqn.params["dimension_numbers"].scatter_dims_to_operand_dims
         return {0: _by_indices(eqn, Touch.WRITE, axes, array_type(eqn.invars[2]).size, result=0)}
     if primitive in _WINDOW_WRITES:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from jaxops._base.dtypes import cpu_widens_writes
-from jaxops._jax.compat import primitives
+from jaxops._jax import primitives
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import Operation, reachable, uses_of
 from jaxops.explain.evidence import Evidence

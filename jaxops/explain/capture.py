@@ -15,8 +15,8 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax.sharding import Sharding
 from jax.tree_util import keystr
 
-from jaxops._jax import compat
-from jaxops._jax.compat import array_type
+from jaxops._jax import jaxprs, primitives
+from jaxops._jax.jaxprs import array_type
 from jaxops._jax.pytrees import KeyPath, PyTree, TreeDef
 from jaxops.autodiff.sources import LIBRARIES, location
 
@@ -73,7 +73,7 @@ class CapturedStep:
         """The program that a call would run. Its parameters are numbered as `arguments` are."""
         params = self.call.params
         jitted = jax.jit(
-            lambda *arrays: tuple(compat.rebind(self.call, arrays)),
+            lambda *arrays: tuple(jaxprs.rebind(self.call, arrays)),
             out_shardings=tuple(map(_if_given, params["out_shardings"])),
             donate_argnums=[x.number for x in self.arguments if x.donated],
             keep_unused=True,
@@ -100,10 +100,10 @@ def capture(
         step(*args, **kwargs)
 
     stand_ins = [_stand_in(jax.typeof(x), _placement(x)) for _, x in given]
-    jaxpr, _ = compat.open_jaxpr(jax.make_jaxpr(call_step)(*stand_ins))
+    jaxpr, _ = jaxprs.open_jaxpr(jax.make_jaxpr(call_step)(*stand_ins))
     call = _jitted_call(jaxpr)
     origins = {id(variable): origin for variable, origin in zip(jaxpr.invars, given)}
-    own_names = compat.open_jaxpr(call.params["jaxpr"])[0].debug_info.arg_names
+    own_names = jaxprs.open_jaxpr(call.params["jaxpr"])[0].debug_info.arg_names
     arguments = []
     for i, operand in enumerate(call.invars):
         name, holder = own_names[i] if own_names else f"operand {i}", None
@@ -158,7 +158,7 @@ def _attribute_or_item(key: object) -> object:
 
 def _jitted_call(jaxpr: Jaxpr) -> JaxprEqn:
     """The one equation that does the work. Others may prepare a batch, or a key."""
-    calls = [eqn for eqn in jaxpr.eqns if eqn.primitive is compat.primitives.jit_p]
+    calls = [eqn for eqn in jaxpr.eqns if eqn.primitive is primitives.jit_p]
     if calls and jaxpr.invars:
         call = max(calls, key=lambda eqn: sum(_nbytes(array_type(x)) for x in eqn.invars))
         returned = {array_type(x).shape for x in call.outvars} - {()}

@@ -6,8 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
-from jaxops._jax import compat
-from jaxops._jax.compat import primitives
+from jaxops._jax import control_flow, jaxprs, primitives
 from jaxops.autodiff.sources import user_line
 from jaxops.explain.accesses import HANDED_ON, Access, Touch, accesses
 
@@ -49,7 +48,7 @@ class Operation:
 
     @property
     def primitive(self) -> Primitive:
-        return compat.primitive_of(self.calls[-1])
+        return self.calls[-1].primitive
 
     @property
     def source(self) -> str | None:
@@ -95,17 +94,17 @@ class Dataflow:
         operations: All that an output or an effect depends on, in order.
     """
 
-    def __init__(self, closed: compat.AnyJaxpr) -> None:
+    def __init__(self, closed: jaxprs.AnyJaxpr) -> None:
         self.operations: list[Operation] = []
         self._effects: list[Operation] = []
-        self.inputs = _values(compat.open_jaxpr(closed)[0].invars)
+        self.inputs = _values(jaxprs.open_jaxpr(closed)[0].invars)
         self.outputs = self._add_jaxpr(closed, self.inputs, ())
         self._keep_what_is_needed()
 
     def _add_jaxpr(
-        self, closed: compat.AnyJaxpr, inputs: Sequence[Value], calls: tuple[JaxprEqn, ...]
+        self, closed: jaxprs.AnyJaxpr, inputs: Sequence[Value], calls: tuple[JaxprEqn, ...]
     ) -> list[Value]:
-        jaxpr, _ = compat.open_jaxpr(closed)
+        jaxpr, _ = jaxprs.open_jaxpr(closed)
         values = dict(zip(jaxpr.constvars, _values(jaxpr.constvars)))
         values.update(zip(jaxpr.invars, inputs))
 
@@ -118,12 +117,12 @@ class Dataflow:
 
     def _add_equation(self, calls: tuple[JaxprEqn, ...], operands: list[Value]) -> list[Value]:
         eqn = calls[-1]
-        primitive, params = compat.primitive_of(eqn), compat.params_of(eqn)
-        if primitive in compat.CALLS:
-            return self._add_jaxpr(params[compat.CALLS[primitive]], operands, calls)
+        primitive, params = eqn.primitive, eqn.params
+        if (body := jaxprs.callee(eqn)) is not None:
+            return self._add_jaxpr(body, operands, calls)
         results = _values(eqn.outvars)
-        if primitive is compat.shard_map_p:
-            shards = _values(compat.open_jaxpr(params["jaxpr"])[0].invars)
+        if primitive is primitives.shard_map_p:
+            shards = _values(jaxprs.open_jaxpr(params["jaxpr"])[0].invars)
             self._link(calls, operands, shards)
             self._link(calls, self._add_jaxpr(params["jaxpr"], shards, calls), results)
         elif primitive is primitives.cond_p:
@@ -143,8 +142,8 @@ class Dataflow:
     def _add_scan(
         self, calls: tuple[JaxprEqn, ...], operands: list[Value], results: list[Value]
     ) -> None:
-        body, roles = calls[-1].params["jaxpr"], compat.scan_roles(calls[-1])
-        inputs = _values(compat.open_jaxpr(body)[0].invars)
+        body, roles = calls[-1].params["jaxpr"], control_flow.scan_roles(calls[-1])
+        inputs = _values(jaxprs.open_jaxpr(body)[0].invars)
         for operand, inner, role in zip(operands, inputs, roles):
             self._link(calls, [operand], [inner], in_place=role != "scanned")
         outputs = self._add_jaxpr(body, inputs, calls)

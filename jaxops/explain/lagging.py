@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxops._jax.compat import primitives
+from jaxops._jax import primitives
 from jaxops.autodiff.sources import is_made_by
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import Operation, Value, reachable, uses_of

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxops._jax import compat
-from jaxops._jax.compat import primitives
+from jaxops._jax import kinds, primitives
 from jaxops.autodiff import stacks
 from jaxops.autodiff.sources import is_under_sparse_grad
 from jaxops.explain.accesses import Touch
@@ -169,7 +168,7 @@ def _kind(evidence: Evidence, use: Use) -> str:
         return "before lookup"
     if not operations.isdisjoint(PRODUCTS):
         return "product"
-    return "passed over" if operations.isdisjoint(compat.REDUCTIONS) else "norm"
+    return "passed over" if operations.isdisjoint(kinds.REDUCTIONS) else "norm"
 
 
 def _ends_in_lookups(use: Use) -> bool:

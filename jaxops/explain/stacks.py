@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from jax import lax
-
-from jaxops._jax.compat import primitives
+from jaxops._jax import primitives
 from jaxops.autodiff.stacks import is_stacked_lookup
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import Operation, Use, Value, is_filled, reachable, uses_of
@@ -17,8 +15,8 @@ _CUTS = frozenset(
         primitives.slice_p,
         primitives.dynamic_slice_p,
         primitives.scan_p,
-        lax.split_p,
-        lax.unstack_p,
+        primitives.split_p,
+        primitives.unstack_p,
     }
 )
 
@@ -45,7 +43,7 @@ def _is_cut(use: Use) -> bool:
 
 def _keeps_values(operation: Operation) -> bool:
     """A cast, or the addition of the zeros in which `jaxops.grad` differentiates."""
-    if operation.primitive is lax.add_p:
+    if operation.primitive is primitives.add_p:
         return is_filled(operation.operands[1])
     return operation.primitive is primitives.convert_element_type_p
 

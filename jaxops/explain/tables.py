@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jaxops._jax.compat import primitives
+from jaxops._jax import primitives
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import Dataflow, Use, Value, reachable, uses_of, versions_of
 from jaxops.explain.stacks import stacked_lookups

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import mlir
 
 from jaxops._base.target import Target
-from jaxops._jax import compat
+from jaxops._jax import extending
 from jaxops.primitives.core.identity import define_identity
 
 fence_p = define_identity("fence", differentiable=True)
@@ -32,6 +32,6 @@ def _fence_lowering(platform: str | None, *operands: jax.Array) -> list[jax.Arra
     return fence(list(operands), Target(platform))
 
 
-compat.register_dce_rule(fence_p, _fence_dce_rule)
+extending.register_dce_rule(fence_p, _fence_dce_rule)
 mlir.register_lowering(fence_p, mlir.lower_fun(partial(_fence_lowering, None)))
 mlir.register_lowering(fence_p, mlir.lower_fun(partial(_fence_lowering, "cpu")), platform="cpu")

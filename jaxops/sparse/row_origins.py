@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxops._jax import compat
-from jaxops._jax.compat import array_type, primitives
+from jaxops._jax import jaxprs, kinds, primitives, tracers
+from jaxops._jax.jaxprs import array_type
 
 
 class Leaves(NamedTuple):
@@ -34,7 +34,7 @@ class Origin(enum.Flag):
     COMPUTED = enum.auto()
 
 
-_ARITHMETIC = (compat.ELEMENTWISE | compat.REDUCTIONS | compat.CUMULATIVE | compat.COMBINING) - {
+_ARITHMETIC = (kinds.ELEMENTWISE | kinds.REDUCTIONS | kinds.CUMULATIVE | kinds.COMBINING) - {
     primitives.stop_gradient_p,
     primitives.convert_element_type_p,
 }
@@ -48,8 +48,8 @@ def origin(new: Leaves, sources: Sequence[Leaves], height: int) -> Origin:
         return Origin.MOVED  # These were not row numbers to begin with.
     if not jnp.issubdtype(new.rows.dtype, jnp.integer):
         return Origin.COMPUTED
-    rows, value = map(compat.innermost, new)
-    old = [Leaves(*map(compat.innermost, leaves)) for leaves in sources]
+    rows, value = map(tracers.innermost, new)
+    old = [Leaves(*map(tracers.innermost, leaves)) for leaves in sources]
     if isinstance(rows, jax.core.Tracer):
         found = _traced_origin(rows, [x.rows for x in old])
         if found is Origin.ZEROED and _traced_origin(value, [x.value for x in old]) is not found:
@@ -128,22 +128,21 @@ class _Result(NamedTuple):
 def _resolve(x: Any) -> Any:
     """``x`` as a `_Result` or a constant, if it is one."""
     if isinstance(x, jax.core.Tracer):
-        if (literal := compat.literal_value(x)) is not None:
+        if (literal := tracers.literal_value(x)) is not None:
             return literal
-        made = compat.producer(x)
+        made = tracers.producer(x)
         return x if made is None else _Result(*made)
     return x
 
 
-def _called(eqn: JaxprEqn) -> compat.AnyJaxpr | None:
+def _called(eqn: JaxprEqn) -> jaxprs.AnyJaxpr | None:
     """The body of a call that has one result."""
-    name = compat.CALLS.get(compat.primitive_of(eqn))
-    return compat.params_of(eqn)[name] if name and len(eqn.outvars) == 1 else None
+    return jaxprs.callee(eqn) if len(eqn.outvars) == 1 else None
 
 
-def _output_of(closed: compat.AnyJaxpr, operands: Sequence[Any]) -> Any:
+def _output_of(closed: jaxprs.AnyJaxpr, operands: Sequence[Any]) -> Any:
     """The only output of a jaxpr, in terms of its operands."""
-    jaxpr, consts = compat.open_jaxpr(closed)
+    jaxpr, consts = jaxprs.open_jaxpr(closed)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands]))
 
     def read(atom: Any) -> Any:
@@ -170,11 +169,13 @@ def _traced_origin(new: Any, old: Sequence[Any]) -> Origin:
             return join(operands[1:]) if _is_uniform(operands[0]) else Origin.COMPUTED
         if eqn.primitive in _ARITHMETIC or not operands or _casts_from_float(x):
             return Origin.COMPUTED
+        if jaxprs.is_opaque(eqn):
+            return Origin.COMPUTED
         if body := _called(eqn):
             return follow(_output_of(body, operands))
         if len(eqn.outvars) == 1 and eqn.primitive is primitives.cond_p:
             return join(_output_of(branch, operands[1:]) for branch in eqn.params["branches"])
-        if eqn.primitive in compat.JOINING:
+        if eqn.primitive in kinds.JOINING:
             return join(operands)
         if eqn.primitive in _WRITES:
             return join(operands[i] for i in _WRITES[eqn.primitive])
@@ -208,5 +209,5 @@ def _is_uniform(predicate: Any) -> bool:
         return _is_uniform(_output_of(body, operands))
     if eqn.primitive is primitives.broadcast_in_dim_p:
         return len(shape) - 1 not in eqn.params["broadcast_dimensions"] or _is_uniform(operands[0])
-    passes_on = compat.COPIES | compat.PLACEMENTS | compat.ELEMENTWISE
+    passes_on = kinds.COPIES | kinds.PLACEMENTS | kinds.ELEMENTWISE
     return eqn.primitive in passes_on and all(map(_is_uniform, operands))

@@ -6,14 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jaxops._jax import versions
 from jaxops.kernels_gpu.runtime.program import Index, Launch, Program
 
-try:
-    from jax.experimental.pallas import triton as pallas_triton
-except ImportError:  # JAX 0.12.2 removed the backend, and kept the interpreter.
-    AVAILABLE = False
-else:
-    AVAILABLE = True
+pallas_triton: Any = versions.pallas_triton()
+AVAILABLE = pallas_triton is not None
 
 
 class _CompiledProgram(Program):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from jaxops._jax import compat
+from jaxops._jax import versions
 from jaxops.kernels_gpu.runtime import custom_calls, pallas
 from jaxops.kernels_gpu.runtime.gpu import Gpu
 from jaxops.kernels_gpu.runtime.launch import launch
@@ -58,7 +58,7 @@ def try_route(route: Route, gpu: Gpu, named: AbstractDevice | None) -> str | Non
                 jax.jit(copy).lower(vector).compile()
 
     # A new thread is outside the caller's trace, mesh and other contexts.
-    with compat.without_triton_deprecation(), ThreadPoolExecutor(1) as pool:
+    with versions.without_triton_deprecation(), ThreadPoolExecutor(1) as pool:
         error = pool.submit(build).exception()
     if error is None:
         return None

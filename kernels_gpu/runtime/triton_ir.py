@@ -9,12 +9,11 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var, primitives
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 from jax.typing import ArrayLike
 
-from jaxops._jax import compat
+from jaxops._jax import jaxprs, primitives
 from jaxops.kernels_gpu.runtime.ir_builder import Builder, Value, kind
 from jaxops.kernels_gpu.runtime.program import Index, Launch, Program, Ref
 
@@ -25,41 +24,45 @@ _store_p.def_abstract_eval(lambda mask, tile, *index, ref: [])
 _store_p.multiple_results = True
 
 _ARITHMETIC = {
-    lax.add_p: "add",
-    lax.sub_p: "sub",
-    lax.mul_p: "mul",
-    lax.div_p: "div",
-    lax.rem_p: "rem",
-    lax.max_p: "max",
-    lax.min_p: "min",
-    lax.and_p: "and",
-    lax.or_p: "or",
-    lax.xor_p: "xor",
-    lax.shift_right_logical_p: "shift_right",
+    primitives.add_p: "add",
+    primitives.sub_p: "sub",
+    primitives.mul_p: "mul",
+    primitives.div_p: "div",
+    primitives.rem_p: "rem",
+    primitives.max_p: "max",
+    primitives.min_p: "min",
+    primitives.and_p: "and",
+    primitives.or_p: "or",
+    primitives.xor_p: "xor",
+    primitives.shift_right_logical_p: "shift_right",
 }
 _RELATIONS = {
-    lax.eq_p: "eq",
-    lax.ne_p: "ne",
-    lax.lt_p: "lt",
-    lax.le_p: "le",
-    lax.gt_p: "gt",
-    lax.ge_p: "ge",
+    primitives.eq_p: "eq",
+    primitives.ne_p: "ne",
+    primitives.lt_p: "lt",
+    primitives.le_p: "le",
+    primitives.gt_p: "gt",
+    primitives.ge_p: "ge",
 }
-_REDUCTIONS = {lax.reduce_sum_p: "add", lax.reduce_max_p: "max", lax.reduce_min_p: "min"}
+_REDUCTIONS = {
+    primitives.reduce_sum_p: "add",
+    primitives.reduce_max_p: "max",
+    primitives.reduce_min_p: "min",
+}
 _LIBDEVICE = {
-    lax.exp_p: "exp",
-    lax.expm1_p: "expm1",
-    lax.log_p: "log",
-    lax.log1p_p: "log1p",
-    lax.pow_p: "pow",
-    lax.rsqrt_p: "rsqrt",
-    lax.sqrt_p: "sqrt",
-    lax.tanh_p: "tanh",
+    primitives.exp_p: "exp",
+    primitives.expm1_p: "expm1",
+    primitives.log_p: "log",
+    primitives.log1p_p: "log1p",
+    primitives.pow_p: "pow",
+    primitives.rsqrt_p: "rsqrt",
+    primitives.sqrt_p: "sqrt",
+    primitives.tanh_p: "tanh",
 }
 # Primitives that the IR lacks, in terms of those that it has.
 _EXPANSIONS: dict[Primitive, Callable[[jax.Array], jax.Array]] = {
-    lax.neg_p: lambda x: x * -1 if kind(x.dtype) == "f" else 0 - x,
-    lax.not_p: lambda x: x ^ ~np.zeros((), x.dtype),
+    primitives.neg_p: lambda x: x * -1 if kind(x.dtype) == "f" else 0 - x,
+    primitives.not_p: lambda x: x ^ ~np.zeros((), x.dtype),
 }
 
 
@@ -134,7 +137,7 @@ class _Translator:
     pointers: list[Value]
 
     def run(self, closed: ClosedJaxpr, *arguments: Value) -> list[Value]:
-        jaxpr, consts = compat.open_jaxpr(closed)
+        jaxpr, consts = jaxprs.open_jaxpr(closed)
         constants = [self._constant(x, variable) for x, variable in zip(consts, jaxpr.constvars)]
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
@@ -155,7 +158,7 @@ class _Translator:
             return self.run(params["jaxpr"], *operands)
         if primitive is primitives.custom_jvp_call_p:
             return self.run(params["call_jaxpr"], *operands)
-        if primitive is lax.while_p:
+        if primitive is primitives.while_p:
             first = params["cond_nconsts"]
             second = first + params["body_nconsts"]
             condition = partial(self.run, params["cond_jaxpr"], *operands[:first])
@@ -190,14 +193,14 @@ class _Translator:
 
     def _operation(self, eqn: JaxprEqn, operands: list[Value], result: ShapedArray) -> Value:
         builder, primitive, params = self.builder, eqn.primitive, eqn.params
-        if primitive is lax.iota_p:
+        if primitive is primitives.iota_p:
             axis = params["dimension"]
             line = builder.convert(builder.range(result.shape[axis]), result.dtype)
             return builder.broadcast(line, result.shape, [axis])
         x = operands[0]
-        if primitive is lax.broadcast_in_dim_p:
+        if primitive is primitives.broadcast_in_dim_p:
             return builder.broadcast(x, result.shape, params["broadcast_dimensions"])
-        if primitive is lax.cumsum_p:
+        if primitive is primitives.cumsum_p:
             return builder.cumulative_sum(x, params["axis"], params["reverse"])
         if primitive in _REDUCTIONS:
             for axis in sorted(params["axes"], reverse=True):
@@ -211,12 +214,12 @@ class _Translator:
         if primitive in _LIBDEVICE:
             operands = [builder.convert(x, result.dtype) for x in operands]
             return builder.libdevice(_LIBDEVICE[primitive], *operands)
-        if primitive is lax.convert_element_type_p:
+        if primitive is primitives.convert_element_type_p:
             return builder.convert(x, result.dtype)
-        if primitive is lax.bitcast_convert_type_p:
+        if primitive is primitives.bitcast_convert_type_p:
             return builder.bitcast(x, result.dtype)
-        if primitive is lax.select_n_p and x.dtype == bool:
+        if primitive is primitives.select_n_p and x.dtype == bool:
             return builder.select(*operands)
-        if primitive is lax.abs_p:
+        if primitive is primitives.abs_p:
             return builder.absolute(x)
         raise NotImplementedError(f"jaxops cannot write Triton IR for {primitive}")

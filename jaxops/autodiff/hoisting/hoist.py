@@ -16,12 +16,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.rows import is_live, names_row, per_row
-from jaxops._jax import compat, sharding
-from jaxops._jax.compat import array_type, primitives
+from jaxops._jax import control_flow, jaxprs, primitives, sharding
+from jaxops._jax.jaxprs import array_type
 from jaxops.autodiff import lookups
 from jaxops.autodiff.hoisting import row_local
 from jaxops.autodiff.hoisting.row_local import Node, Origin, Rows
@@ -49,10 +48,10 @@ def hoist_lookups(
         origins = (Origin.TABLE if i in tables else Origin.OTHER for i in range(len(arrays)))
         return hoister.run_body(closed, list(map(Node, arrays, origins)))
 
-    jaxpr, consts = compat.open_jaxpr(jax.make_jaxpr(run)(*inputs))
+    jaxpr, consts = jaxprs.open_jaxpr(jax.make_jaxpr(run)(*inputs))
     if not hoister.has_hoisted:
         return closed
-    needed, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    needed, _ = jaxprs.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     return jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, needed, consts))(*inputs)
 
 
@@ -60,14 +59,14 @@ def hoist_lookups(
 class _Hoister:
     has_hoisted: bool = False
 
-    def run_body(self, closed: compat.AnyJaxpr, inputs: Sequence[Node]) -> list[Any]:
+    def run_body(self, closed: jaxprs.AnyJaxpr, inputs: Sequence[Node]) -> list[Any]:
         return [x.whole for x in self.run(closed, inputs)]
 
     def run(
-        self, closed: compat.AnyJaxpr, inputs: Sequence[Node], library_call: JaxprEqn | None = None
+        self, closed: jaxprs.AnyJaxpr, inputs: Sequence[Node], library_call: JaxprEqn | None = None
     ) -> list[Node]:
         """The outputs. Within a library's jit, every equation takes the source line of the call."""
-        jaxpr, consts = compat.open_jaxpr(closed)
+        jaxpr, consts = jaxprs.open_jaxpr(closed)
         nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(Node, consts), *inputs]))
 
         def read(atoms: Sequence[Var | Literal]) -> list[Node]:
@@ -86,20 +85,20 @@ class _Hoister:
 
     def inline(self, eqn: JaxprEqn, operands: list[Node], is_library: bool) -> list[Node]:
         body = eqn.params["jaxpr"]
-        with compat.at_source_of(eqn):
-            inputs = list(map(_placed, operands, compat.open_jaxpr(body)[0].invars))
+        with jaxprs.at_source_of(eqn):
+            inputs = list(map(_placed, operands, jaxprs.open_jaxpr(body)[0].invars))
             results = self.run(body, inputs, eqn if is_library else None)
             return list(map(_placed, results, eqn.outvars))
 
     def run_equation(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
         if any(x.origin for x in operands):
-            with compat.at_source_of(eqn):
+            with jaxprs.at_source_of(eqn):
                 if (results := self.run_control_flow(eqn, operands)) is not None:
                     return list(map(Node, results))
                 if (found := _hoisted_lookup(eqn, operands)) is not None:
                     self.has_hoisted = True
                     return [Node(found)]
-        nodes = _nodes(eqn, operands, compat.rebind(eqn, [x.whole for x in operands]))
+        nodes = _nodes(eqn, operands, jaxprs.rebind(eqn, [x.whole for x in operands]))
         if _is_short_window(eqn) and nodes[0].compute:
             return [self.look_up_window(eqn, operands[0], nodes[0])]
         return nodes
@@ -108,14 +107,14 @@ class _Hoister:
         """A short slice is a lookup of its rows, so what follows is not work on a table."""
         if _needs_hoisting(eqn, table):
             self.has_hoisted = True
-            with compat.at_source_of(eqn):
+            with jaxprs.at_source_of(eqn):
                 found = Rows(lax.iota(jnp.int32, window.whole.shape[0])).of(window)
                 window = replace(window, whole=sharding.conform(found, array_type(eqn.outvars[0])))
         return replace(window, origin=Origin.OTHER)
 
     def run_control_flow(self, eqn: JaxprEqn, operands: list[Node]) -> list[Any] | None:
         """The bodies close over their operands, and so over the ways to compute their rows."""
-        primitive, params = compat.primitive_of(eqn), compat.params_of(eqn)
+        primitive, params = eqn.primitive, eqn.params
         if primitive is primitives.remat_p:
             body = functools.partial(self.run_body, params["jaxpr"], operands)
             return jax.checkpoint(body, **control_flow_options(eqn))()
@@ -127,7 +126,7 @@ class _Hoister:
         return self.run_scan(eqn, operands) if primitive is primitives.scan_p else None
 
     def run_scan(self, eqn: JaxprEqn, operands: list[Node]) -> list[Any]:
-        roles = compat.scan_roles(eqn)
+        roles = control_flow.scan_roles(eqn)
         constants, start = roles.count("constant"), roles.count("constant") + roles.count("carry")
 
         def body(carry: list[Any], step: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -155,7 +154,7 @@ def _nodes(eqn: JaxprEqn, operands: list[Node], results: list[Any]) -> list[Node
         return list(map(Node, results))
 
     def compute(position: int, rows: Rows) -> jax.Array:
-        with compat.at_source_of(eqn):
+        with jaxprs.at_source_of(eqn):
             return rule.compute(eqn, operands, rows)[position]
 
     origin = Origin.DERIVED if any(x.origin for x in sources) else Origin.OTHER

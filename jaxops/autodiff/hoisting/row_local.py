@@ -15,21 +15,20 @@ from jax.typing import ArrayLike
 
 from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.rows import per_row
-from jaxops._jax import compat, sharding
-from jaxops._jax.compat import array_type, primitives
+from jaxops._jax import activations, jaxprs, kinds, primitives, sharding
+from jaxops._jax.jaxprs import array_type
 from jaxops._jax.shapes import Dim
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.share_data import share_data_p
 
 # The parameters of a primitive that say along which axes it works.
 _AXES = {
-    **dict.fromkeys(compat.REDUCTIONS, "axes"),
-    **dict.fromkeys((*compat.CUMULATIVE, lax.split_p, lax.stack_p), "axis"),
+    **dict.fromkeys(kinds.REDUCTIONS, "axes"),
+    **dict.fromkeys((*kinds.CUMULATIVE, primitives.split_p, primitives.stack_p), "axis"),
     **dict.fromkeys((primitives.rev_p, primitives.squeeze_p), "dimensions"),
     **dict.fromkeys((primitives.concatenate_p, primitives.sort_p), "dimension"),
 }
-_PLACEMENTS = compat.PLACEMENTS | {compat.pvary_p}
-_ELEMENTWISE = compat.ELEMENTWISE | compat.COPIES | {share_data_p}
+_ELEMENTWISE = kinds.ELEMENTWISE | kinds.COPIES | {share_data_p}
 
 
 class Origin(enum.IntEnum):
@@ -120,8 +119,8 @@ def rule_for(eqn: JaxprEqn) -> RowRule | None:
     shapes: list[tuple[Dim, ...]] = [getattr(x.aval, "shape", ()) for x in eqn.outvars]
     if not shapes or not all(shape and 0 not in shape for shape in shapes):
         return None
-    primitive, params, height = compat.primitive_of(eqn), eqn.params, shapes[0][0]
-    if primitive in _PLACEMENTS:
+    primitive, params, height = eqn.primitive, eqn.params, shapes[0][0]
+    if primitive in kinds.PLACEMENTS or primitive is primitives.pvary_p:
         return RowRule([0], _of_placement)
     if (sources := _operands_with_the_same_rows(eqn)) is not None:
         return RowRule(sources, functools.partial(_on_the_same_rows, sources))
@@ -141,15 +140,15 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[jax.Arr
     """Run an equation on chosen rows, which may vary over more ``shard_map`` axes than it did."""
     axes = sharding.varying(*operands)
     changed = eqn.replace(params=eqn.params | changes)
-    return compat.rebind(changed, [sharding.vary_over(x, axes) for x in operands])
+    return jaxprs.rebind(changed, [sharding.vary_over(x, axes) for x in operands])
 
 
 def _operands_with_the_same_rows(eqn: JaxprEqn) -> Sequence[int] | None:
     """Those from whose row ``i`` comes row ``i`` of the results. All rows share the others."""
-    primitive, params = compat.primitive_of(eqn), eqn.params
+    primitive, params = eqn.primitive, eqn.params
     height = array_type(eqn.outvars[0]).shape[0]
     tall = [i for i, x in enumerate(eqn.invars) if getattr(x.aval, "shape", ())[:1] == (height,)]
-    if primitive in _ELEMENTWISE or compat.elementwise_function(eqn):
+    if primitive in _ELEMENTWISE or activations.elementwise_function(eqn):
         return tall
     if primitive in _AXES:
         return None if 0 in jax.tree.leaves(params[_AXES[primitive]]) else tall
@@ -170,7 +169,7 @@ def _on_the_same_rows(
     sources: Sequence[int], eqn: JaxprEqn, operands: Sequence[Node], rows: Rows
 ) -> list[jax.Array]:
     arrays = [rows.of(x) if i in sources else x.whole for i, x in enumerate(operands)]
-    if function := compat.elementwise_function(eqn):
+    if function := activations.elementwise_function(eqn):
         return [function(*arrays)]
     return bind(eqn, arrays, **_for_count(eqn.params, rows.count))
 

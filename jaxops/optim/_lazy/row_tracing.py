@@ -10,13 +10,12 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxops._base.row_program import RowProgram, Source, SourceKind, Step
-from jaxops._jax import compat, sharding
-from jaxops._jax.compat import primitives
+from jaxops._jax import jaxprs, kinds, primitives, sharding
 
 # What a variable holds during `evaluate`: an array, a `Literal`, or one of the next three.
 Value: TypeAlias = Any
 
-_UNCHANGED = compat.COPIES | compat.PLACEMENTS
+_UNCHANGED = kinds.COPIES | kinds.PLACEMENTS
 
 
 class Rows(NamedTuple):
@@ -70,7 +69,7 @@ class ProgramBuilder:
         if not _operand_shape(eqn) and eqn.params.get("shape") == self.shape:
             self.steps.append(Step(None, sources))
         else:
-            self.elementwise &= eqn.primitive in compat.ELEMENTWISE
+            self.elementwise &= eqn.primitive in kinds.ELEMENTWISE
             params = {k: None if "sharding" in k else v for k, v in eqn.params.items()}
             self.steps.append(Step(eqn.primitive, sources, tuple(sorted(params.items()))))
         return Rows(self, Source("step", len(self.steps) - 1))
@@ -115,9 +114,9 @@ class ProgramBuilder:
         )
 
 
-def evaluate(closed: compat.AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
+def evaluate(closed: jaxprs.AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
     """Run a jaxpr, but add each equation that touches `Rows` to its table's program instead."""
-    jaxpr, consts = compat.open_jaxpr(closed)
+    jaxpr, consts = jaxprs.open_jaxpr(closed)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs]))
 
     def read(atom: Var | Literal) -> Value:
@@ -133,23 +132,23 @@ def evaluate(closed: compat.AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
 def computed(x: Value) -> jax.Array:
     """The array that a value other than `Rows` stands for."""
     if isinstance(x, DeferredBroadcast):
-        return compat.rebind(x.eqn, [computed(x.operand)])[0]
+        return jaxprs.rebind(x.eqn, [computed(x.operand)])[0]
     if isinstance(x, Noise):
         return x.array
     return x.val if isinstance(x, Literal) else x
 
 
 def _apply(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
-    primitive = compat.primitive_of(eqn)
+    primitive = eqn.primitive
     builder = next((x.builder for x in operands if isinstance(x, Rows)), None)
     if builder is None:
         if primitive is primitives.broadcast_in_dim_p:
             return [DeferredBroadcast(eqn, operands[0])]
-        results = compat.rebind(eqn, [computed(x) for x in operands])
+        results = jaxprs.rebind(eqn, [computed(x) for x in operands])
         is_random = any(isinstance(x, Noise) for x in operands) or any(map(_is_key, eqn.invars))
         return [Noise(x) for x in results] if is_random else results
-    if primitive in compat.CALLS:
-        return evaluate(compat.params_of(eqn)[compat.CALLS[primitive]], operands)
+    if (body := jaxprs.callee(eqn)) is not None:
+        return evaluate(body, operands)
     if primitive in _UNCHANGED:
         return operands
     if not _stays_in_rows(eqn):
@@ -162,16 +161,16 @@ def _apply(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
 def _stays_in_rows(eqn: JaxprEqn) -> bool:
     """Whether each row of the result depends on the same row of the operands alone."""
     primitive, params = eqn.primitive, eqn.params
-    if primitive in compat.ELEMENTWISE:
+    if primitive in kinds.ELEMENTWISE:
         return True
     before = _operand_shape(eqn)
     if primitive is primitives.broadcast_in_dim_p:
         return not before or params["broadcast_dimensions"][0] == 0
     if primitive is primitives.reshape_p:
         return params["dimensions"] is None and params["new_sizes"][:1] == before[:1]
-    if primitive in compat.REDUCTIONS:
+    if primitive in kinds.REDUCTIONS:
         return 0 not in params["axes"]
-    if primitive in compat.CUMULATIVE:
+    if primitive in kinds.CUMULATIVE:
         return params["axis"] != 0
     return primitive is primitives.squeeze_p and 0 not in params["dimensions"]
 

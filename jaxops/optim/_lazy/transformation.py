@@ -16,7 +16,7 @@ from jax.tree_util import keystr
 from jaxops._base.dtypes import is_narrow_float
 from jaxops._base.row_program import Source
 from jaxops._base.summation import Sums
-from jaxops._jax import compat, sharding
+from jaxops._jax import jaxprs, sharding
 from jaxops._jax.pytrees import KeyPath, PyTree, TreeDef
 from jaxops.optim._catch_up.missed_steps import CatchUpState
 from jaxops.optim._lazy.precision import (
@@ -225,8 +225,8 @@ def _unbatched(g: SelectedRows) -> SelectedRows:
     return check_changeable("update", g)
 
 
-def _inputs_read(closed: compat.AnyJaxpr) -> list[bool]:
-    jaxpr, _ = compat.open_jaxpr(closed)
+def _inputs_read(closed: jaxprs.AnyJaxpr) -> list[bool]:
+    jaxpr, _ = jaxprs.open_jaxpr(closed)
     read = {x for eqn in jaxpr.eqns for x in eqn.invars if not isinstance(x, Literal)}
     return [x in read for x in jaxpr.invars]
 

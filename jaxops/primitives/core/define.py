@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir, xla
 
-from jaxops._jax import compat
+from jaxops._jax import extending
 from jaxops.primitives.core import derivatives
 from jaxops.primitives.core.lower import lower
 from jaxops.primitives.core.operator import Call, Operator
@@ -24,7 +24,7 @@ def define(name: str, **rules: Any) -> Operator:
     primitive.def_abstract_eval(lambda *avals, call, **params: op.result_types(avals, call, params))
     ad.primitive_jvps[primitive] = partial(derivatives.jvp, op)
     ad.primitive_transposes[primitive] = partial(derivatives.transpose, op)
-    compat.register_batching_rule(primitive, partial(_batch, op))
+    extending.register_batching_rule(primitive, partial(_batch, op))
     mlir.register_lowering(primitive, partial(lower, op, None))
     for platform in ("cpu", "cuda"):
         mlir.register_lowering(primitive, partial(lower, op, platform), platform=platform)

@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from jaxops._jax import compat
+from jaxops._jax import extending
 
 
 def define_identity(name: str, *, differentiable: bool) -> Primitive:
@@ -24,6 +24,6 @@ def define_identity(name: str, *, differentiable: bool) -> Primitive:
     ad.primitive_jvps[primitive] = jvp
     if differentiable:
         ad.primitive_transposes[primitive] = lambda cts, *xs: list(cts)
-    compat.register_batching_rule(primitive, lambda xs, axes: (primitive.bind(*xs), list(axes)))
+    extending.register_batching_rule(primitive, lambda xs, axes: (primitive.bind(*xs), list(axes)))
     mlir.register_lowering(primitive, lambda ctx, *xs: list(xs))
     return primitive

@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, ManualAxisType
 
 from jaxops._base.target import Request, Target
-from jaxops._jax import compat, sharding
+from jaxops._jax import extending, sharding, versions
 from jaxops.primitives.core import batching, dispatch
 from jaxops.primitives.core.operator import Call, Operator
 
@@ -44,7 +44,7 @@ def lower(
     with (
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
-        compat.without_triton_deprecation() if platform == "cuda" else nullcontext(),
+        versions.without_triton_deprecation() if platform == "cuda" else nullcontext(),
     ):
         return mlir.lower_fun(flat_implementation, multiple_results=True)(ctx, *args)
 
@@ -62,10 +62,10 @@ def _target(ctx: Any, platform: str | None, call: Call) -> Target:
     return Target(
         platform=platform,
         backend=call.backend,
-        mesh=_partitioning_mesh(sharding.mesh_of(avals), compat.device_count(ctx)),
+        mesh=_partitioning_mesh(sharding.mesh_of(avals), extending.device_count(ctx)),
         examples=batching.count_examples(call.levels, ctx.avals_out),
         symbolic=any(is_symbolic_dim(size) for x in avals for size in x.shape),
-        exporting=compat.is_exporting(ctx),
+        exporting=extending.is_exporting(ctx),
         eager=call.eager,
     )
 

@@ -13,8 +13,8 @@ import numpy as np
 from jaxops._base.checks import check_integer
 from jaxops._frontend.arguments import as_array, host_integers, is_on_device
 from jaxops._frontend.input_types import Index
-from jaxops._jax.compat import DynamicSlice
 from jaxops._jax.shapes import Dim, Shape
+from jaxops._jax.versions import DynamicSlice
 from jaxops.tensor.indexing.selection import (
     Selection,
     check_position,

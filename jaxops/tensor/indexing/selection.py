@@ -22,8 +22,8 @@ from jaxops._frontend.arguments import (
 )
 from jaxops._frontend.input_types import DynamicSliceLike, Index, SliceBounds, StaticInts
 from jaxops._frontend.paddle_tensors import to_numpy
-from jaxops._jax.compat import DynamicSlice
 from jaxops._jax.shapes import Dim, Shape
+from jaxops._jax.versions import DynamicSlice
 from jaxops.tensor.indexing.traced_slices import TracedSlice
 
 

@@ -1,0 +1,45 @@
+"""Registering the rules of a primitive, and reading what JAX tells a lowering rule."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import batching, mlir, partial_eval
+
+# The results, and the batch axis of each.
+Batched: TypeAlias = tuple[Sequence[jax.Array], Sequence[int | None]]
+# Which operands are used, and the equation that is left, if any.
+Pruned: TypeAlias = tuple[list[bool], JaxprEqn | None]
+
+
+def register_batching_rule(primitive: Primitive, rule: Callable[..., Batched]) -> None:
+    """Make ``vmap`` call ``rule(operands, axes, **params)`` when some operand has a batch axis."""
+
+    def batch(
+        _: object, operands: Sequence[jax.Array], axes: Sequence[int | None], **params: object
+    ) -> Batched:
+        if any(axis is not None for axis in axes):
+            return rule(operands, axes, **params)
+        results = primitive.bind(*operands, **params)
+        return results, [None] * len(results)
+
+    batching.fancy_primitive_batchers[primitive] = batch
+
+
+def register_dce_rule(primitive: Primitive, rule: Callable[[list[bool], JaxprEqn], Pruned]) -> None:
+    """Make JAX call ``rule(used_results, eqn)``. Its own arguments vary with the version."""
+
+    def eliminate(used: list[bool], *rest: object) -> Pruned:
+        return rule(used, next(x for x in rest if isinstance(x, JaxprEqn)))
+
+    partial_eval.dce_rules[primitive] = eliminate
+
+
+def device_count(ctx: mlir.LoweringRuleContext) -> int:
+    """How many devices XLA will partition the computation over (one inside ``shard_map``)."""
+    return getattr(ctx.module_context.axis_context, "num_devices", 1)
+
+
+def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
