@@ -16,7 +16,7 @@ import optax
 import jaxops
 from benchmarks.measure import Stepper, peer, table, target, targets, zipf_ids
 from jaxops.kernels_gpu.runtime import gpu, routes
-from tests import kernel_calls
+from tests.support import kernel_calls
 
 HEIGHT, WIDTH, COUNT, MOVED_ROWS = 10_000_000, 128, 65_536, 2**21
 RATE, BATCHES, REPEATS = 0.01, 4, 20

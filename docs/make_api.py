@@ -8,7 +8,7 @@ from pathlib import Path
 import jaxops
 
 PAGE = Path(__file__).with_name("api.md")
-PINNED = Path(__file__).parents[1] / "tests" / "public_api.txt"
+PINNED = Path(__file__).parents[1] / "tests" / "data" / "public_api.txt"
 
 # The page's sections, for the names at the top level. Each public sub-module adds its own.
 TOPICS = {

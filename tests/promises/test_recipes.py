@@ -1,0 +1,241 @@
+"""Each recipe of docs/recipes.md, run as it is printed, against dense `jax.grad` with optax."""
+
+import functools
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import dense_steps
+import jaxops
+from harness import close, same_bits, trees_close
+from step_cost import passes_over_the_table
+
+PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text("utf-8")
+CODE = {
+    title: "".join(re.findall(r"(?ms)^```python\n(.*?)^```", text))
+    for title, text in re.findall(r"(?ms)^#+ ([^\n]+)\n(.*?)(?=^#+ |\Z)", PAGE)
+}
+KEY = jax.random.key(0)
+DENSE = optax.adagrad(0.1)
+
+
+def run(*titles, **replacements):
+    """The names that the setup and some sections define, with some of the setup's replaced."""
+    names = {"__name__": __name__}
+    exec(CODE["Recipes"], names)
+    names.update(replacements)
+    for title in titles:
+        exec(compile(CODE[title], title, "exec"), names)
+    return SimpleNamespace(**names)
+
+
+def costs_the_batch(page, *args):
+    compiled = page.step.lower(*args).compile()
+    return not passes_over_the_table(getattr(compiled, "compiled", compiled), page.HEIGHT)
+
+
+def test_every_recipe_is_run_here():
+    source = Path(__file__).read_text("utf-8")
+    assert [title for title, code in CODE.items() if code and f'"{title}"' not in source] == []
+
+
+# For each framework, all that its recipe trains, and the arguments of its step.
+FRAMEWORKS = {
+    "Flax Linen": (
+        lambda p: (p.state.params, p.state.batch_stats, p.state.step),
+        lambda p: (p.state, p.ids, p.labels),
+    ),
+    "Flax NNX": (
+        lambda p: p.nnx.state((p.model, p.optimizer.step), p.nnx.Not(p.nnx.RngKey)),
+        lambda p: (p.model, p.optimizer, p.ids, p.labels),
+    ),
+    "Equinox": (
+        lambda p: eqx.filter(p.model, eqx.is_array),
+        lambda p: (p.model, p.state, p.ids, p.labels, KEY),
+    ),
+    "Haiku": (
+        lambda p: (p.params, p.stats),
+        lambda p: (p.params, p.state, p.stats, KEY, p.ids, p.labels),
+    ),
+    "Keras": (
+        lambda p: [x.value for x in p.model.variables],
+        lambda p: (p.params, p.state, p.others, p.ids, p.labels),
+    ),
+}
+
+
+# What each recipe takes from jaxops, written with the frameworks' own dense functions.
+WITHOUT_JAXOPS = SimpleNamespace(
+    make_step=dense_steps.make_step,
+    optim=SimpleNamespace(catch_up=lambda params, state: (params, state)),
+    linen=SimpleNamespace(make_step=dense_steps.make_linen_step, catch_up=lambda state: state),
+    nnx=SimpleNamespace(make_step=dense_steps.make_nnx_step, catch_up=lambda *_: None),
+)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("title", FRAMEWORKS)
+def test_a_framework_s_step_trains_as_dense_adam(title, request, monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    if title == "Flax NNX":
+        request.getfixturevalue("nnx")
+    trained, arguments = FRAMEWORKS[title]
+    ours, dense = run(title), run(title, jaxops=WITHOUT_JAXOPS, adam=optax.adam(0.01))
+    trees_close(*(jax.tree.leaves((trained(p), p.loss)) for p in (ours, dense)), 1e-4)
+    assert jaxops.explain_step(ours.step)(*arguments(ours)).ok
+    assert not jaxops.explain_step(dense.step)(*arguments(dense)).ok
+
+
+def recipe(title, **replacements):
+    return run("Changing the step", title, **replacements)
+
+
+@functools.cache
+def model():
+    return run("Changing the step")
+
+
+@functools.cache
+def dense_gradient(loss_fn):
+    return jax.jit(jax.grad(loss_fn))
+
+
+@jax.jit
+def dense_update(params, state, grads):
+    updates, state = DENSE.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+def densely(batches, *, loss_fn=None, start=None, before=None, after=None):
+    """Dense training. ``before`` may change the table, and ``after`` its gradient, in NumPy."""
+    params = model().init()
+    params, state = start or (params, DENSE.init(params))
+    for i, (ids, labels) in enumerate(batches):
+        if before:
+            params["table"] = before(np.array(params["table"]), ids)
+        grads = dense_gradient(loss_fn or model().loss_fn)(params, ids, labels, jax.random.key(i))
+        if after:
+            grads["table"] = after(np.array(grads["table"]), ids)
+        params, state = dense_update(params, state, grads)
+    return params, state
+
+
+def check(page, expected, batches=None):
+    trees_close((page.params, page.state), expected)
+    assert costs_the_batch(page, page.params, page.state, *(batches or page.batches)[0], KEY)
+
+
+def test_a_step_that_is_not_finite_is_skipped():
+    page = recipe("Skipping a step that is not finite")
+    trees_close((page.params, page.state.inner_state), densely(page.batches))
+    assert costs_the_batch(page, page.params, page.state, *page.batches[0], KEY)
+
+
+@pytest.mark.exhaustive
+def test_a_scaled_float16_loss_trains_as_float32_once_its_scale_fits():
+    page = recipe("Mixed precision with loss scaling")
+    skipped = int(page.state.total_notfinite)
+    assert 0 < skipped < len(page.batches)
+    close(page.scale, 2 ** (13 - skipped + (len(page.batches) - skipped) / 2000))
+
+    params = page.init()
+    params, (state, _) = page.train(page.step, params, (page.guarded.init(params), jnp.float32(64)))
+    assert state.total_notfinite == 0
+    trees_close(params, densely(page.batches)[0], 2e-3)
+    assert costs_the_batch(page, params, (state, page.scale), *page.batches[0], KEY)
+
+
+def test_rows_are_shortened_to_a_largest_norm():
+    def shorten(table, ids):
+        for row in np.unique(ids):
+            table[row] *= min(1, 2.5 / np.linalg.norm(table[row]))
+        return table
+
+    page = recipe("A largest norm for rows")
+    check(page, densely(page.batches, before=shorten))
+
+
+def test_gradients_are_scaled_by_frequency():
+    def divide(grad, ids):
+        rows, counts = np.unique(ids, return_counts=True)
+        grad[rows] /= counts[:, None]
+        return grad
+
+    page = recipe("Scaling by frequency")
+    check(page, densely(page.batches, after=divide))
+
+
+def test_frozen_rows_stay_and_the_others_train():
+    page = recipe("Frozen rows")
+    check(page, densely(page.batches, after=lambda grad, _: grad * ~page.is_frozen[:, None]))
+
+
+@pytest.mark.exhaustive
+def test_weight_decay_leaves_frozen_rows():
+    page = recipe("Frozen rows", opt=jaxops.optim.adamw(0.1, weight_decay=0.5))
+    same_bits(page.params["table"][::2], page.init()["table"][::2])
+    assert (page.params["table"][1] != page.init()["table"][1]).all()
+
+
+@pytest.mark.exhaustive
+def test_a_weighted_average_skips_padding():
+    def loss_fn(params, bags, labels, key):
+        ids, weights = bags
+        weights *= ids >= 0
+        sums = jnp.einsum("bl,blw->bw", weights, params["table"][ids])
+        return page.head_loss(params["w"], sums / (weights.sum(1)[:, None] + 1e-30), labels, key)
+
+    page = recipe("A weighted average of rows")
+    assert any((ids < 0).all(1).any() for (ids, _), _ in page.bags), "no bag is empty"
+    check(page, densely(page.bags, loss_fn=loss_fn), page.bags)
+
+
+@pytest.mark.exhaustive
+def test_features_in_one_table_train_as_in_their_own():
+    def loss_fn(params, ids, labels, key):
+        tables = jnp.split(params["table"], [10, 1000])
+        found = [x.at[i].get(mode="fill", fill_value=0) for x, i in zip(tables, ids.T)]
+        return page.head_loss(params["w"], sum(found) / 3, labels, key)
+
+    page = recipe("Many features in one table")
+    assert any((ids[:, 0] >= 10).any() for ids, _ in page.batches), "no id is out of its range"
+    check(page, densely(page.batches, loss_fn=loss_fn))
+
+
+@functools.cache
+def grown():
+    return recipe("Growing a vocabulary")
+
+
+@pytest.mark.exhaustive
+def test_a_grown_table_trains_as_one_that_was_always_tall():
+    page = grown()
+    later = [(ids % 9 + page.HEIGHT - 4, labels) for ids, labels in page.batches]
+    params = page.init()
+    params["table"] = jnp.concatenate([params["table"], page.new_rows])
+    start = densely(page.batches, start=(params, DENSE.init(params)))
+    trees_close((page.params, page.state), densely(later, start=start))
+    compiled = page.step.lower(page.params, page.state, *later[0], KEY).compile()
+    assert not passes_over_the_table(compiled, len(params["table"]))
+
+
+@pytest.mark.exhaustive
+def test_a_state_that_catches_up_is_grown_in_its_dense_form():
+    page, settings = grown(), dict(learning_rate=0.1, weight_decay=0.5)
+    opt, dense = jaxops.optim.adamw(**settings, catch_up=True), optax.adamw(**settings)
+    dense_step, params = jaxops.make_step(page.loss_fn, dense, sparse=False), page.init()
+    trained = page.train(dense_step, params, dense.init(params))
+    params, state = page.grow(jaxops.optim.adamw(**settings), *trained, page.new_rows)
+    expected = page.train(dense_step, *jax.tree.map(jnp.copy, (params, state)))
+
+    state = jaxops.optim.from_dense_state(opt, params, state)
+    trained = page.train(jaxops.make_step(page.loss_fn, opt), params, state)
+    trees_close(jax.jit(jaxops.optim.to_dense_state)(*trained), expected, 1e-4)
