@@ -1,1 +1,1 @@
-"""CPU kernels, written in Python, compiled by Numba, and called through XLA's FFI."""
+"""CPU kernels, emitted from Python, compiled by LLVM, and called through XLA's FFI."""

@@ -1,7 +1,5 @@
 """Adding row-sparse values to a table in place. Each row is summed first, and rounded once."""
 
-from typing import Any
-
 import jax
 
 from jaxops._base.dtypes import accumulator_dtype
@@ -14,11 +12,11 @@ from jaxops.lowering.native.runtime import row_code
 from jaxops.lowering.native.runtime.processor import float_refusal
 
 
-def refusal(table: jax.Array, rows: jax.Array, value: jax.Array, **_: Any) -> str | None:
+def refusal(table: jax.Array, rows: jax.Array, value: jax.Array, **_: object) -> str | None:
     return float_refusal(table.dtype)
 
 
-def _add(total: jax.Array, state: Arrays, *_: Any) -> jax.Array:
+def _add(total: jax.Array, state: Arrays, *_: object) -> jax.Array:
     wide = accumulator_dtype(state[0].dtype)
     return state[0].astype(wide) + total.astype(wide)
 
@@ -39,7 +37,7 @@ def add_rows(
         slots = most_distinct_rows(rows.size, height)
         rows, order, run = find_runs(rows, height=height, slots=slots, target=target)
         summation = Summation(order, run)
-    code: Any = row_code.trace(_add, *row_code.types_of(value, (table,)))
+    code = row_code.code_of(_add, value, (table,))
     _, (table,) = apply_to_runs(
         code, rows, value, summation, height=height, target=target, state=(table,)
     )

@@ -1,40 +1,41 @@
 """Decoding log-quantized codes."""
 
-from collections.abc import Callable
-
 import jax
 
 from jaxops._base.log_codes import padded_dictionary
 from jaxops._base.target import Target
-from jaxops.lowering.native.runtime.bands import band_maker, decode, load, store
-from jaxops.lowering.native.runtime.buffers import Buffer
+from jaxops.lowering.native.runtime.bands import Band, load, store
+from jaxops.lowering.native.runtime.buffers import CACHE_LINE, Buffer
+from jaxops.lowering.native.runtime.builder import Int, loop, minimum, where
+from jaxops.lowering.native.runtime.decoding import Decoder
 from jaxops.lowering.native.runtime.launch import Matrix, launch
-from jaxops.lowering.native.runtime.vectors import Banding
+
+_MOST_COLUMNS = 64
 
 
-def _decode_kernel(banding: Banding) -> Callable[..., None]:
-    band_at, lanes = band_maker(banding), banding.lanes
-
-    def kernel(start: int, stop: int, codes: Buffer, entries: Buffer, out: Buffer) -> None:
-        for number in range(start, stop):
-            band = band_at(number * lanes)
-            store(out, 0, band, decode(load(codes, 0, band), entries))
-
-    return kernel
+def _decode_kernel(
+    start: Int, stop: Int, codes: Buffer, entries: Buffer, out: Buffer, *, columns: int
+) -> None:
+    decode, lanes = Decoder(entries), CACHE_LINE // out.dtype.itemsize
+    # The last item also takes the codes that are left over, in a band that overlaps its own.
+    end = where(stop == codes.size // columns, codes.size, stop * columns)
+    for column in loop(start * columns, end, columns):
+        band = Band(columns, lanes, minimum(column, end - columns), columns)
+        store(out, 0, band, decode(load(codes, 0, band)))
 
 
 def dequantize_log(
     codes: jax.Array, dictionary: jax.Array, *, nan_past_end: bool, target: Target
 ) -> jax.Array:
     """All the codes are one long row, and each band of it is an item."""
-    banding = Banding.of(codes.size)
+    columns = min(_MOST_COLUMNS, 1 << codes.size.bit_length() - 1)
     out = jax.ShapeDtypeStruct(codes.shape, dictionary.dtype)
     return launch(
         _decode_kernel,
-        (banding,),
+        dict(columns=columns),
         (Matrix(codes, 1), padded_dictionary(dictionary, nan_past_end)),
         (Matrix(out, 1),),
-        items=-(-codes.size // banding.lanes),
+        items=codes.size // columns,
         elements=codes.size,
         target=target,
     )[0]

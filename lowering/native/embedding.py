@@ -1,7 +1,6 @@
 """Row lookup, decoding on the way if the table is quantized."""
 
 import math
-from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -9,44 +8,39 @@ import numpy as np
 from jaxops._base.dtypes import past_end_value, saturate_to_int32
 from jaxops._base.log_codes import padded_dictionary
 from jaxops._base.target import Target
-from jaxops.lowering.native.runtime.bands import band_maker, decode, load, repeat, store
-from jaxops.lowering.native.runtime.buffers import Buffer, prefetch_row
+from jaxops.lowering.native.runtime.bands import Band, fill, load, prefetch, store
+from jaxops.lowering.native.runtime.buffers import Buffer
+from jaxops.lowering.native.runtime.builder import Int, either, loop, minimum, where
+from jaxops.lowering.native.runtime.decoding import Decoder
 from jaxops.lowering.native.runtime.launch import Matrix, Words, launch
-from jaxops.lowering.native.runtime.vectors import Banding
 
 # How many ids ahead a row is fetched.
 LOOKAHEAD = 16
 
 
-def _lookup_kernel(banding: Banding) -> Callable[..., None]:
-    band_at, lanes = band_maker(banding), banding.lanes
-
-    def kernel(
-        start: int,
-        stop: int,
-        padding: Buffer,
-        ids: Buffer,
-        table: Buffer,
-        entries: Buffer,
-        blanks: Buffer,
-        out: Buffer,
-    ) -> None:
-        padding_idx = padding[0]
-        for slot in range(start, stop):
-            if slot + LOOKAHEAD < ids.size:
-                prefetch_row(table, ids[slot + LOOKAHEAD])
-            row = ids[slot]
-            for column in range(0, table.width, lanes):
-                band = band_at(column)
-                if row < 0 or row == padding_idx:
-                    found = repeat(blanks, 0, band)
-                elif row >= table.rows:
-                    found = repeat(blanks, 1, band)
-                else:
-                    found = decode(load(table, row, band), entries)
-                store(out, slot, band, found)
-
-    return kernel
+def _lookup_kernel(
+    start: Int,
+    stop: Int,
+    padding: Buffer,
+    ids: Buffer,
+    table: Buffer,
+    entries: Buffer | None,
+    blanks: Buffer,
+    out: Buffer,
+    *,
+    width: int,
+) -> None:
+    padding_idx, decode, whole_row = padding[0], Decoder(entries), Band.row(width, out.dtype)
+    for slot in loop(start, stop):
+        row, next_row = ids[slot], ids[minimum(slot + LOOKAHEAD, ids.size - 1)]
+        with either(row.is_index_of(table.rows) & (row != padding_idx)) as (then, otherwise):
+            with then:
+                for band in whole_row.split(4 * whole_row.lanes):
+                    prefetch(table, next_row, band)
+                    store(out, slot, band, decode(load(table, row, band)))
+            with otherwise:
+                is_past_end = (row >= table.rows) & (row != padding_idx)
+                fill(out, slot, whole_row, blanks.read(where(is_past_end, 1, 0)))
 
 
 def embedding(
@@ -65,7 +59,7 @@ def embedding(
     out = jax.ShapeDtypeStruct(ids.shape + table.shape[1:], dtype)
     return launch(
         _lookup_kernel,
-        (Banding.of(width),),
+        dict(width=width),
         (Words([padding_idx]), saturate_to_int32(ids), table, entries, blanks),
         (Matrix(out, ids.size),),
         items=ids.size,

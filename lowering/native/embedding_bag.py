@@ -1,7 +1,5 @@
 """Looking rows up and pooling them."""
 
-from typing import Any
-
 import jax
 
 from jaxops._base.log_codes import padded_dictionary
@@ -11,7 +9,12 @@ from jaxops.lowering.native.runtime.processor import float_refusal
 
 
 def refusal(
-    ids: Any, table: Any, offsets: Any, weights: Any, dictionary: Any, **_: Any
+    ids: jax.Array,
+    table: jax.Array,
+    offsets: object,
+    weights: object,
+    dictionary: jax.Array | None,
+    **_: object,
 ) -> str | None:
     return float_refusal((table if dictionary is None else dictionary).dtype)
 

@@ -1,69 +1,83 @@
 """Sorting rows by radix, and numbering the runs of equal ones."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 
 from jaxops._base.target import Target
 from jaxops.lowering import small_tables
 from jaxops.lowering.native.runtime.buffers import Buffer
+from jaxops.lowering.native.runtime.builder import Int, Variable, loop, when, where
 from jaxops.lowering.native.runtime.launch import Words, launch
 
 # The counters of one digit, and the places that they point to, must stay in the first-level cache.
 _MOST_DIGIT_BITS = 11
 
 
-def _sort_kernel() -> Callable[..., None]:
-    def kernel(
-        start: int,
-        stop: int,
-        sizes: Buffer,
-        rows: Buffer,
-        merged: Buffer,
-        order: Buffer,
-        run: Buffer,
-        spare_order: Buffer,
-        spare_keys: Buffer,
-        counters: Buffer,
-    ) -> None:
-        height, passes, digit_bits = sizes[0], sizes[1], sizes[2]
-        count, mask = rows.size, counters.size - 1
-        # Each pass moves the keys and the order to the other pair of buffers, and the last one
-        # must land in `order`. Until then `run` holds keys.
-        keys, slots, next_keys, next_slots = run, order, spare_keys, spare_order
-        if passes % 2:
-            keys, slots, next_keys, next_slots = next_keys, next_slots, keys, slots
-        for i in range(count):
-            keys[i] = rows[i] if 0 <= rows[i] < height else height
-            slots[i] = i
+def _sort_kernel(
+    start: Int,
+    stop: Int,
+    sizes: Buffer,
+    rows: Buffer,
+    merged: Buffer,
+    order: Buffer,
+    run: Buffer,
+    spare_order: Buffer,
+    spare_keys: Buffer,
+    *,
+    passes: int,
+) -> None:
+    height, digit_bits, digits, count = sizes[0], sizes[1], sizes[2], rows.size
+    counters = [Buffer.scratch(jnp.int32, 2**_MOST_DIGIT_BITS) for _ in range(passes)]
 
-        for shift in range(0, passes * digit_bits, digit_bits):
-            for digit in range(counters.size):
-                counters[digit] = 0
-            for i in range(count):
-                counters[keys[i] >> shift & mask] += 1
-            place = 0
-            for digit in range(counters.size):
-                counters[digit], place = place, place + counters[digit]
-            for i in range(count):
-                key = keys[i]
-                place = counters[key >> shift & mask]
-                counters[key >> shift & mask] = place + 1
-                next_keys[place], next_slots[place] = key, slots[i]
-            keys, slots, next_keys, next_slots = next_keys, next_slots, keys, slots
+    def key_of(slot: Int) -> Int:
+        row = rows[slot]
+        return where(row.is_index_of(height), row, height)
 
-        number, previous = -1, -1
-        for i in range(count):
-            key = run[i]
-            if key < height:
-                number += key != previous
-                merged[number], previous = key, key
-            run[i] = number if key < height else count
-        for i in range(number + 1, merged.size):
-            merged[i] = height
+    def digit_of(key: Int, number: int) -> Int:
+        return key >> number * digit_bits & digits - 1
 
-    return kernel
+    # Count the keys that have each digit, and from that find where the first of them goes.
+    for digit in loop(0, digits):
+        for counter in counters:
+            counter[digit] = 0
+    for i in loop(0, count):
+        key = key_of(i)
+        for number, counter in enumerate(counters):
+            counter[digit_of(key, number)] += 1
+    places = [Variable(0) for _ in counters]
+    for digit in loop(0, digits):
+        for counter, place in zip(counters, places):
+            size = counter[digit]
+            counter[digit] = place.get()
+            place.add(size)
+
+    # Each pass moves the keys and the order to the other pair of buffers, and the last one must
+    # land in `order`. Until the runs are numbered, `run` holds keys.
+    pairs = (spare_keys, spare_order), (run, order)
+    for number, counter in enumerate(counters):
+        keys, slots = pairs[(passes - number + 1) % 2]
+        next_keys, next_slots = pairs[(passes - number) % 2]
+        for i in loop(0, count):
+            key, slot = (keys[i], slots[i]) if number else (key_of(i), i)
+            digit = digit_of(key, number)
+            at = counter[digit]
+            counter[digit] = at + 1
+            next_keys[at], next_slots[at] = key, slot
+    _number_runs(run, merged, height)
+
+
+def _number_runs(run: Buffer, merged: Buffer, height: Int) -> None:
+    """Replace sorted keys by the numbers of their runs, and list the distinct ones."""
+    number, previous = Variable(-1), Variable(-1)
+    for i in loop(0, run.size):
+        key = run[i]
+        run[i] = run.size
+        with when(key < height):
+            number.add(where(key != previous.get(), 1, 0))
+            previous.set(key)
+            merged[number.get()], run[i] = key, number.get()
+    for i in loop(number.get() + 1, merged.size):
+        merged[i] = height
 
 
 def find_runs(
@@ -73,11 +87,11 @@ def find_runs(
     bits = max(1, height.bit_length())
     passes = -(-bits // _MOST_DIGIT_BITS)
     digit_bits = -(-bits // passes)
-    lengths = (slots, *[rows.size] * 4, 2**digit_bits)
+    lengths = (slots, *[rows.size] * 4)
     merged, order, run, *_ = launch(
         _sort_kernel,
-        (),
-        (Words([height, passes, digit_bits]), rows),
+        dict(passes=passes),
+        (Words([height, digit_bits, 2**digit_bits]), rows),
         tuple(jax.ShapeDtypeStruct((n,), jnp.int32) for n in lengths),
         items=1,
         elements=rows.size,

@@ -1,7 +1,5 @@
 """Summing the values of duplicate rows."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -12,11 +10,11 @@ from jaxops.lowering.native.runtime import row_code
 from jaxops.lowering.native.runtime.processor import float_refusal
 
 
-def refusal(values: jax.Array, summation: Summation, **_: Any) -> str | None:
+def refusal(values: jax.Array, summation: Summation, **_: object) -> str | None:
     return float_refusal(values.dtype)
 
 
-def _keep(total: jax.Array, *_: Any) -> jax.Array:
+def _keep(total: jax.Array, *_: object) -> jax.Array:
     return total
 
 
@@ -26,6 +24,6 @@ def merge_selected_rows(
     """This is an update without a state, in which the rows only say which slots are empty."""
     last_run = jnp.where(summation.run < slots, summation.run, -1).max()
     rows = jnp.where(jnp.arange(slots) <= last_run, jnp.int32(0), jnp.int32(-1))
-    code: Any = row_code.trace(_keep, *row_code.types_of(values))
+    code = row_code.code_of(_keep, values)
     total = jax.ShapeDtypeStruct((slots, *values.shape[1:]), values.dtype)
     return apply_to_runs(code, rows, values, summation, height=1, target=target, update=total)[0]

@@ -1,89 +1,109 @@
 """The kernel behind `embedding_bag` and `sequence_pool`: each bag is pooled in registers."""
 
 import math
-from collections.abc import Callable
 
 import jax
 
 from jaxops._base.dtypes import accumulator_dtype, saturate_to_int32
 from jaxops._base.target import Target
 from jaxops.lowering.native.embedding import LOOKAHEAD
-from jaxops.lowering.native.runtime import bands
-from jaxops.lowering.native.runtime.bands import (
-    decode,
-    divide,
-    filled,
-    load,
-    multiply,
-    repeat,
-    store,
+from jaxops.lowering.native.runtime import vectors
+from jaxops.lowering.native.runtime.bands import Band, Lanes, Total, load, prefetch, store
+from jaxops.lowering.native.runtime.buffers import Buffer
+from jaxops.lowering.native.runtime.builder import (
+    Int,
+    Variable,
+    either,
+    loop,
+    maximum,
+    minimum,
+    when,
+    where,
 )
-from jaxops.lowering.native.runtime.buffers import Buffer, prefetch_row
+from jaxops.lowering.native.runtime.decoding import Decoder
 from jaxops.lowering.native.runtime.launch import Words, launch
-from jaxops.lowering.native.runtime.vectors import Banding
+from jaxops.lowering.native.runtime.processor import accumulator_bytes
+
+_OFFSETS_AT_ONCE = 16
 
 
-def _pool_kernel(banding: Banding, mode: str) -> Callable[..., None]:
-    band_at, lanes = bands.band_maker(banding), banding.lanes
-    combine, neutral = (bands.maximum, -math.inf) if mode == "max" else (bands.add, 0.0)
-    by_count, by_root = mode == "mean", mode == "sqrtn"
+def _greatest(offsets: Buffer, count: Int) -> Int:
+    """Of zero and the first ``count`` offsets."""
+    lanes, covered = _OFFSETS_AT_ONCE, count & -_OFFSETS_AT_ONCE
+    band, by_lane = Band(lanes, lanes, 0, lanes), Buffer.scratch(offsets.dtype, lanes)
+    total = Total(band, offsets.dtype, 0)
+    for first in loop(0, covered, lanes):
+        total.include(vectors.maximum, Lanes(offsets.dtype, [offsets.read(first, lanes)]))
+    store(by_lane, 0, band, total.get())
+    greatest = Variable(0)
+    for i in loop(0, lanes):
+        greatest.set(maximum(greatest.get(), by_lane[i]))
+    for i in loop(covered, count):
+        greatest.set(maximum(greatest.get(), offsets[i]))
+    return greatest.get()
 
-    def kernel(
-        start: int,
-        stop: int,
-        padding: Buffer,
-        ids: Buffer | None,
-        offsets: Buffer | None,
-        weights: Buffer | None,
-        table: Buffer,
-        entries: Buffer | None,
-        out: Buffer,
-    ) -> None:
-        padding_idx = padding[0]
-        members = table.rows if ids is None else ids.size
-        # Traced offsets may be anything. As in `clean_offsets`, they are clipped and never fall.
-        if offsets is None:
-            end = start * (members // out.rows)
-        else:
-            end = 0
-            for bag in range(start + 1):
-                end = max(end, offsets[bag])
-            end = min(end, members)
 
-        for bag in range(start, stop):
-            first, is_spoiled = end, False
-            if offsets is None:
-                end += members // out.rows
-            else:
-                end = min(max(end, offsets[bag + 1]), members)
-                is_spoiled = first != offsets[bag] or end != offsets[bag + 1]
-            for column in range(0, table.width, lanes):
-                band = band_at(column)
-                total, count, past_end = filled(out, band, neutral), 0, is_spoiled
-                for member in range(first, end):
-                    row = member
-                    if ids is not None:
-                        row = ids[member]
-                        if column == 0 and member + LOOKAHEAD < members:
-                            prefetch_row(table, ids[member + LOOKAHEAD])
-                    if row >= table.rows:
-                        past_end = True
-                    elif row >= 0 and row != padding_idx:
-                        found = decode(load(table, row, band), entries)
-                        if weights is None:
-                            total = combine(total, found)
-                        else:
-                            total = combine(total, multiply(found, repeat(weights, member, band)))
-                        count += 1
-                if past_end or count == 0:
-                    total = filled(out, band, math.nan if past_end else 0.0)
-                elif by_count or by_root:
-                    total = divide(
-                        total, filled(out, band, count if by_count else math.sqrt(count))
-                    )
-                store(out, bag, band, total)
+def _pool_kernel(
+    start: Int,
+    stop: Int,
+    padding: Buffer,
+    ids: Buffer | None,
+    offsets: Buffer | None,
+    weights: Buffer | None,
+    table: Buffer,
+    entries: Buffer | None,
+    out: Buffer,
+    *,
+    width: int,
+    mode: str,
+) -> None:
+    padding_idx, decode, whole_row = padding[0], Decoder(entries), Band.row(width, out.dtype)
+    members, dtype = table.rows if ids is None else ids.size, accumulator_dtype(out.dtype)
+    combine, neutral = (vectors.maximum, -math.inf) if mode == "max" else (vectors.add, 0.0)
+    # Decoding needs registers of its own.
+    columns = accumulator_bytes() // dtype.itemsize // (1 if entries is None else 3)
 
-    return kernel
+    def pool_band(bag: Int, first: Int, end: Int, is_spoiled: Int | int, band: Band) -> None:
+        total, count, is_nan = (
+            Total(band, dtype, neutral),
+            Variable(end - first),
+            Variable(is_spoiled),
+        )
+        for member in loop(first, end):
+            row = member if ids is None else ids[member]
+            if ids is not None:
+                prefetch(table, ids[minimum(member + LOOKAHEAD, members - 1)], band)
+            with either(row.is_index_of(table.rows) & (row != padding_idx)) as (then, otherwise):
+                with then:
+                    weight = None if weights is None else weights.read(member)
+                    total.include(combine, decode(load(table, row, band)), weight)
+                with otherwise:
+                    count.add(-1)
+                    is_nan.set(where(row >= table.rows, 1, is_nan.get()))
+        if mode in ("mean", "sqrtn"):
+            divisor = vectors.convert(vectors.spread(count.get().word, 1), vectors.FLOAT64)
+            total.divide(divisor if mode == "mean" else vectors.intrinsic("sqrt", divisor))
+        if mode != "sum":
+            with when(count.get() == 0):
+                total.set(0.0)
+        with when(is_nan.get() == 1):
+            total.set(math.nan)
+        store(out, bag, band, total.get())
+
+    # Traced offsets may be anything. As in `clean_offsets`, they are clipped and never fall.
+    bag_size = members // out.rows
+    cursor = Variable(
+        start * bag_size if offsets is None else minimum(_greatest(offsets, start + 1), members)
+    )
+    for bag in loop(start, stop):
+        first = cursor.get()
+        end, is_spoiled = first + bag_size, Int.of(0)
+        if offsets is not None:
+            end = minimum(maximum(first, offsets[bag + 1]), members)
+            is_spoiled = where((first != offsets[bag]) | (end != offsets[bag + 1]), 1, 0)
+        for band in whole_row.split(max(1, columns // whole_row.lanes) * whole_row.lanes):
+            pool_band(bag, first, end, is_spoiled, band)
+        cursor.set(end)
 
 
 def pool(
@@ -105,7 +125,7 @@ def pool(
     weights = None if weights is None else weights.astype(accumulator_dtype(dtype))
     (out,) = launch(
         _pool_kernel,
-        (Banding.of(width), mode),
+        dict(width=width, mode=mode),
         (Words([padding_idx]), ids, offsets, weights, table, entries),
         (jax.ShapeDtypeStruct((bags, *table.shape[1:]), dtype),),
         items=bags,

@@ -1,4 +1,4 @@
-"""When a native kernel applies. A call that is refused here never imports Numba."""
+"""When a native kernel applies. A call that is refused here never imports llvmlite."""
 
 import functools
 import importlib.util
@@ -6,18 +6,21 @@ import math
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxops._base.dtypes import cpu_widens_writes
+from jaxops._base.row_program import Arrays
 from jaxops._base.slices import window_shape
+from jaxops._base.summation import Summation
 from jaxops._base.target import Answer, Request, Target
+from jaxops._jax.pytrees import PyTree
 from jaxops.lowering.native.runtime import ffi
 
-# A kernel takes about a second to compile. A smaller call would not repay that in a training run,
-# or, outside `jit`, in a few hundred calls.
+# A kernel takes some tens of milliseconds to compile. A smaller call gains too little to repay that
+# in a training run, or, outside `jit`, in a few hundred calls.
 _LEAST_ELEMENTS, _LEAST_EAGER_ELEMENTS = 2**14, 2**20
 # A table of this size fits the first-level cache.
 _CACHED_ELEMENTS = 2**13
@@ -25,21 +28,28 @@ _CACHED_ELEMENTS = 2**13
 _ELEMENTS_FOR_A_SORTED_ROW = 64
 
 
-def _row_size(x: Any) -> int:
+def _row_size(x: jax.Array) -> int:
     return math.prod(x.shape[1:])
 
 
-def _written(x: Any, elements: int) -> int:
+def _written(x: jax.Array, elements: int) -> int:
     """What XLA would move to write ``elements`` of ``x``."""
     return max(x.size, elements) if cpu_widens_writes(x.dtype) else elements
 
 
-def _lookup_elements(ids: Any, table: Any, dictionary: Any, **_: Any) -> int:
+def _lookup_elements(ids: jax.Array, table: jax.Array, *_: object, **__: object) -> int:
     """A small table is read from the cache, and XLA fuses that into what follows."""
     return 0 if table.size <= _CACHED_ELEMENTS else ids.size * _row_size(table)
 
 
-def _update_elements(rows: Any, grad: Any, summation: Any, state: Any, *_: Any, **__: Any) -> int:
+def _update_elements(
+    rows: jax.Array,
+    grad: jax.Array,
+    summation: Summation | None,
+    state: Arrays,
+    *_: object,
+    **__: object,
+) -> int:
     slots = rows.size if summation is None else summation.run.size
     return max(_written(x, slots * _row_size(grad)) for x in (grad, *state))
 
@@ -87,7 +97,7 @@ def _target_refusal(target: Target) -> str | None:
     return "the batch is empty" if target.examples == 0 else None
 
 
-def _array_refusal(operands: Any, results: Any) -> str | None:
+def _array_refusal(operands: PyTree, results: PyTree) -> str | None:
     for x in jax.tree.leaves((operands, results)):
         if x.size == 0:
             return "an array is empty"
@@ -96,7 +106,7 @@ def _array_refusal(operands: Any, results: Any) -> str | None:
     return None
 
 
-def _bits(dtype: Any) -> int | None:
+def _bits(dtype: DTypeLike) -> int | None:
     """The size of an element inside XLA, which packs those smaller than a byte."""
     if jnp.issubdtype(dtype, jax.dtypes.extended):
         return None
@@ -105,9 +115,11 @@ def _bits(dtype: Any) -> int | None:
 
 @functools.cache
 def _installation_refusal() -> str | None:
-    """Why no kernel can run in this process. Unless Numba is simply absent, this warns, once."""
-    if importlib.util.find_spec("numba") is None:
-        return "Numba is not installed (jaxops's cpu extra installs it)"
+    """Why no kernel can run in this process. If they ought to, this warns, once."""
+    if importlib.util.find_spec("llvmlite") is None:
+        return "llvmlite is not installed"
+    if os.name != "posix":
+        return "the kernels need Linux or macOS"
     if (reason := _load_bridge()) is not None:
         warnings.warn(
             f"jaxops cannot use its native CPU kernels, because {reason}. It uses its XLA "
@@ -119,12 +131,10 @@ def _installation_refusal() -> str | None:
 
 
 def _load_bridge() -> str | None:
-    if os.name != "posix":
-        return "they need Linux or macOS"
     try:
-        if (version := ffi.installed_version()) not in ffi.KNOWN_VERSIONS:
-            return f"this jaxlib has version {version} of XLA's FFI, which they do not know"
-        importlib.import_module("jaxops.lowering.native.runtime.launch")
-    except Exception as error:  # A broken Numba raises more than ImportError.
+        if changed := ffi.disagreement(ffi.installed_header()):
+            return f"this jaxlib has changed {changed} in XLA's FFI"
+        importlib.import_module("jaxops.lowering.native.runtime.bridge").start()
+    except Exception as error:  # A broken llvmlite raises more than ImportError.
         return f"they failed to load ({type(error).__name__}: {error})"
     return None

@@ -3,114 +3,131 @@
 A run is summed in registers, in the order of its slots, by the part in which it starts.
 """
 
-import math
-from collections.abc import Callable
+from functools import partial
 
 import jax
 
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.row_program import Arrays
 from jaxops._base.summation import Summation
 from jaxops._base.target import Target
-from jaxops.lowering.native.runtime.bands import (
-    add,
-    band_maker,
-    filled,
-    load,
-    multiply,
-    repeat,
-    store,
+from jaxops.lowering.native.runtime import vectors
+from jaxops.lowering.native.runtime.bands import Band, Lanes, Total, fill, load, prefetch, store
+from jaxops.lowering.native.runtime.buffers import Buffer
+from jaxops.lowering.native.runtime.builder import (
+    Bool,
+    Int,
+    Variable,
+    do_while,
+    loop,
+    maximum,
+    minimum,
+    when,
+    while_,
 )
-from jaxops.lowering.native.runtime.buffers import Buffer, prefetch_row
 from jaxops.lowering.native.runtime.launch import Matrix, Words, launch
-from jaxops.lowering.native.runtime.row_code import RowCode, row_function
+from jaxops.lowering.native.runtime.row_code import WIDEST_WHOLE_ROW, RowCode
+from jaxops.lowering.native.runtime.row_function import RowFunction
 
-# How many sorted positions ahead a term and its row of the state are fetched.
+# How many terms, or rows of the state, are fetched ahead.
 _LOOKAHEAD = 8
+# Most runs are short, so wider bands would only take longer to compile.
+_SUMMED_COLUMNS = 96
 
 
-def _summing_kernel(code: RowCode) -> Callable[..., None]:
-    band_at, lanes, apply = band_maker(code.banding), code.banding.lanes, row_function(code)
-
-    def kernel(
-        start: int,
-        stop: int,
-        sizes: Buffer,
-        rows: Buffer,
-        values: Buffer,
-        order: Buffer,
-        run: Buffer,
-        picks: Buffer | None,
-        weights: Buffer | None,
-        read: tuple[Buffer, ...],
-        shared: tuple[Buffer, ...],
-        update: Buffer | None,
-        state: tuple[Buffer, ...],
-    ) -> None:
-        height, count, last_pick = sizes[0], run.size, values.rows - 1
-        if update is not None:
-            for slot in range(start, min(stop, rows.size)):
-                if not 0 <= rows[slot] < height:
-                    for column in range(0, values.width, lanes):
-                        store(update, slot, band_at(column), filled(update, band_at(column), 0.0))
-
-        first = start
-        while 0 < first < stop and run[first] == run[first - 1]:
-            first += 1
-        while first < stop and run[first] < rows.size:
-            slot, end = run[first], first + 1
-            while end < count and run[end] == slot:
-                end += 1
-            if end + _LOOKAHEAD < count and run[end + _LOOKAHEAD] < rows.size:
-                prefetch_row((state, read), rows[run[end + _LOOKAHEAD]])
-            row = rows[slot]
-            for column in range(0, values.width if 0 <= row < height else 0, lanes):
-                band = band_at(column)
-                total = filled(values, band, 0.0)
-                for position in range(first, end):
-                    term, ahead = order[position], order[min(position + _LOOKAHEAD, count - 1)]
-                    if column == 0:
-                        prefetch_row(values, ahead if picks is None else picks[ahead])
-                    pick = term if picks is None else min(max(picks[term], 0), last_pick)
-                    found = load(values, pick, band)
-                    if weights is None:
-                        total = add(total, found)
-                    else:
-                        total = add(total, multiply(found, repeat(weights, term, band)))
-                apply(total, band, row, state, read, shared, update, slot)
-            first = end
-
-    return kernel
+def _clear_empty_slots(
+    start: Int, stop: Int, rows: Buffer, height: Int, update: Buffer | None, whole_row: Band
+) -> None:
+    if update is None:
+        return
+    zero = vectors.constant(vectors.memory_type(update.dtype), 0, 1)
+    for slot in loop(start, minimum(stop, rows.size)):
+        with when(~rows[slot].is_index_of(height)):
+            fill(update, slot, whole_row, zero)
 
 
-def _merged_kernel(code: RowCode) -> Callable[..., None]:
+def _summing_kernel(
+    start: Int,
+    stop: Int,
+    sizes: Buffer,
+    rows: Buffer,
+    values: Buffer,
+    order: Buffer,
+    run: Buffer,
+    picks: Buffer | None,
+    weights: Buffer | None,
+    read: tuple[Buffer, ...],
+    shared: tuple[Buffer, ...],
+    update: Buffer | None,
+    state: tuple[Buffer, ...],
+    *,
+    code: RowCode,
+) -> None:
+    height, last = sizes[0], run.size - 1
+    apply = RowFunction(code, rows, state, read, shared, update)
+    sums = Buffer.scratch(accumulator_dtype(values.dtype), min(code.width, WIDEST_WHOLE_ROW))
+    _clear_empty_slots(start, stop, rows, height, update, apply.whole_row)
+
+    def slot_at(position: Int) -> Int:
+        return run[minimum(position, last)]
+
+    def is_in_run(position: Variable, slot: Int) -> Bool:
+        return (position.get() <= last) & (slot_at(position.get()) == slot)
+
+    def sum_run(first: Int, slot: Int, band: Band) -> Lanes:
+        """This leaves ``position`` after the run."""
+        total = Total(band, sums.dtype, 0.0)
+        position.set(first)
+        with do_while(lambda: is_in_run(position, slot)):
+            term, ahead = order[position.get()], order[minimum(position.get() + _LOOKAHEAD, last)]
+            prefetch(values, ahead if picks is None else picks[ahead], band)
+            pick = term if picks is None else minimum(maximum(picks[term], 0), values.rows - 1)
+            weight = (
+                None if weights is None else vectors.to_working(weights.read(term), weights.dtype)
+            )
+            total.include(vectors.add, load(values, pick, band), weight)
+            position.add(1)
+        return total.get()
+
+    def summed(section: Band, band: Band) -> Lanes:
+        return load(sums, 0, band.within(section))
+
+    position = Variable(start)
+    with when(start > 0):
+        earlier = run[start - 1]
+        with while_(lambda: (position.get() < stop) & is_in_run(position, earlier)):
+            position.add(1)
+    with while_(lambda: (position.get() < stop) & (slot_at(position.get()) < rows.size)):
+        first = position.get()
+        slot = run[first]
+        for section in apply.whole_row.split(WIDEST_WHOLE_ROW):
+            for band in section.split(_SUMMED_COLUMNS):
+                store(sums, 0, band.within(section), sum_run(first, slot, band))
+            with when(rows[slot].is_index_of(height)):
+                apply(slot, section, partial(summed, section), _LOOKAHEAD)
+
+
+def _merged_kernel(
+    start: Int,
+    stop: Int,
+    sizes: Buffer,
+    rows: Buffer,
+    values: Buffer,
+    read: tuple[Buffer, ...],
+    shared: tuple[Buffer, ...],
+    update: Buffer | None,
+    state: tuple[Buffer, ...],
+    *,
+    code: RowCode,
+) -> None:
     """The same for merged values, so that each slot is a run. One value may serve for all."""
-    band_at, lanes, apply = band_maker(code.banding), code.banding.lanes, row_function(code)
-
-    def kernel(
-        start: int,
-        stop: int,
-        sizes: Buffer,
-        rows: Buffer,
-        values: Buffer,
-        read: tuple[Buffer, ...],
-        shared: tuple[Buffer, ...],
-        update: Buffer | None,
-        state: tuple[Buffer, ...],
-    ) -> None:
-        height, last = sizes[0], values.rows - 1
-        for slot in range(start, stop):
-            if slot + _LOOKAHEAD < rows.size:
-                prefetch_row((state, read), rows[slot + _LOOKAHEAD])
-            row = rows[slot]
-            for column in range(0, values.width, lanes):
-                band = band_at(column)
-                if 0 <= row < height:
-                    value = load(values, min(slot, last), band)
-                    apply(value, band, row, state, read, shared, update, slot)
-                elif update is not None:
-                    store(update, slot, band, filled(update, band, 0.0))
-
-    return kernel
+    height = sizes[0]
+    apply = RowFunction(code, rows, state, read, shared, update)
+    _clear_empty_slots(start, stop, rows, height, update, apply.whole_row)
+    for slot in loop(start, stop):
+        with when(rows[slot].is_index_of(height)):
+            gradient = partial(load, values, minimum(slot, values.rows - 1))
+            apply(slot, apply.whole_row, gradient, _LOOKAHEAD)
 
 
 def apply_to_runs(
@@ -136,10 +153,10 @@ def apply_to_runs(
     as_rows = tuple(Matrix(x, 1) for x in shared)
     return launch(
         _merged_kernel if summation is None else _summing_kernel,
-        (code,),
+        dict(code=code),
         (Words([height]), rows, values, *sorted_terms, tuple(read), as_rows),
         (update, tuple(state)),
         items=items,
-        elements=items * math.prod(values.shape[1:]),
+        elements=items * code.width,
         target=target,
     )

@@ -1,19 +1,27 @@
-"""The kernel behind `set_value` and `write_view`: write the elements of a walk, and only those."""
+"""The kernel behind `set_value` and `write_view`: write the elements of a walk, and only those.
+
+Short innermost axes, such as the channels of a pixel, are unrolled into a *cell*. Of the other
+axes, the last makes lines of cells, and the one before it planes of lines.
+"""
 
 import math
-from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
-import numpy as np
-from numba import njit
 
 from jaxops._base.strided import Axis, Walk
 from jaxops._base.target import Target
-from jaxops.lowering.native.runtime.buffers import (
-    CACHE_LINE,
-    Buffer,
-    copy_cache_line,
-    prefetch_element,
+from jaxops.lowering.native.runtime import vectors
+from jaxops.lowering.native.runtime.buffers import CACHE_LINE, Buffer
+from jaxops.lowering.native.runtime.builder import (
+    Int,
+    Variable,
+    either,
+    loop,
+    maximum,
+    minimum,
+    when,
+    where,
 )
 from jaxops.lowering.native.runtime.launch import Words, launch
 
@@ -22,70 +30,150 @@ from jaxops.lowering.native.runtime.launch import Words, launch
 _SIZE, _STRIDE, _VALUE_STRIDE, _START, _STEP, _LENGTH, _PITCH, _AXIS_WORDS = range(8)
 # The processor's own prefetcher stops at each page, and cannot guess where the next line starts.
 _LOOKAHEAD_BYTES = 4096
+# The most moves that are unrolled.
+_MOST_MOVES = 8
 
 
-@njit(error_model="numpy")
-def _clip(axes: Buffer, axis: int, starts: Buffer) -> tuple[int, int, int]:
+class _Move(NamedTuple):
+    """Writing ``count`` neighbours, from as many elements of the value or, if ``repeats``, one."""
+
+    offset: int = 0
+    value_offset: int = 0
+    count: int = 1
+    repeats: bool = False
+
+
+class _Pattern(NamedTuple):
+    """What a kernel is compiled for.
+
+    Attributes:
+        cell: The moves that write one cell.
+        group: How many cells of a line are written for each prefetch.
+        merged: One move for a whole group, if its elements are neighbours.
+    """
+
+    cell: tuple[_Move, ...]
+    group: int
+    merged: _Move | None
+
+
+def _clip(axes: Buffer, axis: Int, starts: Buffer | None) -> tuple[Int, Int, Int]:
     """The range of an axis's positions that are inside the array, and its start's flat offset."""
-    size, number = axes[axis + _SIZE], axes[axis + _START]
-    if number < 0:
-        return 0, size, 0
-    first, step, length = starts[number], axes[axis + _STEP], axes[axis + _LENGTH]
-    low, high = max(0, -(first // step)), min(size, (length - 1 - first) // step + 1)
-    return low, high, first * axes[axis + _PITCH]
+    low, high, shift = Variable(0), Variable(axes[axis + _SIZE]), Variable(0)
+    if starts is not None:
+        with when(axes[axis + _START] >= 0):
+            first, step = starts[axes[axis + _START]], axes[axis + _STEP]
+            low.set(maximum(-(first // step), 0))
+            high.set(minimum((axes[axis + _LENGTH] - 1 - first) // step + 1, high.get()))
+            shift.set(first * axes[axis + _PITCH])
+    return low.get(), high.get(), shift.get()
 
 
-def _write_kernel(per_cache_line: int) -> Callable[..., None]:
-    def kernel(
-        start: int,
-        stop: int,
-        offsets: Buffer,
-        axes: Buffer,
-        starts: Buffer,
-        value: Buffer,
-        x: Buffer,
-    ) -> None:
-        offset, ahead, value_ahead = offsets[0], offsets[1], offsets[2]
-        # The last two axes make planes of lines. Only a new plane costs any division.
-        inner, middle = axes.size - _AXIS_WORDS, axes.size - 2 * _AXIS_WORDS
-        columns, lines = axes[inner + _SIZE], axes[middle + _SIZE]
-        stride, value_stride = axes[inner + _STRIDE], axes[inner + _VALUE_STRIDE]
-        first_column, end_column, column_shift = _clip(axes, inner, starts)
-        first_line, end_line, line_shift = _clip(axes, middle, starts)
+def _write_kernel(
+    start: Int,
+    stop: Int,
+    offsets: Buffer,
+    axes: Buffer,
+    starts: Buffer | None,
+    value: Buffer,
+    x: Buffer,
+    *,
+    pattern: _Pattern,
+) -> None:
+    offset, ahead, value_ahead = offsets[0], offsets[1], offsets[2]
+    inner, middle = axes.size - _AXIS_WORDS, axes.size - 2 * _AXIS_WORDS
+    columns, lines = axes[inner + _SIZE], axes[middle + _SIZE]
+    stride, value_stride = axes[inner + _STRIDE], axes[inner + _VALUE_STRIDE]
+    line_stride, line_value_stride = axes[middle + _STRIDE], axes[middle + _VALUE_STRIDE]
+    first_column, end_column, column_shift = _clip(axes, inner, starts)
+    first_line, end_line, line_shift = _clip(axes, middle, starts)
 
-        for plane in range(start // (lines * columns), (stop - 1) // (lines * columns) + 1):
-            corner, value_corner, inside = offset + line_shift + column_shift, 0, True
-            rest = plane
-            for axis in range(middle - _AXIS_WORDS, -1, -_AXIS_WORDS):
-                rest, i = divmod(rest, axes[axis + _SIZE])
-                low, high, shift = _clip(axes, axis, starts)
-                inside &= low <= i < high
-                corner += shift + i * axes[axis + _STRIDE]
-                value_corner += i * axes[axis + _VALUE_STRIDE]
-            if not inside:
-                continue
+    def write_moves(moves: tuple[_Move, ...], to: Int, source: Int) -> None:
+        for move in moves:
+            found = value.read(source + move.value_offset, 1 if move.repeats else move.count)
+            x.write(
+                to + move.offset, vectors.spread(found, vectors.lanes_for(move.count)), move.count
+            )
 
+    def write_group(to: Int, source: Int) -> None:
+        x.prefetch(to + ahead)
+        value.prefetch(source + value_ahead)
+        if pattern.merged:
+            write_moves((pattern.merged,), to, source)
+        else:
+            for i in range(pattern.group):
+                write_moves(pattern.cell, to + i * stride, source + i * value_stride)
+
+    def write_line(to: Int, source: Int, count: Int) -> None:
+        with either(count >= pattern.group) as (then, otherwise):
+            with then:
+                last = count - pattern.group  # This group may overlap the one before.
+                for i in loop(0, last, pattern.group):
+                    write_group(to + i * stride, source + i * value_stride)
+                write_group(to + last * stride, source + last * value_stride)
+            with otherwise:
+                x.prefetch(to + ahead)
+                for i in loop(0, count):
+                    write_moves(pattern.cell, to + i * stride, source + i * value_stride)
+
+    # Only a new plane costs any division.
+    cells = lines * columns
+    for plane in loop(start // cells, (stop - 1) // cells + 1):
+        corner, value_corner = Variable(offset + line_shift + column_shift), Variable(0)
+        rest, is_inside = Variable(plane), Variable(1)
+        for outward in loop(_AXIS_WORDS, middle + 1, _AXIS_WORDS):
+            axis = middle - outward
+            i = rest.get() % axes[axis + _SIZE]
+            rest.set(rest.get() // axes[axis + _SIZE])
+            low, high, shift = _clip(axes, axis, starts)
+            is_inside.set(where((low <= i) & (i < high), is_inside.get(), 0))
+            corner.add(shift + i * axes[axis + _STRIDE])
+            value_corner.add(i * axes[axis + _VALUE_STRIDE])
+
+        with when(is_inside.get() == 1):
             # This part's range of items, counted from the start of the plane.
-            begin, end = start - plane * lines * columns, stop - plane * lines * columns
-            for line in range(max(first_line, begin // columns), min(end_line, -(-end // columns))):
-                low = max(first_column, begin - line * columns)
-                count = min(end_column, end - line * columns) - low
-                to = corner + line * axes[middle + _STRIDE] + low * stride
-                source = value_corner + line * axes[middle + _VALUE_STRIDE] + low * value_stride
-                copied = count - count % per_cache_line if stride == value_stride == 1 else 0
-                for i in range(0, copied, per_cache_line):
-                    prefetch_element(x, to + i + ahead)
-                    prefetch_element(value, source + i + value_ahead)
-                    copy_cache_line(x, to + i, value, source + i)
-                if stride == 1 and value_stride == 0:  # apart, so that LLVM vectorises it
-                    for i in range(count):
-                        x[to + i] = value[source]
-                    continue
-                for i in range(max(copied, 0), count):
-                    prefetch_element(x, to + i * stride + ahead)
-                    x[to + i * stride] = value[source + i * value_stride]
+            begin, end = start - plane * cells, stop - plane * cells
+            for line in loop(
+                maximum(first_line, begin // columns), minimum(end_line, -(-end // columns))
+            ):
+                low = maximum(first_column, begin - line * columns)
+                write_line(
+                    corner.get() + line * line_stride + low * stride,
+                    value_corner.get() + line * line_value_stride + low * value_stride,
+                    minimum(end_column, end - line * columns) - low,
+                )
 
-    return kernel
+
+def _neighbours(axis: Axis, count: int) -> _Move | None:
+    """One move for ``count`` positions of an axis, if one will do."""
+    is_dense = axis.stride == 1 and axis.value_stride in (0, 1)
+    return _Move(count=count, repeats=axis.value_stride == 0) if is_dense else None
+
+
+def _unrolled(walk: Walk, itemsize: int) -> tuple[list[Axis], _Pattern]:
+    """The axes that are left to loop over, of which there are at least two, and the pattern."""
+    axes, per_line = list(walk.axes), CACHE_LINE // itemsize
+    cell: tuple[_Move, ...] = (_Move(),)
+    while len(axes) > 1 and not (axis := axes[-1]).traced:
+        if cell == (_Move(),) and axis.size <= per_line and (move := _neighbours(axis, axis.size)):
+            cell = (move,)
+        elif axis.size * len(cell) <= _MOST_MOVES:
+            cell = tuple(
+                move._replace(
+                    offset=move.offset + i * axis.stride,
+                    value_offset=move.value_offset + i * axis.value_stride,
+                )
+                for i in range(axis.size)
+                for move in cell
+            )
+        else:
+            break
+        axes.pop()
+    axes = [Axis(1, 0, 0), *axes] if len(axes) == 1 else axes
+    if cell == (_Move(),) and (merged := _neighbours(axes[-1], per_line)):
+        return axes, _Pattern(cell, per_line, merged)
+    group = min(per_line // max(1, abs(axes[-1].stride)), _MOST_MOVES // len(cell), axes[-1].size)
+    return axes, _Pattern(cell, max(1, group), None)
 
 
 def _lookahead(lines: Axis, columns: Axis, itemsize: int) -> tuple[int, int]:
@@ -98,25 +186,18 @@ def _lookahead(lines: Axis, columns: Axis, itemsize: int) -> tuple[int, int]:
 
 
 def write(x: jax.Array, value: jax.Array, walk: Walk, target: Target) -> jax.Array:
-    """``x`` with ``value`` written along the walk, in place. Each element is an item."""
-    axes = (Axis(1, 0, 0), *walk.axes)[len(walk.axes) > 1 :]
+    """``x`` with ``value`` written along the walk, in place. Each cell is an item."""
+    axes, pattern = _unrolled(walk, x.dtype.itemsize)
     words: list[int] = []
     for axis in axes:
         words += [axis.size, axis.stride, axis.value_stride, *(axis.traced or (-1, 0, 0, 0))]
-    starts = np.zeros(1, np.int32) if walk.starts is None else walk.starts
-    size = math.prod(axis.size for axis in axes)
-    inputs = (
-        Words([walk.offset, *_lookahead(axes[-2], axes[-1], x.dtype.itemsize)]),
-        Words(words),
-        starts,
-        value,
-    )
+    offsets = [walk.offset, *_lookahead(axes[-2], axes[-1], x.dtype.itemsize)]
     return launch(
         _write_kernel,
-        (CACHE_LINE // x.dtype.itemsize,),
-        inputs,
+        dict(pattern=pattern),
+        (Words(offsets), Words(words), walk.starts, value),
         (x,),
-        items=size,
-        elements=size,
+        items=math.prod(axis.size for axis in axes),
+        elements=math.prod(axis.size for axis in walk.axes),
         target=target,
     )[0]

@@ -1,6 +1,8 @@
 """When the native kernels are chosen, and how they live with threads, caches and processes."""
 
 import os
+import platform
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +17,8 @@ import pytest
 import jaxops
 from harness import kernels_in, normal, same_bits
 from jaxops import SelectedRows, optim
+from jaxops._base.target import Target
+from jaxops.lowering.native.runtime import bands, builder, ffi, launch
 
 ROOT = Path(__file__).parents[2]
 PREAMBLE = """
@@ -98,36 +102,37 @@ def test_python_threads_compile_and_call_at_once():
         assert len(list(pool.map(work, range(6)))) == 6
 
 
-def test_a_small_call_does_not_import_numba():
+def test_a_small_call_does_not_import_llvmlite():
     script = """
 jaxops.embedding(ids[:5000], table) + jaxops.SelectedRows(ids[:9], 5000, table[:9])
 jax.jit(jaxops.embedding)(ids[:100], table)
-print("numba" in sys.modules)
+print("llvmlite" in sys.modules)
 jaxops.embedding(ids, table)
-print("numba" in sys.modules)
+print("llvmlite" in sys.modules)
 """
     assert run(script).split() == ["False", "True"]
 
 
-BROKEN_NUMBA = """
+BROKEN_LLVMLITE = """
 import importlib.machinery, types
-sys.modules["numba"] = types.ModuleType("numba")
-sys.modules["numba"].__spec__ = importlib.machinery.ModuleSpec("numba", None)
+sys.modules["llvmlite"] = types.ModuleType("llvmlite")
+sys.modules["llvmlite"].__spec__ = importlib.machinery.ModuleSpec("llvmlite", None)
 """
-NEW_FFI = """
+CHANGED_FFI = """
 from jaxops.lowering.native.runtime import ffi
-ffi.KNOWN_VERSIONS.remove(ffi.installed_version())
+header = ffi.installed_header().replace("void* data;", "void* earlier; void* data;")
+ffi.installed_header = lambda: header
 """
 
 
 @pytest.mark.parametrize(
     ("sabotage", "warnings", "reason"),
     [
-        ('sys.modules["numba"] = None', 0, "Numba is not installed"),
-        pytest.param(BROKEN_NUMBA, 1, "failed to load", marks=pytest.mark.exhaustive),
-        pytest.param(NEW_FFI, 1, "which they do not know", marks=pytest.mark.exhaustive),
+        ('sys.modules["llvmlite"] = None', 0, "llvmlite is not installed"),
+        pytest.param(BROKEN_LLVMLITE, 1, "failed to load", marks=pytest.mark.exhaustive),
+        pytest.param(CHANGED_FFI, 1, "changed XLA_FFI_Buffer.data", marks=pytest.mark.exhaustive),
     ],
-    ids=["absent", "broken", "unknown FFI"],
+    ids=["absent", "broken", "changed FFI"],
 )
 def test_without_the_bridge_xla_takes_over(sabotage, warnings, reason):
     script = """
@@ -176,38 +181,71 @@ print(any(hits), *results)
 
 
 @pytest.mark.exhaustive
-def test_no_kernel_leaves_its_buffers():
+@pytest.mark.parametrize("features", ["", "-avx512f"], ids=["this processor", "no AVX-512"])
+def test_no_kernel_leaves_its_buffers(features):
     """The tests of bad ids, offsets and starts, with every access checked."""
+    if features and platform.machine() != "x86_64":
+        pytest.skip("not an x86 processor")
     command = [sys.executable, "-m", "pytest", "-q", "tests/cpu/test_native_kernels.py"]
-    env = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
+    env = os.environ | {"JAXOPS_CHECK_BOUNDS": "1", "JAXOPS_CPU_FEATURES": features}
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=env)
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.exhaustive
-def test_the_bounds_check_catches_a_stray_access():
-    """Numba reports the error as an unraisable exception, which fails a test here."""
-    script = """
-from jaxops._base.target import Target
-from jaxops.lowering.native.runtime import bands, launch, vectors
-sys.unraisablehook = lambda report: print(report.exc_type.__name__, flush=True)
-band_at = bands.band_maker(vectors.Banding.of(64))
+def _copy_kernel(start, stop, place, x, out):
+    band = bands.Band(64, 16, place[1], 24)
+    for i in builder.loop(start, stop):
+        bands.store(out, i, bands.Band(24, 16, 0, 24), bands.load(x, place[0], band))
 
-def _copy_kernel(row):
-    def kernel(start, stop, x, out):
-        bands.store(out, 0, band_at(0), bands.load(x, row, band_at(0)))
-    return kernel
 
-for row in (199, 200, -1):
-    print(row, flush=True)
-    launch.launch(
-        _copy_kernel, (row,), (table,), (jnp.zeros((1, 64)),), items=1, elements=1, target=Target()
-    )[0].block_until_ready()
-"""
-    assert run(script, NUMBA_BOUNDSCHECK="1").split() == [
-        "199",
-        "200",
-        "IndexError",
-        "-1",
-        "IndexError",
-    ]
+@pytest.mark.parametrize("parts", [1, 4])
+def test_the_bounds_check_fails_a_stray_access(parts, monkeypatch):
+    monkeypatch.setenv("JAXOPS_CHECK_BOUNDS", "1")
+    table = normal(np.random.default_rng(0), 200, 64)
+
+    def copy(*place):
+        buffers = (launch.Words(place), table), (like(4, 24),)
+        sizes = dict(items=4, elements=parts * 2**15, target=Target())
+        return np.asarray(launch.launch(_copy_kernel, {}, *buffers, **sizes)[0])
+
+    same_bits(copy(199, 40), np.tile(table[199, 40:], (4, 1)))
+    for place in [(200, 0), (-1, 0), (5, 41), (5, -1)]:
+        with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="outside a buffer"):
+            copy(*place)
+
+
+def test_heights_and_batch_sizes_share_their_kernels():
+    def names(height, count):
+        def step(table, ids):
+            opt = optim.adam(0.1)
+            grad = jaxops.grad(lambda table: jaxops.embedding(ids, table).sum())(table)
+            return table + opt.update(grad, opt.init(table))[0]
+
+        text = jax.jit(step).lower(like(height, 24), like(count, dtype="int32")).as_text()
+        return set(re.findall(r"custom_call @(jaxops_\w+)", text))
+
+    assert names(10_000, 2000) == names(3_000_000, 5001) != set()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "changed"),
+    [
+        (r"(API_MINOR) \d+", r"\1 99", None),
+        (r"XLA_FFI_Attrs attrs;", r"\g<0> Novel novel[3];", None),
+        (r"FIELD\(XLA_FFI_RunId_Get\);", r"\g<0> void* later;", None),
+        (r"XLA_FFI_DataType dtype;", r"\g<0> int32_t in_the_padding;", None),
+        (r"XLA_FFI_Stream_Get\b", "XLA_FFI_Renamed", None),
+        (r"XLA_FFI_DataType dtype;", r"\g<0> int64_t earlier;", "XLA_FFI_Buffer.data"),
+        (r"XLA_FFI_DataType dtype;", "Novel dtype;", "XLA_FFI_Buffer.data"),
+        (r"XLA_FFI_DataType dtype;", "int dtype[4];", "XLA_FFI_Buffer.data"),
+        (r"void\*\* args;", r"\g<0> void* more;", "XLA_FFI_CallFrame.rets.size"),
+        (r"int64_t size;", "int32_t size;", "XLA_FFI_CallFrame.rets.size"),
+        (r"\w+\(XLA_FFI_Stream_Get\);", "", "XLA_FFI_Api.XLA_FFI_ThreadPool_Schedule"),
+        (r"XLA_FFI_Task\* task;", "", "XLA_FFI_ThreadPool_Schedule_Args.task"),
+        (r"(Extension_Metadata) = 1", r"\1 = 2", "XLA_FFI_Extension_Metadata"),
+    ],
+)
+def test_a_header_is_judged_by_the_fields_that_are_used(pattern, replacement, changed):
+    header, edits = re.subn(pattern, replacement, ffi.installed_header())
+    assert edits
+    assert ffi.disagreement(header) == changed

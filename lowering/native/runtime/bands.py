@@ -1,141 +1,149 @@
-"""What a kernel does with a band: up to 64 neighbouring columns of a row, held in registers.
+"""What a kernel does with a band: neighbouring columns of a row, held in registers.
 
-A kernel walks a row with ``for column in range(0, x.width, banding.lanes)``, and names each band
-by ``band = band_at(column)``, where ``band_at`` comes from `band_maker`.
+The width of a row is known when its kernel is emitted, so bands fit it exactly and need no mask.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic, models, register_model
 
-from jaxops._base.dtypes import accumulator_dtype
-from jaxops.lowering.native.runtime import decoding, vectors
-from jaxops.lowering.native.runtime.buffers import Memory, bits_type
-from jaxops.lowering.native.runtime.pointers import WORD, emits
-from jaxops.lowering.native.runtime.vectors import Banding
+from jaxops.lowering.native.runtime import vectors
+from jaxops.lowering.native.runtime.buffers import CACHE_LINE, Buffer, check_range
+from jaxops.lowering.native.runtime.builder import Int, allocate, builder, loop
+
+Combine = Callable[[ir.Value, ir.Value], ir.Value]
 
 
-class BandType(types.Type):
-    """Numba's type for the place of a band. Its value is the first column."""
+@dataclass(frozen=True, eq=False)
+class Band:
+    """The place of a band.
 
-    def __init__(self, banding: Banding) -> None:
-        self.banding = banding
-        super().__init__(f"Band{tuple(banding)}")
+    Attributes:
+        row_width: The columns in a whole row.
+        lanes: The columns in each of its vectors but the last, which may have fewer.
+        start: Its first column.
+        width: Its columns.
+    """
+
+    row_width: int
+    lanes: int
+    start: Int | int
+    width: int
+
+    @staticmethod
+    def row(width: int, dtype: np.dtype) -> Band:
+        """A whole row, in vectors of a cache line of ``dtype``."""
+        return Band(width, CACHE_LINE // dtype.itemsize, 0, width)
+
+    def split(self, most: int) -> Iterator[Band]:
+        """Loop over as few bands as have at most ``most`` columns, which is a multiple of `lanes`.
+
+        The body is emitted at most twice: for the bands of one width, and for a narrower last one.
+        """
+        bands = -(-self.width // most)
+        width = -(-self.width // (bands * self.lanes)) * self.lanes
+        covered = self.width - self.width % width
+        if covered > width:
+            for offset in loop(0, covered, width):
+                yield replace(self, start=self.start + offset, width=width)
+        elif covered:
+            yield replace(self, width=width)
+        if covered < self.width:
+            yield replace(self, start=self.start + covered, width=self.width - covered)
+
+    def within(self, outer: Band) -> Band:
+        """The same band, in a buffer that holds only ``outer``."""
+        return Band(outer.width, self.lanes, Int.of(self.start) - outer.start, self.width)
+
+    @property
+    def pieces(self) -> list[tuple[int, int]]:
+        """For each vector, its first column within the band, and how many it holds."""
+        return [(i, min(self.lanes, self.width - i)) for i in range(0, self.width, self.lanes)]
 
 
-class LanesType(types.Type):
-    """Numba's type for the elements of a band, which it holds in memory form."""
+@dataclass(frozen=True, eq=False)
+class Lanes:
+    """The elements of a band, as a vector in memory form for each of its pieces."""
 
-    def __init__(self, dtype: np.dtype, count: int) -> None:
-        self.element, self.count = dtype, count
-        super().__init__(f"Lanes({dtype.name}, {count})")
+    dtype: np.dtype
+    vectors: list[ir.Value]
 
+    def working(self) -> list[ir.Value]:
+        return [vectors.to_working(x, self.dtype) for x in self.vectors]
 
-@register_model(BandType)
-class _BandModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: BandType) -> None:
-        super().__init__(manager, kind, WORD)
-
-
-@register_model(LanesType)
-class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: LanesType) -> None:
-        super().__init__(manager, kind, ir.VectorType(bits_type(kind.element), kind.count))
+    def astype(self, dtype: np.dtype) -> Lanes:
+        if dtype == self.dtype:
+            return self
+        return Lanes(dtype, [vectors.to_memory(x, dtype) for x in self.working()])
 
 
-@functools.cache
-def band_maker(banding: Banding) -> Callable[[int], Any]:
-    """The function from a column to the band that starts there."""
-
-    @intrinsic
-    def band_at(_: Any, column: Any) -> Any:
-        return emits(BandType(banding)(types.int64), lambda context, builder, column: column)
-
-    return band_at
+def _first_index(buffer: Buffer, row: Int | int, band: Band) -> Int:
+    check_range(row, 1, buffer.rows)
+    check_range(band.start, band.width, buffer.width)
+    return Int.of(row * band.row_width + band.start)
 
 
-@intrinsic
-def load(_: Any, buffer: Any, row: Any, band: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, x: Any, row: Any, column: Any) -> ir.Value:
-        return vectors.load(Memory.of(context, builder, buffer, x), row, column, band.banding)
-
-    return emits(LanesType(buffer.element, band.banding.lanes)(buffer, types.int64, band), emit)
+def load(buffer: Buffer, row: Int | int, band: Band) -> Lanes:
+    first = _first_index(buffer, row, band)
+    return Lanes(buffer.dtype, [buffer.read(first + i, count) for i, count in band.pieces])
 
 
-@intrinsic
-def store(_: Any, buffer: Any, row: Any, band: Any, lanes: Any) -> Any:
+def store(buffer: Buffer, row: Int | int, band: Band, lanes: Lanes) -> None:
     """Write the lanes bit for bit if they have the buffer's dtype, and round them if not."""
-
-    def emit(context: Any, builder: ir.IRBuilder, x: Any, row: Any, column: Any, bits: Any) -> None:
-        if lanes.element != buffer.element:
-            working = vectors.to_working(builder, bits, lanes.element)
-            bits = vectors.to_memory(builder, working, buffer.element)
-        vectors.store(Memory.of(context, builder, buffer, x), row, column, band.banding, bits)
-
-    return emits(types.void(buffer, types.int64, band, lanes), emit)
+    first = _first_index(buffer, row, band)
+    for (i, count), x in zip(band.pieces, lanes.astype(buffer.dtype).vectors):
+        buffer.write(first + i, x, count)
 
 
-@intrinsic
-def repeat(_: Any, buffer: Any, index: Any, band: Any) -> Any:
-    """``buffer[index]`` in every lane."""
-    count = band.banding.lanes
-
-    def emit(context: Any, builder: ir.IRBuilder, x: Any, index: Any, column: Any) -> ir.Value:
-        element = builder.load(Memory.of(context, builder, buffer, x).pointer(index))
-        return vectors.spread(builder, element, count)
-
-    return emits(LanesType(buffer.element, count)(buffer, types.int64, band), emit)
+def fill(buffer: Buffer, row: Int, band: Band, element: ir.Value) -> None:
+    """Write a vector of one lane, in memory form, to every column of a band of any width."""
+    for part in band.split(4 * band.lanes):
+        spread = [vectors.spread(element, vectors.lanes_for(count)) for _, count in part.pieces]
+        store(buffer, row, part, Lanes(buffer.dtype, spread))
 
 
-@intrinsic
-def filled(_: Any, buffer: Any, band: Any, number: Any) -> Any:
-    """A number in every lane, in the dtype in which the buffer's elements are summed."""
-    result = LanesType(accumulator_dtype(buffer.element), band.banding.lanes)
-
-    def emit(context: Any, builder: ir.IRBuilder, x: Any, column: Any, number: Any) -> ir.Value:
-        bits = vectors.to_memory(builder, vectors.spread(builder, number, 1), result.element)
-        return vectors.spread(builder, bits, result.count)
-
-    return emits(result(buffer, band, types.float64), emit)
+def prefetch(buffer: Buffer, row: Int, band: Band) -> None:
+    """Start to fetch a band. This is only a hint, so the row need not exist."""
+    first, per_line = row * band.row_width + band.start, CACHE_LINE // buffer.dtype.itemsize
+    for i in range(0, band.width, per_line):
+        buffer.prefetch(first + i)
+    # A buffer starts on a cache line, but these rows do not, so a band may reach into one more.
+    if band.row_width % per_line and per_line % band.row_width:
+        buffer.prefetch(first + (band.width - 1))
 
 
-@intrinsic
-def decode(_: Any, lanes: Any, dictionary: Any) -> Any:
-    """The values of log-quantized codes, or the lanes as they are if the dictionary is None."""
-    if dictionary == types.none:
-        return emits(lanes(lanes, dictionary), lambda context, builder, bits, _: bits)
+class Total:
+    """A band of float32, float64 or int32 that a loop or a branch may change."""
 
-    def emit(context: Any, builder: ir.IRBuilder, codes: Any, entries: Any) -> ir.Value:
-        return decoding.decode(Memory.of(context, builder, dictionary, entries), codes)
+    def __init__(self, band: Band, dtype: np.dtype, initial: float) -> None:
+        self._dtype, self._element = dtype, vectors.working_type(dtype)
+        self._lanes = [vectors.lanes_for(count) for _, count in band.pieces]
+        self._pointers = [allocate(ir.VectorType(self._element, n)) for n in self._lanes]
+        self.set(initial)
 
-    return emits(LanesType(dictionary.element, lanes.count)(lanes, dictionary), emit)
+    def get(self) -> Lanes:
+        return Lanes(self._dtype, [builder().load(x) for x in self._pointers])
 
+    def set(self, number: float) -> None:
+        for pointer, lanes in zip(self._pointers, self._lanes):
+            builder().store(vectors.constant(self._element, number, lanes), pointer)
 
-def _arithmetic(operation: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]) -> Any:
-    """A function of two lanes of floats, done in the dtype in which the first is summed."""
+    def include(self, combine: Combine, term: Lanes, weight: ir.Value | None = None) -> None:
+        """Combine the total with a term, times a vector of one lane if there is one."""
+        for pointer, x in zip(self._pointers, term.astype(self._dtype).vectors):
+            if weight is not None:
+                x = vectors.multiply(x, self._spread(weight, x.type.count))
+            builder().store(combine(builder().load(pointer), x), pointer)
 
-    @intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
-        result = LanesType(accumulator_dtype(left.element), left.count)
+    def divide(self, divisor: ir.Value) -> None:
+        """By a vector of one lane."""
+        self.include(
+            vectors.divide, Lanes(self._dtype, [self._spread(divisor, n) for n in self._lanes])
+        )
 
-        def emit(context: Any, builder: ir.IRBuilder, x: Any, y: Any) -> ir.Value:
-            x = vectors.to_working(builder, x, left.element)
-            y = vectors.convert(
-                builder, vectors.to_working(builder, y, right.element), x.type.element
-            )
-            return vectors.to_memory(builder, operation(builder, x, y), result.element)
-
-        return emits(result(left, right), emit)
-
-    return apply
-
-
-add = _arithmetic(ir.IRBuilder.fadd)
-multiply = _arithmetic(ir.IRBuilder.fmul)
-divide = _arithmetic(ir.IRBuilder.fdiv)
-maximum = _arithmetic(lambda builder, x, y: vectors.extreme(builder, ">", x, y))
+    def _spread(self, x: ir.Value, lanes: int) -> ir.Value:
+        return vectors.spread(vectors.convert(x, self._element), lanes)

@@ -1,80 +1,71 @@
 """Raw memory and C functions, for the bridge. Addresses are integers, and a word is 8 bytes."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-WORD = ir.IntType(64)
+from jaxops.lowering.native.runtime.builder import WORD, Int, allocate, as_word, builder
 
-
-def emits(signature: Any, emit: Callable[..., ir.Value | None]) -> tuple[Any, Callable[..., Any]]:
-    """What the body of an ``@intrinsic`` returns, given ``emit(context, builder, *arguments)``."""
-
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, arguments: Sequence[Any]) -> Any:
-        result = emit(context, builder, *arguments)
-        return context.get_dummy_value() if signature.return_type == types.void else result
-
-    return signature, generate
+POINTER = ir.PointerType()
 
 
-def word_pointer(builder: ir.IRBuilder, address: ir.Value, index: ir.Value | int) -> ir.Value:
-    index = WORD(index) if isinstance(index, int) else index
-    return builder.gep(builder.inttoptr(address, WORD.as_pointer()), [index])
+def pointer_to(address: Int, element: ir.Type, index: Int | int) -> ir.Value:
+    """To an element of the array at ``address``."""
+    first = builder().inttoptr(address.word, POINTER)
+    return builder().gep(first, [as_word(index)], source_etype=element)
 
 
-def emit_call(builder: ir.IRBuilder, address: ir.Value, arguments: Sequence[ir.Value]) -> ir.Value:
-    kind = ir.FunctionType(WORD, [x.type for x in arguments])
-    return builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
+def word(address: Int, *path: Int | int) -> Int:
+    """The word at an index of the struct or array at ``address``. Each further index follows it."""
+    for index in path:
+        address = Int(builder().load(pointer_to(address, WORD, index), typ=WORD))
+    return address
 
 
-@intrinsic
-def word(_: Any, address: Any, index: Any) -> Any:
-    """The word at ``index`` of the struct or array at ``address``."""
-    return emits(
-        types.int64(types.int64, types.int64),
-        lambda _, builder, *where: builder.load(word_pointer(builder, *where)),
-    )
+def set_word(address: Int, index: int, value: Int | int) -> None:
+    builder().store(as_word(value), pointer_to(address, WORD, index))
 
 
-@intrinsic
-def set_word(_: Any, address: Any, index: Any, value: Any) -> Any:
-    def emit(_: Any, builder: ir.IRBuilder, address: Any, index: Any, value: Any) -> None:
-        builder.store(value, word_pointer(builder, address, index))
-
-    return emits(types.void(types.int64, types.int64, types.int64), emit)
-
-
-@intrinsic
-def fetch_and_add(_: Any, address: Any, index: Any, amount: Any) -> Any:
+def fetch_and_add(address: Int, index: int, amount: Int | int) -> Int:
     """Add to a word atomically, and return what it held."""
-
-    def emit(_: Any, builder: ir.IRBuilder, address: Any, index: Any, amount: Any) -> ir.Value:
-        return builder.atomic_rmw("add", word_pointer(builder, address, index), amount, "seq_cst")
-
-    return emits(types.int64(types.int64, types.int64, types.int64), emit)
+    pointer = pointer_to(address, WORD, index)
+    return Int(builder().atomic_rmw("add", pointer, as_word(amount), "seq_cst"))
 
 
-@intrinsic
-def call(_: Any, address: Any, arguments: Any) -> Any:
-    """Call the C function at ``address`` on a tuple of words."""
-
-    def emit(_: Any, builder: ir.IRBuilder, address: Any, arguments: Any) -> ir.Value:
-        return emit_call(builder, address, cgutils.unpack_tuple(builder, arguments))
-
-    return emits(types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), emit)
+def on_stack(words: int) -> Int:
+    """The address of room for some words, at the start of a cache line."""
+    room = allocate(ir.ArrayType(WORD, words))
+    room.align = 64
+    return Int(builder().ptrtoint(room, WORD))
 
 
-@intrinsic
-def call_xla(_: Any, address: Any, fields: Any) -> Any:
+def call_named(name: str, result: ir.Type, arguments: Sequence[ir.Value]) -> ir.Value:
+    """Call a function of this module, of the C library, or of LLVM."""
+    module, kind = builder().module, ir.FunctionType(result, [x.type for x in arguments])
+    return builder().call(module.globals.get(name) or ir.Function(module, kind, name), arguments)
+
+
+def call_c(name: str, *arguments: Int | int) -> Int:
+    """Call a function whose arguments are passed as words are. Its result may be meaningless."""
+    return Int(call_named(name, WORD, [as_word(x) for x in arguments]))
+
+
+def address_of(name: str) -> Int:
+    """Of a function of this module."""
+    return Int(builder().ptrtoint(builder().module.globals[name], WORD))
+
+
+def call(address: Int | int, *arguments: Int | int) -> Int:
+    """`call_c` for the function at ``address``."""
+    kind = ir.FunctionType(WORD, [WORD] * len(arguments))
+    callee = builder().inttoptr(as_word(address), kind.as_pointer())
+    return Int(builder().call(callee, [as_word(x) for x in arguments]))
+
+
+def call_xla(address: Int, *fields: Int | int) -> Int:
     """Call a function of XLA's API on a struct: its size, no extension, and ``fields``."""
-
-    def emit(_: Any, builder: ir.IRBuilder, address: Any, fields: Any) -> ir.Value:
-        words = cgutils.unpack_tuple(builder, fields)
-        struct = cgutils.pack_array(builder, [WORD(8 * (2 + len(words))), WORD(0), *words])
-        return emit_call(builder, address, [cgutils.alloca_once_value(builder, struct)])
-
-    return emits(types.int64(types.int64, types.UniTuple(types.int64, len(fields))), emit)
+    words = [8 * (2 + len(fields)), 0, *fields]
+    struct = on_stack(len(words))
+    for index, value in enumerate(words):
+        set_word(struct, index, value)
+    return call(address, struct)
