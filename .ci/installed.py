@@ -14,8 +14,9 @@ assert {f"jaxops/{name}" for name in deepest} <= files
 assert "site-packages" in jaxops.__file__
 
 opt, table = jaxops.optim.adam(0.1), jnp.ones(4)
-with jaxops.backend("interpret"):
-    grads = jaxops.grad(lambda table: jaxops.embedding([2], table).sum())(table)
-    table = optax.apply_updates(table, opt.update(grads, opt.init(table))[0])
-assert jnp.allclose(table, jnp.array([1, 1, 0.9, 1]))
+for backend in ("interpret", "native"):
+    with jaxops.backend(backend):
+        grads = jaxops.grad(lambda table: jaxops.embedding([2], table).sum())(table)
+        trained = optax.apply_updates(table, opt.update(grads, opt.init(table))[0])
+    assert jnp.allclose(trained, jnp.array([1, 1, 0.9, 1]))
 print("the installed package trains")

@@ -91,10 +91,8 @@ def other_times():
             "lazy Adam": stepper(optim.adam(RATE), data),
             "with param_ema": stepper(optax.chain(optim.adam(RATE), optim.param_ema(DECAY)), data),
             "with incremental_update": densely_averaged(data),
-            "lazy Adam without the extra": stepper(optim.adam(RATE), data, "xla"),
-            "caught-up Adam without the extra": stepper(
-                optim.adam(RATE, catch_up=True), data, "xla"
-            ),
+            "lazy Adam without kernels": stepper(optim.adam(RATE), data, "xla"),
+            "caught-up Adam without kernels": stepper(optim.adam(RATE, catch_up=True), data, "xla"),
         }
     )
 

@@ -103,7 +103,7 @@ def describe_machine():
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
     installed = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions()}
-    wanted = ["jax", "optax", "numpy", "numba", "torch", "paddlepaddle", "fbgemm-gpu-cpu"]
+    wanted = ["jax", "optax", "numpy", "llvmlite", "torch", "paddlepaddle", "fbgemm-gpu-cpu"]
     versions = ", ".join(f"{name} {installed[name]}" for name in wanted if name in installed)
     cpu = names[0] if names else platform.processor()
     return f"{cpu}, {os.cpu_count()} cores; device {jax.devices()[0].device_kind}; {versions}"

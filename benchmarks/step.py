@@ -6,7 +6,7 @@ from benchmarks import by_hand, measure, oracle, peers
 from benchmarks.measure import target
 from benchmarks.workload import RATES, WIDTH, dense_trainer, optimizer, trainer, workload
 
-PLAIN = "jaxops without the extra"
+PLAIN = "jaxops without kernels"
 # The speed over a peer to reach, at the reference width.
 GOALS = {
     "sgd": {"FBGEMM": 2},
@@ -80,9 +80,7 @@ def main():
             )
             if name == "adam":
                 ratio = times["JAX by hand"] / times[PLAIN]
-                goals.append(
-                    target("adam without the extra, speed over by hand", ratio, at_least=1)
-                )
+                goals.append(target("adam without kernels, speed over by hand", ratio, at_least=1))
     kept = measure.in_fresh_process(beside_dense_optax, environment=KEEP_MEMORY)
     measure.table("Adam without page faults (ms)", list(kept), [kept.values()])
     measure.targets(goals)

@@ -40,7 +40,7 @@ def our_step(data):
 
 
 def first_step_seconds(count):
-    """Tracing, importing Numba, compiling the kernels and the program, and one step."""
+    """Tracing, importing llvmlite, compiling the kernels and the program, and one step."""
     step = our_step(many_tables(count))
     start = time.perf_counter()
     step()

@@ -55,7 +55,7 @@ def compiled_into_a_pass(evidence: Evidence, table: Table) -> Iterator[Finding]:
             f"On a CPU, this XLA cannot write to a part of a {argument.aval.dtype} array.",
             evidence.step.source,
             "Store it as float16 or float32. The optimizers of jaxops can also write to "
-            "bfloat16, once jaxops[cpu] is installed.",
+            "bfloat16, where they use the native kernels.",
         )
     elif opcodes and table.output is not None:
         yield _why_copied(evidence, table)

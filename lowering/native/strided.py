@@ -35,11 +35,11 @@ _MOST_MOVES = 8
 
 
 class _Move(NamedTuple):
-    """Writing ``count`` neighbours, from as many elements of the value or, if ``repeats``, one."""
+    """Writing ``size`` neighbours, from as many elements of the value or, if ``repeats``, one."""
 
     offset: int = 0
     value_offset: int = 0
-    count: int = 1
+    size: int = 1
     repeats: bool = False
 
 
@@ -90,9 +90,9 @@ def _write_kernel(
 
     def write_moves(moves: tuple[_Move, ...], to: Int, source: Int) -> None:
         for move in moves:
-            found = value.read(source + move.value_offset, 1 if move.repeats else move.count)
+            found = value.read(source + move.value_offset, 1 if move.repeats else move.size)
             x.write(
-                to + move.offset, vectors.spread(found, vectors.lanes_for(move.count)), move.count
+                to + move.offset, vectors.spread(found, vectors.lanes_for(move.size)), move.size
             )
 
     def write_group(to: Int, source: Int) -> None:
@@ -147,7 +147,7 @@ def _write_kernel(
 def _neighbours(axis: Axis, count: int) -> _Move | None:
     """One move for ``count`` positions of an axis, if one will do."""
     is_dense = axis.stride == 1 and axis.value_stride in (0, 1)
-    return _Move(count=count, repeats=axis.value_stride == 0) if is_dense else None
+    return _Move(size=count, repeats=axis.value_stride == 0) if is_dense else None
 
 
 def _unrolled(walk: Walk, itemsize: int) -> tuple[list[Axis], _Pattern]:

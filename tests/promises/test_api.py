@@ -58,7 +58,7 @@ import sys, jax, optax
 before = dict(jax.config.values)
 import jaxops
 assert {name: jax.config.values[name] for name in before} == before
-assert not {"jaxops.kernels_gpu", "jaxops.lowering", "numba", "flax", "equinox"} & set(sys.modules)
+assert not {"jaxops.kernels_gpu", "jaxops.lowering", "llvmlite", "flax", "equinox"} & {*sys.modules}
 """
     # With a platform that does not exist, starting a backend would raise.
     env = os.environ | {"JAX_PLATFORMS": "nonexistent"}

@@ -395,14 +395,14 @@ def test_an_update_in_each_branch_of_a_cond():
 
 @pytest.mark.exhaustive
 def test_the_native_kernels_write_to_a_part_of_a_bfloat16_table():
-    pytest.importorskip("numba")
+    pytest.importorskip("llvmlite")
     params = PARAMS | {"table": like(HEIGHT, WIDTH, dtype="bfloat16")}
     with jax.default_device(jax.devices("cpu")[0]):
         assert explain_jitted(jaxops.make_step(loss, ADAM), ADAM, params).ok
         with jaxops.backend("xla"):
             report = explain_jitted(jaxops.make_step(loss, ADAM), ADAM, params)
     assert report.ok != CPU_WIDENS_BFLOAT16_SCATTER
-    assert all("jaxops[cpu]" in x.remedy for entry in report for x in entry.findings)
+    assert all("native kernels" in x.remedy for entry in report for x in entry.findings)
 
 
 def test_a_dtype_that_xla_cannot_write_in_part():
