@@ -7,6 +7,8 @@ from typing import ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxops._jax import scopes
+from jaxops._jax.jaxprs import open_jaxpr
 from jaxops._jax.pytrees import PyTree, SameTree
 from jaxops.autodiff import frameworks, rewrite, slots
 from jaxops.autodiff.frameworks import naming_the_framework_function
@@ -255,10 +257,11 @@ def _differentiate(
     if with_logs:  # An older JAX refuses the name.
         options = {**options, "with_logs": True}
     both = jax.value_and_grad(perturbed_loss, (0, 1), has_aux=True, **options)
-    (loss, (aux, records)), backward = both(dense, rewrite.perturbations(plan))
+    with jax.named_scope(scopes.GRAD):
+        (loss, (aux, records)), backward = both(dense, rewrite.perturbations(plan))
     (grads, cotangents), logs = backward if with_logs else (backward, None)
     if tables:
-        given = [*leaves, *plan.consts]
+        given = [*leaves, *open_jaxpr(traced.jaxpr)[1]]
         loss, aux, grads, cotangents = _fenced((loss, aux, grads, cotangents), given)
     for i, gradient in slots.sparse_gradients(plan, records, cotangents, tables).items():
         grads[i] = gradient

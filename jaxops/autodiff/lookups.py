@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jaxops._base.rows import gradient_rows, is_live, names_row, without_padding
 from jaxops._base.summation import Slots, Terms
 from jaxops._jax import jaxprs, primitives, sharding
 from jaxops._jax.jaxprs import array_type
+from jaxops._jax.pytrees import PyTree, SameTree
 from jaxops.primitives.core import backend, batching
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p, sparse_gradient
@@ -102,12 +103,12 @@ def _embedding_gradient(
 
 
 def _for_each_example(
-    eqn: JaxprEqn, fun: Callable[..., Any], *operands: jax.Array, extra: int = 0
-) -> Any:
+    eqn: JaxprEqn, fun: Callable[..., SameTree], *operands: jax.Array, extra: int = 0
+) -> SameTree:
     """``fun`` mapped as a bag's equation is. ``extra`` leading operands have all its batch axes."""
     call = eqn.params["call"]
 
-    def on_one_example(*leaves: jax.Array) -> Any:
+    def on_one_example(*leaves: jax.Array) -> SameTree:
         with backend.choice(call.backend):
             return fun(*leaves[:extra], *call.operands.unflatten(leaves[extra:]))
 
@@ -141,7 +142,7 @@ def _read_bags(eqn: JaxprEqn, casts: Casts, *operands: jax.Array) -> jax.Array:
 def _bag_gradient(eqn: JaxprEqn, casts: Casts, ct: jax.Array, *operands: jax.Array) -> Slots:
     mode, padding_idx = eqn.params["mode"], eqn.params["padding_idx"]
 
-    def gradient(ct: jax.Array, ids: jax.Array, table: jax.Array, *rest: Any) -> Slots:
+    def gradient(ct: jax.Array, ids: jax.Array, table: jax.Array, *rest: PyTree) -> Slots:
         if not casts:
             return sparse_gradient(ct, ids, table, *rest, mode=mode, padding_idx=padding_idx)
         own = _cast_own_rows(ids, table, casts, padding_idx)

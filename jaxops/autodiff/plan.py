@@ -2,12 +2,13 @@
 
 import enum
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxops._jax.control_flow import ScanRole
+from jaxops._jax.control_flow import ControlFlow
+from jaxops._jax.jaxprs import AnyJaxpr
 from jaxops.autodiff.lookups import LookupRule
 
 
@@ -65,16 +66,12 @@ class Nested(NamedTuple):
     """A ``jit``, ``checkpoint``, ``cond`` or ``scan``. Equal ones compute the same function.
 
     Attributes:
-        primitive: Which of the four it is.
+        flow: How to make it again, or None for a ``jit``, which is run in line.
         bodies: The plan of its jaxpr, or of each branch.
-        options: Its other parameters, by name.
-        roles: For a ``scan``, what each operand is.
     """
 
-    primitive: Primitive
+    flow: ControlFlow | None
     bodies: tuple["Plan", ...]
-    options: tuple[tuple[str, Any], ...] = ()
-    roles: tuple[ScanRole, ...] = ()
 
 
 Action: TypeAlias = PassOn | Lookup | Nested
@@ -90,12 +87,12 @@ class Plan:
         jaxpr: The jaxpr.
         inputs: Which of its inputs are tables.
         live_outputs: Which of its outputs the loss may have a derivative through.
-        consts: The values of its constants.
+        closed: The jaxpr with its constants.
         actions: By the position of the equation.
     """
 
     jaxpr: Jaxpr
     inputs: tuple[TableAlias | None, ...]
     live_outputs: tuple[bool, ...]
-    consts: list[Any] = field(compare=False)
+    closed: AnyJaxpr = field(compare=False)
     actions: dict[int, Action] = field(compare=False)

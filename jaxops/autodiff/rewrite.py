@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +11,21 @@ import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad
 
-from jaxops._jax import control_flow, jaxprs, primitives, sharding
+from jaxops._jax import jaxprs, sharding
+from jaxops._jax.control_flow import Checkpoint, ControlFlow, Scan
 from jaxops._jax.jaxprs import array_type
+from jaxops._jax.pytrees import PyTree
 from jaxops.autodiff import lookups
 from jaxops.autodiff.plan import Lookup, Nested, PassOn, Plan
 from jaxops.primitives.embedding import embedding_p
 
 # Something for each perturbed lookup of a jaxpr, by the position of its equation. For a `Nested`
 # equation it holds a tuple of such dicts, one for each body. A `scan` adds a leading axis.
-PerLookup: TypeAlias = dict[int, Any]
-# The value of a variable: an array, a scalar, a Ref or a `DeferredTable`.
-Value: TypeAlias = Any
-NestedResult: TypeAlias = tuple[list[Value], tuple[PerLookup, ...]]
+PerLookup: TypeAlias = dict[int, PyTree]
+NestedResult: TypeAlias = tuple[Sequence["Operand"], tuple[PerLookup, ...]]
 
 _LOOKED_UP = "jaxops_looked_up_rows"
 
@@ -46,6 +46,10 @@ class DeferredTable:
     casts: tuple[np.dtype, ...] = field(default=(), metadata={"static": True})
 
 
+# What a variable holds. A scalar or a Ref passes for an array.
+Operand: TypeAlias = jax.Array | DeferredTable
+
+
 class Record(NamedTuple):
     """What the gradient of one lookup needs from the forward pass.
 
@@ -58,7 +62,7 @@ class Record(NamedTuple):
     operands: list[jax.Array]
 
 
-def materialize(x: Value) -> Value:
+def materialize(x: Operand) -> jax.Array:
     """The array that ``x`` stands for, with the deferred work done on the whole table."""
     if not isinstance(x, DeferredTable):
         return x
@@ -73,39 +77,38 @@ def perturbations(plan: Plan) -> PerLookup:
     return _for_each_lookup(plan, lambda lookup: -_zeros(array_type(lookup.eqn.outvars[0])))
 
 
-def run(plan: Plan, inputs: Sequence[Value], deltas: PerLookup) -> tuple[list[Value], PerLookup]:
+def run(
+    plan: Plan, inputs: Sequence[Operand], deltas: PerLookup
+) -> tuple[list[Operand], PerLookup]:
     """The outputs of the jaxpr, and a `Record` for each perturbed lookup."""
-    jaxpr, records = plan.jaxpr, {}
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*plan.consts, *inputs]))
+    records: PerLookup = {}
 
-    def read(atoms: Sequence[Var | Literal]) -> list[Value]:
-        return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
-
-    for number, eqn in enumerate(jaxpr.eqns):
-        action, operands = plan.actions.get(number), read(eqn.invars)
+    def run_equation(number: int, eqn: JaxprEqn, operands: list[Operand]) -> Sequence[Operand]:
+        action = plan.actions.get(number)
         if action is None:
-            results = jaxprs.rebind(eqn, [materialize(x) for x in operands])
-        elif isinstance(action, PassOn):
-            results = [_pass_on(action, eqn, operands)]
-        else:
-            record: Record | tuple[PerLookup, ...] | None
-            # The equation may have been traced under a mesh of its own, as in `auto_axes`.
-            with jaxprs.at_source_of(eqn):
-                delta = jax.tree.map(sharding.to_current_mesh, deltas.get(number))
-                if isinstance(action, Lookup):
-                    results, record = _look_up(action, operands, delta)
-                elif action.primitive is primitives.jit_p:
-                    results, record = _inline_jit(action, eqn, operands, delta)
-                else:
-                    results, record = _traced_once(action)(operands, delta)
-            if record is not None:
-                records[number] = jax.tree.map(sharding.to_current_mesh, record)
-        values.update(zip(eqn.outvars, results))
-    return read(jaxpr.outvars), records
+            return jaxprs.rebind(eqn, [materialize(x) for x in operands])
+        if isinstance(action, PassOn):
+            return [_pass_on(action, eqn, operands)]
+        results: Sequence[Operand]
+        record: Record | tuple[PerLookup, ...] | None
+        # The equation may have been traced under a mesh of its own, as in `auto_axes`.
+        with jaxprs.at_source_of(eqn):
+            delta = jax.tree.map(sharding.to_current_mesh, deltas.get(number))
+            if isinstance(action, Lookup):
+                results, record = _look_up(action, operands, delta)
+            elif action.flow is None:
+                results, record = _inline_jit(action, eqn, operands, delta)
+            else:
+                results, record = _traced_once(action.flow, action.bodies)(operands, delta)
+        if record is not None:
+            records[number] = jax.tree.map(sharding.to_current_mesh, record)
+        return results
+
+    return jaxprs.interpret(plan.closed, inputs, run_equation), records
 
 
-def _pass_on(action: PassOn, eqn: JaxprEqn, operands: list[Value]) -> DeferredTable:
-    table = operands[-1]
+def _pass_on(action: PassOn, eqn: JaxprEqn, operands: list[Operand]) -> DeferredTable:
+    table = cast(DeferredTable, operands[-1])
     rank = table.array.ndim
     match action:
         case PassOn.APPLY:
@@ -115,19 +118,22 @@ def _pass_on(action: PassOn, eqn: JaxprEqn, operands: list[Value]) -> DeferredTa
         case PassOn.CAST:
             return replace(table, casts=(*table.casts, eqn.params["new_dtype"]))
         case PassOn.REPEAT:
-            batch, axes = (eqn.params[name][:-rank] for name in ("shape", "broadcast_dimensions"))
+            batch = eqn.params["shape"][:-rank]
+            axes = eqn.params["broadcast_dimensions"][:-rank]
             gate = True if table.gate is None else table.gate
             return replace(table, gate=lax.broadcast_in_dim(gate, batch, axes))
         case PassOn.GATE:
-            return replace(table, gate=table.gate & operands[0][(..., *[0] * rank)])
+            # The predicate is the same over the whole of each table.
+            is_chosen = materialize(operands[0])[(..., *[0] * rank)]
+            return replace(table, gate=is_chosen if table.gate is None else table.gate & is_chosen)
 
 
 def _look_up(
-    lookup: Lookup, operands: list[Value], delta: jax.Array | None
+    lookup: Lookup, operands: list[Operand], delta: jax.Array | None
 ) -> tuple[list[jax.Array], Record | None]:
     position = lookup.rule.table_position
-    table = operands[position]
-    arrays = [x.array if i == position else materialize(x) for i, x in enumerate(operands)]
+    table = cast(DeferredTable, operands[position])
+    arrays = [table.array if i == position else materialize(x) for i, x in enumerate(operands)]
     found = lookup.rule.read(lookup.eqn, table.casts, *arrays)
     if table.gate is not None:  # An enclosing derivative sees the table, and must see the gate.
         found = _gated(found, table.gate, lookups.result_axes(lookup.eqn, lookup.batch_axes))
@@ -144,15 +150,15 @@ def _gated(x: jax.Array, gate: jax.Array, axes: Sequence[int]) -> jax.Array:
     return jnp.where(lax.broadcast_in_dim(gate, x.shape, tuple(axes)), x, lax.stop_gradient(x))
 
 
-def _for_each_lookup(plan: Plan, make: Callable[[Lookup], Any]) -> PerLookup:
-    found = {}
+def _for_each_lookup(plan: Plan, make: Callable[[Lookup], PyTree]) -> PerLookup:
+    found: PerLookup = {}
     for number, action in plan.actions.items():
         if isinstance(action, Lookup) and action.perturbed:
             found[number] = make(action)
         elif isinstance(action, Nested):
             found[number] = tuple(_for_each_lookup(body, make) for body in action.bodies)
-            if action.primitive is primitives.scan_p:
-                stack = functools.partial(lax.broadcast, sizes=(dict(action.options)["length"],))
+            if isinstance(action.flow, Scan):
+                stack = functools.partial(lax.broadcast, sizes=(action.flow.length,))
                 found[number] = jax.tree.map(stack, found[number])
     return found
 
@@ -162,16 +168,15 @@ def _zeros(like: ShapedArray) -> jax.Array:
 
 
 def _inline_jit(
-    call: Nested, eqn: JaxprEqn, operands: list[Value], deltas: tuple[PerLookup]
+    call: Nested, eqn: JaxprEqn, operands: list[Operand], deltas: tuple[PerLookup]
 ) -> NestedResult:
     """Run the body in line, so that a table may come out of it still deferred."""
 
-    def placed(x: Value, variable: Var) -> Value:
+    def placed(x: Operand, variable: Var) -> Operand:
         if isinstance(x, DeferredTable) or not isinstance(variable.aval, ShapedArray):
             return x
-        return (
-            sharding.conform(x, variable.aval) if variable.aval.sharding.mesh.explicit_axes else x
-        )
+        is_explicit = variable.aval.sharding.mesh.explicit_axes
+        return sharding.conform(x, variable.aval) if is_explicit else x
 
     (body,) = call.bodies
     outputs, records = run(body, list(map(placed, operands, body.jaxpr.invars)), deltas[0])
@@ -179,80 +184,45 @@ def _inline_jit(
 
 
 @functools.lru_cache(maxsize=256)
-def _traced_once(call: Nested) -> Callable[[list[Value], tuple[PerLookup, ...]], NestedResult]:
+def _traced_once(flow: ControlFlow, bodies: tuple[Plan, ...]) -> Callable[..., NestedResult]:
     """The rewritten control flow. A new closure at each eager call would be compiled each time."""
-    return jax.jit(functools.partial(_CONTROL_FLOW[call.primitive], call))
+    if isinstance(flow, Checkpoint):
+        flow = replace(flow, policy=_saving_looked_up_rows(flow.policy))
+
+    def run_body(
+        taken: int, inputs: Sequence[Operand], deltas: tuple[PerLookup, ...]
+    ) -> tuple[list[jax.Array], tuple[PerLookup, ...]]:
+        """Every branch returns the records of all, and those of the others have no gradient."""
+        outputs, records = run(bodies[taken], inputs, deltas[taken])
+        all_records = tuple(
+            records if i == taken else _for_each_lookup(body, _not_taken)
+            for i, body in enumerate(bodies)
+        )
+        return [materialize(x) for x in outputs], all_records
+
+    def rewritten(operands: list[Operand], deltas: tuple[PerLookup, ...]) -> NestedResult:
+        return flow.rebuild(run_body, operands, materialize, deltas)
+
+    return jax.jit(rewritten)
 
 
-def _run_body(
-    plan: Plan, inputs: Sequence[Value], deltas: PerLookup
-) -> tuple[list[Value], PerLookup]:
-    outputs, records = run(plan, inputs, deltas)
-    return [materialize(x) for x in outputs], records
+def _not_taken(lookup: Lookup) -> Record:
+    others = [x for i, x in enumerate(lookup.eqn.invars) if i != lookup.rule.table_position]
+    return Record(jnp.zeros(lookup.table.batch, bool), [_zeros(array_type(x)) for x in others])
 
 
-def _checkpoint(call: Nested, operands: list[Value], deltas: tuple[PerLookup]) -> NestedResult:
-    """Whatever the policy, the looked-up rows are saved, which are the size of the gradient.
+def _saving_looked_up_rows(own: Callable[..., bool] | None) -> Callable[..., bool]:
+    """A checkpoint's policy, but the looked-up rows are saved, which are the size of the gradient.
 
     To read them again the backward pass would need the table. An enclosing ``cond`` would then
     return it, and an enclosing ``scan`` stack a copy for each step.
     """
-    options = dict(call.options)
-    own = options["policy"]
     keep_rows = jax.checkpoint_policies.save_only_these_names(_LOOKED_UP)
 
-    def policy(primitive: Primitive, *args: Any, **params: Any) -> Any:
+    def policy(primitive: Primitive, *args: object, **params: object) -> bool:
         # The derivative of a bag in its weights looks rows up too.
         if primitive is embedding_p.primitive or keep_rows(primitive, *args, **params):
             return True
         return own is not None and own(primitive, *args, **params)
 
-    body = functools.partial(_run_body, call.bodies[0])
-    remat = jax.checkpoint(body, prevent_cse=options["prevent_cse"], policy=policy)
-    outputs, records = remat(operands, deltas[0])
-    return outputs, (records,)
-
-
-def _cond(call: Nested, operands: list[Value], deltas: tuple[PerLookup, ...]) -> NestedResult:
-    """Every branch returns the records of all, and those of the others have no gradient."""
-
-    def not_taken(lookup: Lookup) -> Record:
-        others = [x for i, x in enumerate(lookup.eqn.invars) if i != lookup.rule.table_position]
-        return Record(jnp.zeros(lookup.table.batch, bool), [_zeros(array_type(x)) for x in others])
-
-    def branch(taken: int) -> NestedResult:
-        outputs, records = _run_body(call.bodies[taken], operands[1:], deltas[taken])
-        return outputs, tuple(
-            records if i == taken else _for_each_lookup(body, not_taken)
-            for i, body in enumerate(call.bodies)
-        )
-
-    branches = [functools.partial(branch, i) for i in range(len(call.bodies))]
-    platforms = dict(call.options)["platforms"]
-    if platforms is None:
-        return lax.switch(operands[0], branches)
-    named = {name: fun for fun, names in zip(branches, platforms) for name in names or ["default"]}
-    return lax.platform_dependent(**named)
-
-
-def _scan(call: Nested, operands: list[Value], deltas: tuple[PerLookup]) -> NestedResult:
-    def with_role(role: control_flow.ScanRole) -> list[Value]:
-        return [materialize(x) for x, own in zip(operands, call.roles) if own == role]
-
-    def body(carry: list[Value], step: tuple[list[Value], PerLookup]) -> Any:
-        changing = {"carry": iter(carry), "scanned": iter(step[0])}
-        inputs = [x if r == "constant" else next(changing[r]) for x, r in zip(operands, call.roles)]
-        outputs, records = _run_body(call.bodies[0], inputs, step[1])
-        return outputs[: len(carry)], (outputs[len(carry) :], records)
-
-    options = dict(call.options)
-    steps = with_role("scanned"), deltas[0]
-    carry, (stacked, records) = lax.scan(body, with_role("carry"), steps, **options)
-    return [*carry, *stacked], (records,)
-
-
-_CONTROL_FLOW: dict[Primitive, Callable[..., NestedResult]] = {
-    primitives.remat_p: _checkpoint,
-    primitives.cond_p: _cond,
-    primitives.scan_p: _scan,
-}
+    return policy

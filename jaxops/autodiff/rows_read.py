@@ -5,7 +5,7 @@ cotangents are zeros, and all but the computation of its rows is then cut away.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, ParamSpec
+from typing import ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -70,7 +70,8 @@ def rows_read(
             return [x.sum() if _has_rows(x) else x for x in results]
 
         tables = list(arrays.values())
-        by_table, places = _rows_of(jax.make_jaxpr(flat)(*tables), tables), list(arrays)
+        by_table = _rows_of(jax.make_jaxpr(flat)(*tables), tables)
+        places = list(arrays)
         by_leaf = {places[i]: x for i, x in by_table.items()}
         found = tree.unflatten(map(by_leaf.get, range(len(leaves))))
         return tuple(found) if np.iterable(argnums) else found[0]
@@ -78,17 +79,18 @@ def rows_read(
     return rows
 
 
-def _has_rows(x: Any) -> bool:
-    is_array = isinstance(x, jax.Array | np.ndarray)
-    return is_array and x.ndim > 0 and jnp.issubdtype(x.dtype, jnp.inexact)
+def _has_rows(x: object) -> bool:
+    if not isinstance(x, jax.Array | np.ndarray):
+        return False
+    return x.ndim > 0 and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _rows_of(closed: ClosedJaxpr, arrays: Sequence[jax.Array]) -> dict[int, jax.Array]:
     """The rows that are read of those inputs for which they can be known ahead, by position."""
-    _, findings = survey(closed, range(len(arrays)), every_read=True)
-    closed = hoist_lookups(closed, arrays, findings.not_plainly_read)
-    _, findings = survey(closed, range(len(arrays)), every_read=True)
-    tables = [i for i in range(len(arrays)) if i not in findings.dense_uses]
+    _, uses = survey(closed, range(len(arrays)), every_read=True)
+    closed = hoist_lookups(closed, arrays, uses.not_plainly_read)
+    _, uses = survey(closed, range(len(arrays)), every_read=True)
+    tables = [i for i in range(len(arrays)) if i not in uses.dense]
     plan, _ = survey(closed, tables, every_read=True)
 
     def all_rows(*arrays: jax.Array) -> list[jax.Array]:
@@ -100,7 +102,7 @@ def _rows_of(closed: ClosedJaxpr, arrays: Sequence[jax.Array]) -> dict[int, jax.
         return [found[i][0] for i in tables]
 
     jaxpr, consts = jaxprs.open_jaxpr(jax.make_jaxpr(all_rows)(*arrays))
-    may_lag = {*tables, *findings.looked_up}
+    may_lag = {*tables, *uses.looked_up}
     wanted = dict(enumerate(tables))
     if not _is_known_ahead(jaxpr, wanted, may_lag):
         wanted = {n: i for n, i in wanted.items() if _is_known_ahead(jaxpr, [n], may_lag)}

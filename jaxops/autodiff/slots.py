@@ -3,8 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,8 @@ from jax import lax
 
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.summation import Slots, Terms
-from jaxops._jax import primitives, sharding
+from jaxops._jax import sharding
+from jaxops._jax.control_flow import Scan
 from jaxops.autodiff.plan import Lookup, Nested, Plan
 from jaxops.autodiff.rewrite import PerLookup, Record
 from jaxops.sparse.selected_rows import SelectedRows, from_slots
@@ -54,9 +54,9 @@ def _cast_terms(terms: Terms, dtype: jnp.dtype) -> Terms:
 
 
 def _holding_both(a: jnp.dtype, b: jnp.dtype) -> jnp.dtype:
-    return (
-        a if a == b else max(accumulator_dtype(a), accumulator_dtype(b), key=lambda x: x.itemsize)
-    )
+    if a == b:
+        return a
+    return max(accumulator_dtype(a), accumulator_dtype(b), key=lambda x: x.itemsize)
 
 
 def _slots_of_lookups(
@@ -70,12 +70,13 @@ def _slots_of_lookups(
     for number, record in records.items():
         action = plan.actions[number]
         if isinstance(action, Lookup):
-            slots_of: Any = functools.partial(_slots_of_lookup, action, tables[action.table.leaf])
+            slots_of: Callable[[jax.Array, Record], Slots]
+            slots_of = functools.partial(_slots_of_lookup, action, tables[action.table.leaf])
             for _ in range(scan_depth):
                 slots_of = jax.vmap(slots_of)
             yield action.table.leaf, slots_of(cotangents[number], record)
         elif isinstance(action, Nested):
-            depth = scan_depth + (action.primitive is primitives.scan_p)
+            depth = scan_depth + isinstance(action.flow, Scan)
             for body in zip(action.bodies, record, cotangents[number]):
                 yield from _slots_of_lookups(*body, tables, depth)
 
@@ -128,9 +129,8 @@ def _join(parts: Sequence[Slots]) -> Slots:
     picks, weights = [], []
     for (rows, terms), start in zip(parts, starts):
         wide = accumulator_dtype(terms.values.dtype)
-        picks.append(
-            start + (lax.iota(jnp.int32, rows.size) if terms.picks is None else terms.picks)
-        )
+        own_picks = lax.iota(jnp.int32, rows.size) if terms.picks is None else terms.picks
+        picks.append(start + own_picks)
         weights.append(jnp.ones(rows.size, wide) if terms.weights is None else terms.weights)
 
     def concatenate(arrays: Sequence[jax.Array]) -> jax.Array:

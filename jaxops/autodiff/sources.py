@@ -4,8 +4,6 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
 import jax
 from jax.extend import source_info_util
@@ -15,7 +13,6 @@ from jaxops._jax import jaxprs, primitives
 
 # The folders of the installed packages, and of this one.
 LIBRARIES = (str(Path(jax.__file__).parents[1]) + os.sep, str(Path(__file__).parents[1]) + os.sep)
-_AUTODIFF = str(Path(__file__).parent) + os.sep
 
 
 def location(file_name: str, line: int) -> str:
@@ -36,23 +33,11 @@ def user_line(calls: Sequence[JaxprEqn]) -> str | None:
     """The innermost line of the user's that leads to the last of ``calls``, if one does."""
     # The frames of an equation may stop at the call that it lies in.
     for eqn in reversed(_traced_for_this_call(calls)):
-        for frame in _frames(eqn):
+        traceback = eqn.source_info.traceback
+        for frame in traceback.frames if traceback else ():
             if not frame.file_name.startswith(LIBRARIES):
                 return location(frame.file_name, frame.line_num)
     return None
-
-
-def is_made_by(module: ModuleType, calls: Sequence[JaxprEqn]) -> bool:
-    """Whether some function of ``module`` leads to the last of ``calls``."""
-    frames = (frame for eqn in _traced_for_this_call(calls) for frame in _frames(eqn))
-    return any(frame.file_name == module.__file__ for frame in frames)
-
-
-def is_under_sparse_grad(calls: Sequence[JaxprEqn]) -> bool:
-    """Whether the last of ``calls`` is part of a loss that `jaxops.grad` differentiates."""
-    # The lines within any jit may lead to some earlier caller, so the outermost derivative decides.
-    eqn = next((x for x in calls if "jvp(" in str(x.source_info.name_stack)), calls[-1])
-    return any(frame.file_name.startswith(_AUTODIFF) for frame in _frames(eqn))
 
 
 def is_library_jit(eqn: JaxprEqn) -> bool:
@@ -66,7 +51,3 @@ def _traced_for_this_call(calls: Sequence[JaxprEqn]) -> Sequence[JaxprEqn]:
     """A library's jit is traced once, so the lines within it may lead to some earlier caller."""
     last = next((i for i, eqn in enumerate(calls) if is_library_jit(eqn)), len(calls))
     return calls[: last + 1]
-
-
-def _frames(eqn: JaxprEqn) -> Sequence[Any]:
-    return eqn.source_info.traceback.frames if eqn.source_info.traceback else []

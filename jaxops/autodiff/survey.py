@@ -2,10 +2,9 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.ref import AbstractRef
 
@@ -17,107 +16,107 @@ from jaxops.primitives.share_data import share_data_p
 
 _STOP_GRADIENTS = frozenset({primitives.stop_gradient_p, share_data_p})
 _KEEPING = kinds.COPIES | kinds.PLACEMENTS | _STOP_GRADIENTS
-_CONTROL_FLOW = frozenset({primitives.remat_p, primitives.cond_p, primitives.scan_p})
 
 # For each operand or result, the table that it stands for, if any.
 Aliases: TypeAlias = Sequence[TableAlias | None]
 
 
 @dataclass
-class Findings:
+class LeafUses:
     """How the leaves are used.
 
     Attributes:
         looked_up: The leaves that have rows looked up.
         sliced: Those from which a run of rows is cut.
-        dense_uses: For a leaf that is used densely, the first equation that does so, preceded by
+        dense: For a leaf that is used densely, the first equation that does so, preceded by
             the calls that lead to it.
     """
 
     looked_up: set[int] = field(default_factory=set)
     sliced: set[int] = field(default_factory=set)
-    dense_uses: dict[int, tuple[JaxprEqn, ...]] = field(default_factory=dict)
+    dense: dict[int, tuple[JaxprEqn, ...]] = field(default_factory=dict)
 
     @property
     def not_plainly_read(self) -> set[int]:
         """The leaves that have some use other than a lookup by ids."""
-        return self.sliced.union(self.dense_uses)
+        return self.sliced.union(self.dense)
 
 
 def survey(
     closed: jaxprs.AnyJaxpr, leaves: Collection[int], *, every_read: bool = False
-) -> tuple[Plan, Findings]:
+) -> tuple[Plan, LeafUses]:
     """Follow the inputs numbered ``leaves`` through a jaxpr whose first output is the loss."""
-    findings = Findings()
+    uses = LeafUses()
     jaxpr, _ = jaxprs.open_jaxpr(closed)
     aliases = {i: TableAlias(i, every_read=every_read) for i in leaves}
     inputs = [aliases.get(i) for i in range(len(jaxpr.invars))]
     live = [i == 0 for i in range(len(jaxpr.outvars))]
-    plan, _ = _Surveyor(findings, ()).follow_jaxpr(closed, inputs, live)
-    return plan, findings
+    plan, _ = _Surveyor(uses, ()).follow_jaxpr(closed, inputs, live)
+    return plan, uses
 
 
 @dataclass
 class _Surveyor:
     """The walk, at the depth of ``calls``. A value is live if the loss has a derivative in it."""
 
-    findings: Findings
+    uses: LeafUses
     calls: tuple[JaxprEqn, ...]
 
     def follow_jaxpr(
         self, closed: jaxprs.AnyJaxpr, inputs: Aliases, live_outputs: Sequence[bool]
     ) -> tuple[Plan, Aliases]:
-        jaxpr, consts = jaxprs.open_jaxpr(closed)
+        jaxpr, _ = jaxprs.open_jaxpr(closed)
         live = _live_variables(jaxpr, live_outputs)
-        aliases = dict(zip(jaxpr.invars, inputs))
-
-        def read(atoms: Sequence[Var | Literal]) -> list[TableAlias | None]:
-            return [None if isinstance(x, Literal) else aliases.get(x) for x in atoms]
-
         actions = {}
-        for number, eqn in enumerate(jaxpr.eqns):
-            if any(operands := read(eqn.invars)):
+
+        def follow(number: int, eqn: JaxprEqn, operands: Aliases) -> Aliases:
+            results: Aliases = []
+            if any(operands):
                 live_results = [x in live for x in eqn.outvars]
                 action, results = self.follow_equation(jaxpr, eqn, operands, live_results)
-                aliases.update(zip(eqn.outvars, results))
                 if action is not None:
                     actions[number] = action
-        plan = Plan(jaxpr, tuple(inputs), tuple(live_outputs), consts, actions)
-        return plan, read(jaxpr.outvars)
+            return results or [None] * len(eqn.outvars)
+
+        outputs = jaxprs.interpret(closed, inputs, follow, constant=lambda atom, value: None)
+        return Plan(jaxpr, tuple(inputs), tuple(live_outputs), closed, actions), outputs
 
     def follow_equation(
         self, jaxpr: Jaxpr, eqn: JaxprEqn, operands: Aliases, live: list[bool]
     ) -> tuple[Action | None, Aliases]:
-        primitive = eqn.primitive
+        """What to do with an equation that gets a table, and its results if any is a table."""
         if passed := _passed_on(jaxpr, eqn, operands):
-            return passed[0], [passed[1]]
-        if primitive is primitives.jit_p:
+            action, table = passed
+            return action, [table]
+        if eqn.primitive is primitives.jit_p:
             plan, results = self.inside(eqn).follow_jaxpr(eqn.params["jaxpr"], operands, live)
-            return Nested(primitive, (plan,)), results
-        if primitive in _CONTROL_FLOW:
-            return self.follow_control_flow(eqn, operands, live), []
+            return Nested(None, (plan,)), results
+        if parts := control_flow.take_apart(eqn):
+            return self.follow_control_flow(eqn, *parts, operands, live), []
         if lookup := _as_lookup(eqn, operands, any(live)):
             operands = [x for i, x in enumerate(operands) if i != lookup.rule.table_position]
-            kind = self.findings.sliced if lookup.rule.is_slicing else self.findings.looked_up
+            kind = self.uses.sliced if lookup.rule.is_slicing else self.uses.looked_up
             kind.add(lookup.table.leaf)
         self.note_dense_use(eqn, operands, any(live) or _has_effects(eqn))
         return lookup, []
 
-    def follow_control_flow(self, eqn: JaxprEqn, operands: Aliases, live: list[bool]) -> Nested:
+    def follow_control_flow(
+        self,
+        eqn: JaxprEqn,
+        flow: control_flow.ControlFlow,
+        bodies: Sequence[jaxprs.AnyJaxpr],
+        operands: Aliases,
+        live: list[bool],
+    ) -> Nested:
         """Tables may enter the bodies. One that a body returns, carries or scans over is dense."""
-        primitive, params = eqn.primitive, eqn.params
-        roles: tuple[control_flow.ScanRole, ...] = ()
-        if primitive is primitives.cond_p:
-            bodies, operands = params["branches"], operands[1:]
-        elif primitive is primitives.remat_p:
-            bodies = [params["jaxpr"]]
-        else:
-            bodies, roles = [params["jaxpr"]], control_flow.scan_roles(eqn)
+        if isinstance(flow, control_flow.Cond):
+            operands = operands[1:]
+        elif isinstance(flow, control_flow.Scan):
+            constants, carried = flow.roles.count("constant"), flow.roles.count("carry")
+            changing = operands[constants:]
             reaches_loss = any(live) or _has_effects(eqn)
-            changing = [x for x, role in zip(operands, roles) if role != "constant"]
             self.note_dense_use(eqn, changing, reaches_loss)
-            operands = [x if role == "constant" else None for x, role in zip(operands, roles)]
-            carried = roles.count("carry")
+            operands = [*operands[:constants], *[None] * len(changing)]
             live = [reaches_loss] * carried + live[carried:]
         plans = []
         for body in bodies:
@@ -125,26 +124,15 @@ class _Surveyor:
             for result, is_live in zip(results, live):
                 self.note_dense_use(eqn, [result], is_live)
             plans.append(plan)
-        return Nested(primitive, tuple(plans), tuple(control_flow_options(eqn).items()), roles)
+        return Nested(flow, tuple(plans))
 
     def inside(self, eqn: JaxprEqn) -> "_Surveyor":
-        return _Surveyor(self.findings, (*self.calls, eqn))
+        return _Surveyor(self.uses, (*self.calls, eqn))
 
     def note_dense_use(self, eqn: JaxprEqn, operands: Aliases, reaches_loss: bool) -> None:
         for x in operands:
             if x and x.counts(reaches_loss):
-                self.findings.dense_uses.setdefault(x.leaf, (*self.calls, eqn))
-
-
-def control_flow_options(eqn: JaxprEqn) -> dict[str, Any]:
-    """What it takes, beside the bodies, to make a ``cond``, ``checkpoint`` or ``scan`` again."""
-    primitive, params = eqn.primitive, eqn.params
-    if primitive is primitives.cond_p:
-        return {"platforms": params.get("branches_platforms")}
-    if primitive is primitives.remat_p:
-        prevent_cse = bool(np.any(params.get("prevent_cse", True)))
-        return {"policy": params["policy"], "prevent_cse": prevent_cse}
-    return {name: params[name] for name in ("length", "reverse", "unroll")}
+                self.uses.dense.setdefault(x.leaf, (*self.calls, eqn))
 
 
 def keeps_table(eqn: JaxprEqn) -> bool:

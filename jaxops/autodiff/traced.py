@@ -1,8 +1,8 @@
 """Tracing a loss, and deciding which of its leaves get sparse gradients."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, SupportsIndex, TypeAlias
+from typing import NamedTuple, SupportsIndex, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.autodiff import stacks
 from jaxops.autodiff.hoisting.hoist import hoist_lookups
 from jaxops.autodiff.sources import source_line
-from jaxops.autodiff.survey import Findings, survey
+from jaxops.autodiff.survey import LeafUses, survey
 
 ArgNums: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 # True, False or "auto", or a pytree prefix of the gradient that holds them.
@@ -102,12 +102,12 @@ def trace_loss(
     wishes = _wishes(sparse, tree.unflatten(leaves))
     jaxpr = jax.make_jaxpr(flat)(*leaves)
     candidates = {i for i, x in enumerate(leaves) if wishes[i] is not False and _may_be_table(x)}
-    _, findings = survey(jaxpr, candidates)
-    insisted = {i for i in findings.not_plainly_read if wishes[i] is True}
+    _, uses = survey(jaxpr, candidates)
+    insisted = {i for i in uses.not_plainly_read if wishes[i] is True}
     hoisted = hoist_lookups(jaxpr, leaves, insisted)
-    after = findings if hoisted is jaxpr else survey(hoisted, candidates)[1]
+    after = uses if hoisted is jaxpr else survey(hoisted, candidates)[1]
     reports = [
-        _report(i, path, wish, i in candidates, after if wish is True else findings)
+        _report(i, path, wish, i in candidates, after if wish is True else uses)
         for i, (path, wish) in enumerate(zip(paths, wishes))
     ]
     return TracedLoss(hoisted, leaves, tree, reports, rebuild_aux)
@@ -117,8 +117,8 @@ def advised_reports(traced: TracedLoss) -> list[LeafReport]:
     """The reports, saying of each dense leaf whether ``sparse=True`` would make it a table."""
     reports = traced.reports
     dense = {i for i, x in enumerate(reports) if not x.sparse and _may_be_table(traced.leaves[i])}
-    _, findings = survey(hoist_lookups(traced.jaxpr, traced.leaves, dense), dense)
-    tables = findings.looked_up.difference(findings.dense_uses)
+    _, uses = survey(hoist_lookups(traced.jaxpr, traced.leaves, dense), dense)
+    tables = uses.looked_up.difference(uses.dense)
     return [
         x._replace(reason=f"{x.reason}; sparse=True would make it sparse")
         if i in tables and x.reason != _NOT_WANTED
@@ -129,8 +129,8 @@ def advised_reports(traced: TracedLoss) -> list[LeafReport]:
 
 def argument_positions(op: str, argnums: ArgNums, count: int) -> list[int]:
     """The positions that ``argnums`` names among ``count`` arguments."""
-    asked: Any = argnums if np.iterable(argnums) else [argnums]
-    numbers = [_position(op, n, count) for n in asked]
+    asked = argnums if np.iterable(argnums) else [argnums]
+    numbers = [_position(op, n, count) for n in cast(Iterable[SupportsIndex], asked)]
     if len(set(numbers)) != len(numbers):
         raise ValueError(f"{op}: argnums must not name an argument twice, got {argnums}")
     return numbers
@@ -162,20 +162,20 @@ def _may_be_table(x: ArrayLike) -> bool:
 
 
 def _report(
-    leaf: int, path: str, wish: bool | str, is_candidate: bool, findings: Findings
+    leaf: int, path: str, wish: bool | str, is_candidate: bool, uses: LeafUses
 ) -> LeafReport:
     if wish is False:
         return LeafReport(path, False, _NOT_WANTED)
     if not is_candidate:
         report = LeafReport(path, False, "it is not a floating array with rows")
-    elif leaf in findings.dense_uses:
-        calls = findings.dense_uses[leaf]
+    elif leaf in uses.dense:
+        calls = uses.dense[leaf]
         operation, source = calls[-1].primitive.name, source_line(calls)
         reason = f"it is used by {operation} at {source}"
         if stacks.is_stacked_lookup(calls[-1]):
             reason += f", as a stack of tables. {stacks.REMEDY}"
         report = LeafReport(path, False, reason, operation, source)
-    elif leaf in findings.looked_up or wish is True:
+    elif leaf in uses.looked_up or wish is True:
         report = LeafReport(path, True, "it is read only by row lookups")
     else:
         report = LeafReport(path, False, "no row of it is looked up")

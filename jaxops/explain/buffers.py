@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from jax.core import ShapedArray
+
 from jaxops._base.dtypes import cpu_widens_writes
 from jaxops._jax import primitives
 from jaxops.explain.accesses import Touch
@@ -99,10 +101,7 @@ def _is_returned_out_of_order(evidence: Evidence, table: Table) -> bool:
     own = arguments[table.number].aval
 
     def is_alike(aval: object) -> bool:
-        return (getattr(aval, "shape", None), getattr(aval, "dtype", None)) == (
-            own.shape,
-            own.dtype,
-        )
+        return isinstance(aval, ShapedArray) and (aval.shape, aval.dtype) == (own.shape, own.dtype)
 
     donors = [x.number for x in arguments if x.donated and is_alike(x.aval)]
     takers = [i for i, x in enumerate(results) if is_alike(x.aval)]

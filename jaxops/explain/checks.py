@@ -12,13 +12,13 @@ from jaxops.explain.tables import Table
 
 Check: TypeAlias = Callable[[Evidence, Table], Iterator[Finding]]
 # By the position of the table among the arguments.
-Findings: TypeAlias = dict[int, tuple[Finding, ...]]
+FindingsByTable: TypeAlias = dict[int, tuple[Finding, ...]]
 
 
-def costs(evidence: Evidence) -> Findings:
+def costs(evidence: Evidence) -> FindingsByTable:
     """Why each table costs more than the batch.
 
-    Any fault that the traced step shows would also show in the compiled one, so that is consulted
+    A fault that the traced step shows would also show in the compiled one, so that is consulted
     only for a family of arrays that has none.
     """
     tables = evidence.tables
@@ -36,7 +36,7 @@ def costs(evidence: Evidence) -> Findings:
     return found
 
 
-def mistakes(evidence: Evidence) -> Findings:
+def mistakes(evidence: Evidence) -> FindingsByTable:
     """What costs nothing, but changes the result of training."""
     return {i: _run(evidence, table, stale_read) for i, table in evidence.tables.items()}
 

@@ -6,11 +6,11 @@ from typing import NamedTuple, TypeVar
 
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
-from jaxops._jax import control_flow, jaxprs, primitives
+from jaxops._jax import control_flow, jaxprs, primitives, scopes
 from jaxops.autodiff.sources import user_line
 from jaxops.explain.accesses import HANDED_ON, Access, Touch, accesses
 
-Node = TypeVar("Node")
+Vertex = TypeVar("Vertex")
 
 
 @dataclass(eq=False)
@@ -59,9 +59,13 @@ class Operation:
         """Whether it is in the forward pass of something that is differentiated."""
         return self.is_under("jvp") and not self.is_under("transpose")
 
+    def is_within(self, scope: str) -> bool:
+        """Whether it is part of the work of ours that one of `scopes` marks."""
+        return scopes.is_within(scope, self.calls)
+
     def is_under(self, transformation: str) -> bool:
         """Whether JAX made it in a ``"jvp"``, a ``"transpose"`` or the like."""
-        return any(f"{transformation}(" in str(x.source_info.name_stack) for x in self.calls)
+        return scopes.is_under(transformation, self.calls)
 
 
 class Use(NamedTuple):
@@ -104,16 +108,10 @@ class Dataflow:
     def _add_jaxpr(
         self, closed: jaxprs.AnyJaxpr, inputs: Sequence[Value], calls: tuple[JaxprEqn, ...]
     ) -> list[Value]:
-        jaxpr, _ = jaxprs.open_jaxpr(closed)
-        values = dict(zip(jaxpr.constvars, _values(jaxpr.constvars)))
-        values.update(zip(jaxpr.invars, inputs))
+        def add(_: int, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+            return self._add_equation((*calls, eqn), operands)
 
-        def read(atoms: Sequence[Var | Literal]) -> list[Value]:
-            return [_values([x])[0] if isinstance(x, Literal) else values[x] for x in atoms]
-
-        for eqn in jaxpr.eqns:
-            values.update(zip(eqn.outvars, self._add_equation((*calls, eqn), read(eqn.invars))))
-        return read(jaxpr.outvars)
+        return jaxprs.interpret(closed, inputs, add, constant=lambda atom, _: _values([atom])[0])
 
     def _add_equation(self, calls: tuple[JaxprEqn, ...], operands: list[Value]) -> list[Value]:
         eqn = calls[-1]
@@ -157,7 +155,8 @@ class Dataflow:
         self, calls: tuple[JaxprEqn, ...], operands: list[Value], results: list[Value]
     ) -> None:
         params = calls[-1].params
-        tested, count = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        tested = params["cond_nconsts"]
+        count = tested + params["body_nconsts"]
         carry = _values(calls[-1].outvars)
         self._link(calls, operands[count:], carry)
         test = self._add_jaxpr(params["cond_jaxpr"], operands[:tested] + carry, calls)
@@ -210,7 +209,9 @@ class Dataflow:
                     operand.uses.append(Use(operation, position))
 
 
-def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+def reachable(
+    starts: Iterable[Vertex], neighbours: Callable[[Vertex], Iterable[Vertex]]
+) -> set[Vertex]:
     """``starts``, their neighbours, and so on."""
     found = set(starts)
     pending = list(found)

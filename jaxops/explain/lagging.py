@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 
-from jaxops._jax import primitives
-from jaxops.autodiff.sources import is_made_by
+from jaxops._jax import primitives, scopes
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import Operation, Value, reachable, uses_of
 from jaxops.explain.evidence import Evidence
 from jaxops.explain.report import Finding
 from jaxops.explain.tables import Table, descendants
-from jaxops.optim._catch_up import optimizer, states
 from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.fence import fence_p
 
@@ -20,9 +18,8 @@ def stale_read(evidence: Evidence, table: Table) -> Iterator[Finding]:
     writes = (x.operation for x in uses if x.operation.primitive is add_rows_p.primitive)
     if not any(map(_applies_lagging_updates, writes)):
         return
-    current = descendants(
-        y for x in uses if is_catching_up(x.operation) for y in x.operation.results
-    )
+    catching_up = (x.operation for x in uses if x.operation.is_within(scopes.CATCH_UP))
+    current = descendants(x for operation in catching_up for x in operation.results)
     for use in uses:
         if (
             use.access.touch is Touch.READ
@@ -41,15 +38,14 @@ def stale_read(evidence: Evidence, table: Table) -> Iterator[Finding]:
             return
 
 
-def is_catching_up(operation: Operation) -> bool:
-    """Whether an operation is part of `optim.catch_up`."""
-    return is_made_by(states, operation.calls)
-
-
 def holds_row_marks(table: Table) -> bool:
     """Whether the optimizer revises this array in a loop, which few steps enter."""
-    calls = (eqn for use in uses_of(table.versions) for eqn in use.operation.calls)
-    return any(x.primitive is primitives.while_p and is_made_by(optimizer, [x]) for x in calls)
+    for use in uses_of(table.versions):
+        calls = use.operation.calls
+        loops = (i for i, eqn in enumerate(calls) if eqn.primitive is primitives.while_p)
+        if any(scopes.is_within(scopes.LAGGING_UPDATE, calls[: i + 1]) for i in loops):
+            return True
+    return False
 
 
 def _applies_lagging_updates(addition: Operation) -> bool:
@@ -61,4 +57,4 @@ def _applies_lagging_updates(addition: Operation) -> bool:
         return (y for maker in makers for y in maker.operands if y.shape == values.shape)
 
     makers = {maker for x in reachable([values], sources) for maker in x.makers}
-    return any(is_made_by(optimizer, x.calls) for x in makers)
+    return any(x.is_within(scopes.LAGGING_UPDATE) for x in makers)

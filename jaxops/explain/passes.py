@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from jaxops._jax import kinds, primitives
+from jaxops._jax import kinds, primitives, scopes
 from jaxops.autodiff import stacks
-from jaxops.autodiff.sources import is_under_sparse_grad
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import (
     Operation,
@@ -16,7 +15,6 @@ from jaxops.explain.dataflow import (
     versions_of,
 )
 from jaxops.explain.evidence import Evidence
-from jaxops.explain.lagging import is_catching_up
 from jaxops.explain.report import Finding
 from jaxops.explain.tables import (
     PRODUCTS,
@@ -98,7 +96,7 @@ def dense_gradient(evidence: Evidence, table: Table) -> Iterator[Finding]:
     if not any(x.is_under("transpose") for x in makers):
         source, reason = makers[0].source, "Its sparse gradient is made dense."
         remedy = "Drop to_dense() or jaxops.optim.densify(), and use an optimizer of jaxops.optim."
-    elif not is_under_sparse_grad(first.calls):
+    elif not first.is_within(scopes.GRAD):
         lookup = next((x.operation for x in of_loss if x.access.touch is Touch.READ), first)
         source, remedy = lookup.source, _USE_SPARSE_GRAD
         reason = "JAX's own derivative of this lookup has a row for every row of the table."
@@ -155,7 +153,7 @@ def _stored_versions(evidence: Evidence, table: Table) -> set[Value]:
 
 def _kind(evidence: Evidence, use: Use) -> str:
     """What a pass is for, going by where its results end up."""
-    if is_catching_up(use.operation):
+    if use.operation.is_within(scopes.CATCH_UP):
         return "full catch-up"
     results = descendants(same_rows(use))
     later = [use, *uses_of(results)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from jaxops._jax import primitives
+from jaxops._jax import kinds, primitives
 from jaxops.autodiff.stacks import is_stacked_lookup
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import Operation, Use, Value, is_filled, reachable, uses_of
@@ -10,15 +10,7 @@ from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
 
 # Each result is a part of the first operand.
-_CUTS = frozenset(
-    {
-        primitives.slice_p,
-        primitives.dynamic_slice_p,
-        primitives.scan_p,
-        primitives.split_p,
-        primitives.unstack_p,
-    }
-)
+_CUTS = kinds.named("slice dynamic_slice scan split unstack")
 
 
 def stacked_lookups(stack: Value, versions: Iterable[Value]) -> list[Use]:

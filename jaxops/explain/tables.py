@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jaxops._jax import primitives
+from jaxops._jax import kinds, primitives
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import Dataflow, Use, Value, reachable, uses_of, versions_of
 from jaxops.explain.stacks import stacked_lookups
@@ -17,6 +17,8 @@ from jaxops.explain.stacks import stacked_lookups
 # Ids that choose more than this share of an array cost about as much as a pass over it.
 _LARGEST_SHARE = 0.5
 PRODUCTS = frozenset({primitives.dot_general_p, primitives.conv_general_dilated_p})
+# These may add a padding row, or cut it off.
+_RESIZING = kinds.named("concatenate pad slice")
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,7 @@ def same_rows(use: Use) -> list[Value]:
     operation, height = use.operation, use.operand.shape[0]
     if operation.primitive in PRODUCTS or _changes_first_axis(use):
         return []
-    # A padding row may be added, or cut off.
-    resizes = operation.primitive in (
-        primitives.concatenate_p,
-        primitives.pad_p,
-        primitives.slice_p,
-    )
+    resizes = operation.primitive in _RESIZING
 
     def is_as_tall(x: Value) -> bool:
         return height / 2 < x.shape[0] < 2 * height if resizes else x.shape[0] == height > 1

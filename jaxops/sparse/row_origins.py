@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from jaxops._jax import jaxprs, kinds, primitives, tracers
 from jaxops._jax.jaxprs import array_type
@@ -142,15 +142,11 @@ def _called(eqn: JaxprEqn) -> jaxprs.AnyJaxpr | None:
 
 def _output_of(closed: jaxprs.AnyJaxpr, operands: Sequence[Any]) -> Any:
     """The only output of a jaxpr, in terms of its operands."""
-    jaxpr, consts = jaxprs.open_jaxpr(closed)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands]))
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
+    def defer(_: int, eqn: JaxprEqn, operands: list[object]) -> list[_Result]:
+        return [_Result(eqn, operands)] * len(eqn.outvars)
 
-    for eqn in jaxpr.eqns:
-        values.update(dict.fromkeys(eqn.outvars, _Result(eqn, [read(x) for x in eqn.invars])))
-    return read(jaxpr.outvars[0])
+    return jaxprs.interpret(closed, operands, defer)[0]
 
 
 def _traced_origin(new: Any, old: Sequence[Any]) -> Origin:

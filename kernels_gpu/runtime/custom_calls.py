@@ -9,8 +9,8 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from jax import lax
 
+from jaxops._jax.custom_calls import Batch, mappable
 from jaxops.kernels_gpu.runtime import gpu, triton_ir
 from jaxops.kernels_gpu.runtime.program import Launch
 
@@ -70,38 +70,15 @@ def _call(describe: _Describe, launch: Launch, operands: Sequence[jax.Array]) ->
     kernel = triton_ir.trace(launch, operands)
     # The batching rule outlives this trace, so it must not keep the tracers that the body holds.
     launch = launch._replace(body=lambda *refs: None)
-    return _batchable(describe, launch, kernel, ())(*operands)
 
-
-def _batchable(
-    describe: _Describe,
-    launch: Launch,
-    kernel: triton_ir.TracedKernel,
-    batches: tuple[triton_ir.Batch, ...],
-) -> Callable[..., list[jax.Array]]:
-    """The custom call. Under ``vmap`` it stays one launch, with more programs."""
-
-    @jax.custom_batching.custom_vmap
-    def call(*operands: jax.Array) -> list[jax.Array]:
+    def call(batches: tuple[Batch, ...], *operands: jax.Array) -> list[jax.Array]:
+        """Under ``vmap`` it stays one launch, with more programs."""
+        sizes = [batch.size for batch in reversed(batches)]
         ir = triton_ir.to_text(launch.name, kernel, launch.programs, batches)
-        programs = launch.programs * math.prod(batch.size for batch in batches)
-        target, attributes = describe(launch._replace(programs=programs), ir, len(kernel.buffers))
-        custom_call = jax.ffi.ffi_call(target, launch.results, input_output_aliases=launch.aliases)
+        whole = launch._replace(programs=launch.programs * math.prod(sizes))
+        target, attributes = describe(whole, ir, len(kernel.buffers))
+        results = [jax.ShapeDtypeStruct((*sizes, *x.shape), x.dtype) for x in launch.results]
+        custom_call = jax.ffi.ffi_call(target, results, input_output_aliases=launch.aliases)
         return list(custom_call(*operands, **attributes))
 
-    @call.def_vmap
-    def batched_call(
-        size: int, mapped: Sequence[bool], *operands: jax.Array
-    ) -> tuple[list[jax.Array], list[bool]]:
-        # Each example needs its own copy of an operand that is updated in place.
-        has_axis = [is_mapped or n in launch.aliases for n, is_mapped in enumerate(mapped)]
-        stacked = [
-            lax.broadcast(x, (size,)) if needed and not is_mapped else x
-            for x, needed, is_mapped in zip(operands, has_axis, mapped)
-        ]
-        results = tuple(jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for x in launch.results)
-        batch = triton_ir.Batch(size, (*has_axis, *[True] * len(results)))
-        whole = _batchable(describe, launch._replace(results=results), kernel, (*batches, batch))
-        return whole(*stacked), [True] * len(results)
-
-    return call
+    return list(mappable(call, in_place=launch.aliases)(*operands))

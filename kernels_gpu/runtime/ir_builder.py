@@ -26,7 +26,7 @@ _ARITHMETIC = {
 }
 
 
-class Value(NamedTuple):
+class Register(NamedTuple):
     """A scalar or a tensor in the IR. Its elements are of ``dtype``, or point to that."""
 
     name: str
@@ -51,15 +51,15 @@ def _element_type(dtype: np.dtype) -> str:
     return {"bool": "i1", "bfloat16": "bf16"}.get(dtype.name, usual)
 
 
-def _names(values: Sequence[Value]) -> str:
+def _names(values: Sequence[Register]) -> str:
     return ", ".join(x.name for x in values)
 
 
-def _types(values: Sequence[Value]) -> str:
+def _types(values: Sequence[Register]) -> str:
     return ", ".join(x.type for x in values)
 
 
-def _declarations(values: Sequence[Value]) -> str:
+def _declarations(values: Sequence[Register]) -> str:
     return ", ".join(f"{x.name}: {x.type}" for x in values)
 
 
@@ -70,7 +70,7 @@ class Builder:
         self._lines: list[str] = []
         self._numbers = itertools.count()
 
-    def module(self, name: str, pointers: Sequence[Value]) -> str:
+    def module(self, name: str, pointers: Sequence[Register]) -> str:
         """The finished module, whose function takes ``pointers`` to buffers that XLA aligned."""
         arguments = ", ".join(
             f"{x.name}: {x.type} {{tt.divisibility = 16 : i32}}" for x in pointers
@@ -78,31 +78,31 @@ class Builder:
         header = f"module {{ tt.func public @{name}({arguments}) {{"
         return "\n".join([header, *self._lines, "tt.return } }", ""])
 
-    def fresh(self, like: Value) -> Value:
+    def fresh(self, like: Register) -> Register:
         """A new name for a value of the same type."""
         return like._replace(name=f"%v{next(self._numbers)}")
 
-    def _emit(self, text: str, like: Value) -> Value:
+    def _emit(self, text: str, like: Register) -> Register:
         """Append an operation whose result is typed ``like``. In ``text``, ``$T`` is that type."""
         result = self.fresh(like)
         self._lines.append(f"{result.name} = {text.replace('$T', result.type)}")
         return result
 
-    def program_number(self) -> Value:
-        return self._emit("tt.get_program_id x : $T", Value("", (), np.dtype("int32")))
+    def program_number(self) -> Register:
+        return self._emit("tt.get_program_id x : $T", Register("", (), np.dtype("int32")))
 
-    def constant(self, number: ArrayLike, dtype: DTypeLike, shape: Shape = ()) -> Value:
+    def constant(self, number: ArrayLike, dtype: DTypeLike, shape: Shape = ()) -> Register:
         scalar = np.asarray(number).astype(dtype)
         bits = int(scalar.view(f"u{scalar.itemsize}"))
         text = str(bool(bits)).lower() if scalar.dtype == bool else f"{bits:#x} : $T"
-        value = self._emit(f"arith.constant {text}", Value("", (), scalar.dtype))
+        value = self._emit(f"arith.constant {text}", Register("", (), scalar.dtype))
         return self.broadcast(value, shape)
 
-    def range(self, count: int) -> Value:
+    def range(self, count: int) -> Register:
         text = f"tt.make_range {{start = 0 : i32, end = {count} : i32}} : $T"
-        return self._emit(text, Value("", (count,), np.dtype("int32")))
+        return self._emit(text, Register("", (count,), np.dtype("int32")))
 
-    def broadcast(self, x: Value, shape: Shape, axes: Sequence[int] | None = None) -> Value:
+    def broadcast(self, x: Register, shape: Shape, axes: Sequence[int] | None = None) -> Register:
         """``x`` in ``shape``, of which it supplies ``axes``: by default, the last ones."""
         if x.shape == shape:
             return x
@@ -116,11 +116,11 @@ class Builder:
             return x
         return self._emit(f"tt.broadcast {x.name} : {x.type} -> $T", x._replace(shape=shape))
 
-    def arithmetic(self, operation: str, x: Value, y: Value) -> Value:
+    def arithmetic(self, operation: str, x: Register, y: Register) -> Register:
         code = _ARITHMETIC[operation][{"f": 0, "i": 1}.get(kind(x.dtype), 2)]
         return self._emit(f"arith.{code} {x.name}, {y.name} : $T", x)
 
-    def compare(self, relation: str, x: Value, y: Value) -> Value:
+    def compare(self, relation: str, x: Register, y: Register) -> Register:
         if kind(x.dtype) == "f":  # Only "not equal" holds of a NaN.
             code = "cmpf une" if relation == "ne" else f"cmpf o{relation}"
         else:
@@ -129,25 +129,25 @@ class Builder:
         text = f"arith.{code}, {x.name}, {y.name} : {x.type}"
         return self._emit(text, x._replace(dtype=np.dtype(bool)))
 
-    def select(self, which: Value, if_false: Value, if_true: Value) -> Value:
+    def select(self, which: Register, if_false: Register, if_true: Register) -> Register:
         text = f"arith.select {_names([which, if_true, if_false])} : {which.type}, $T"
         return self._emit(text, if_true)
 
-    def absolute(self, x: Value) -> Value:
+    def absolute(self, x: Register) -> Register:
         return self._emit(f"math.abs{'f' if kind(x.dtype) == 'f' else 'i'} {x.name} : $T", x)
 
-    def libdevice(self, function: str, *operands: Value) -> Value:
+    def libdevice(self, function: str, *operands: Register) -> Register:
         """Call a function of CUDA's math library on float32 or float64."""
         symbol = f"__nv_{function}{'f' if operands[0].dtype == np.float32 else ''}"
         about = f'{{libname = "", libpath = "", pure = true, symbol = "{symbol}"}}'
         text = f"tt.extern_elementwise {_names(operands)} {about} : ({_types(operands)}) -> $T"
         return self._emit(text, operands[0])
 
-    def bitcast(self, x: Value, dtype: DTypeLike) -> Value:
+    def bitcast(self, x: Register, dtype: DTypeLike) -> Register:
         text = f"tt.bitcast {x.name} : {x.type} -> $T"
         return self._emit(text, x._replace(dtype=np.dtype(dtype)))
 
-    def convert(self, x: Value, dtype: DTypeLike) -> Value:
+    def convert(self, x: Register, dtype: DTypeLike) -> Register:
         result = x._replace(dtype=np.dtype(dtype))
         old, new = kind(x.dtype), kind(dtype)
         if result.type == x.type:  # The IR's integers have no sign.
@@ -166,25 +166,27 @@ class Builder:
             code = ("extsi" if old == "i" else "extui") if widens else "trunci"
         return self._emit(f"arith.{code} {x.name} : {x.type} to $T", result)
 
-    def advance(self, pointer: Value, elements: Value) -> Value:
+    def advance(self, pointer: Register, elements: Register) -> Register:
         text = f"tt.addptr {pointer.name}, {elements.name} : $T, {elements.type}"
         return self._emit(text, pointer)
 
-    def load(self, pointer: Value, mask: Value, fill: Value) -> Value:
+    def load(self, pointer: Register, mask: Register, fill: Register) -> Register:
         return self._emit(f"tt.load {_names([pointer, mask, fill])} : {pointer.type}", fill)
 
-    def store(self, pointer: Value, mask: Value, tile: Value) -> None:
+    def store(self, pointer: Register, mask: Register, tile: Register) -> None:
         self._lines.append(f"tt.store {_names([pointer, tile, mask])} : {pointer.type}")
 
-    def reduce(self, operation: str, x: Value, axis: int) -> Value:
+    def reduce(self, operation: str, x: Register, axis: int) -> Register:
         result = x._replace(shape=x.shape[:axis] + x.shape[axis + 1 :])
         return self._fold("reduce", f"axis = {axis} : i32", operation, x, result)
 
-    def cumulative_sum(self, x: Value, axis: int, reverse: bool) -> Value:
+    def cumulative_sum(self, x: Register, axis: int, reverse: bool) -> Register:
         attributes = f"axis = {axis} : i32, reverse = {str(reverse).lower()}"
         return self._fold("scan", attributes, "add", x, x)
 
-    def _fold(self, name: str, attributes: str, operation: str, x: Value, like: Value) -> Value:
+    def _fold(
+        self, name: str, attributes: str, operation: str, x: Register, like: Register
+    ) -> Register:
         result = self._emit(f'"tt.{name}"({x.name}) <{{{attributes}}}> ({{', like)
         pair = [self.fresh(x._replace(shape=())) for _ in range(2)]
         self._lines.append(f"^bb0({_declarations(pair)}):")
@@ -195,10 +197,10 @@ class Builder:
 
     def while_loop(
         self,
-        condition: Callable[..., list[Value]],
-        body: Callable[..., list[Value]],
-        initial: Sequence[Value],
-    ) -> list[Value]:
+        condition: Callable[..., list[Register]],
+        body: Callable[..., list[Register]],
+        initial: Sequence[Register],
+    ) -> list[Register]:
         tested, entering, final = ([self.fresh(x) for x in initial] for _ in range(3))
         types = _types(initial)
         bindings = ", ".join(f"{x.name} = {y.name}" for x, y in zip(tested, initial))

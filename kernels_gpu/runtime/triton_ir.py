@@ -4,17 +4,19 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.typing import ArrayLike
 
 from jaxops._jax import jaxprs, primitives
-from jaxops.kernels_gpu.runtime.ir_builder import Builder, Value, kind
+from jaxops._jax.custom_calls import Batch
+from jaxops._jax.jaxprs import array_type
+from jaxops.kernels_gpu.runtime.ir_builder import Builder, Register, kind
 from jaxops.kernels_gpu.runtime.program import Index, Launch, Program, Ref
 
 # These two never leave the kernel's jaxpr, so they need no other rules.
@@ -87,13 +89,6 @@ class _TracedProgram(Program):
         _store_p.bind(mask, tile, *index, ref=ref)
 
 
-class Batch(NamedTuple):
-    """One enclosing ``vmap``: its size, and which of the kernel's buffers have its axis."""
-
-    size: int
-    mapped: tuple[bool, ...]
-
-
 class TracedKernel(NamedTuple):
     """A kernel for one example, as a function of the program's number."""
 
@@ -111,9 +106,9 @@ def trace(launch: Launch, operands: Sequence[jax.Array]) -> TracedKernel:
 def to_text(name: str, kernel: TracedKernel, programs: int, batches: Sequence[Batch]) -> str:
     """A module that runs ``programs`` for each example of ``batches``, the innermost first."""
     builder = Builder()
-    arguments = [Value(f"%a{x.number}", (), x.stored_dtype, True) for x in kernel.buffers]
+    arguments = [Register(f"%a{x.number}", (), x.stored_dtype, True) for x in kernel.buffers]
 
-    def divide(x: Value, by: int) -> list[Value]:
+    def divide(x: Register, by: int) -> list[Register]:
         return [builder.arithmetic(op, x, builder.constant(by, x.dtype)) for op in ("div", "rem")]
 
     # Move each pointer to this program's example.
@@ -123,10 +118,12 @@ def to_text(name: str, kernel: TracedKernel, programs: int, batches: Sequence[Ba
         examples, number = divide(number, programs)
     for batch in batches:
         examples, example = divide(examples, batch.size)
-        for n in np.flatnonzero(batch.mapped):
+        results = range(len(batch.mapped), len(pointers))
+        for n in (*np.flatnonzero(batch.mapped), *results):
             stride = builder.constant(sizes[n], np.int64)
             skipped = builder.arithmetic("mul", builder.convert(example, np.int64), stride)
-            pointers[n], sizes[n] = builder.advance(pointers[n], skipped), sizes[n] * batch.size
+            pointers[n] = builder.advance(pointers[n], skipped)
+            sizes[n] *= batch.size
     _Translator(builder, pointers).run(kernel.jaxpr, number)
     return builder.module(name, arguments)
 
@@ -134,30 +131,18 @@ def to_text(name: str, kernel: TracedKernel, programs: int, batches: Sequence[Ba
 @dataclass
 class _Translator:
     builder: Builder
-    pointers: list[Value]
+    pointers: list[Register]
 
-    def run(self, closed: ClosedJaxpr, *arguments: Value) -> list[Value]:
-        jaxpr, consts = jaxprs.open_jaxpr(closed)
-        constants = [self._constant(x, variable) for x, variable in zip(consts, jaxpr.constvars)]
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+    def run(self, closed: jaxprs.AnyJaxpr, *arguments: Register) -> list[Register]:
+        return jaxprs.interpret(closed, arguments, self._equation, self._constant)
 
-        def read(atom: Var | Literal) -> Value:
-            return self._constant(atom.val, atom) if isinstance(atom, Literal) else values[atom]
+    def _constant(self, atom: jaxprs.Atom, number: ArrayLike) -> Register:
+        return self.builder.constant(number, array_type(atom).dtype)
 
-        for eqn in jaxpr.eqns:
-            results = self._equation(eqn, [read(x) for x in eqn.invars])
-            values.update(zip(eqn.outvars, results, strict=True))
-        return [read(x) for x in jaxpr.outvars]
-
-    def _constant(self, number: ArrayLike, atom: Var | Literal) -> Value:
-        return self.builder.constant(number, cast(ShapedArray, atom.aval).dtype)
-
-    def _equation(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    def _equation(self, _: int, eqn: JaxprEqn, operands: list[Register]) -> list[Register]:
         primitive, params = eqn.primitive, eqn.params
-        if primitive is primitives.jit_p:
-            return self.run(params["jaxpr"], *operands)
-        if primitive is primitives.custom_jvp_call_p:
-            return self.run(params["call_jaxpr"], *operands)
+        if (callee := jaxprs.callee(eqn)) is not None:
+            return self.run(callee, *operands)
         if primitive is primitives.while_p:
             first = params["cond_nconsts"]
             second = first + params["body_nconsts"]
@@ -169,11 +154,16 @@ class _Translator:
         if primitive in _EXPANSIONS:
             like = jax.ShapeDtypeStruct(operands[0].shape, operands[0].dtype)
             return self.run(jax.make_jaxpr(_EXPANSIONS[primitive])(like), *operands)
-        return [self._operation(eqn, operands, cast(ShapedArray, eqn.outvars[0].aval))]
+        return [self._operation(eqn, operands, array_type(eqn.outvars[0]))]
 
     def _access(
-        self, primitive: Primitive, buffer: _Buffer, mask: Value, tile: Value, *index: Value
-    ) -> list[Value]:
+        self,
+        primitive: Primitive,
+        buffer: _Buffer,
+        mask: Register,
+        tile: Register,
+        *index: Register,
+    ) -> list[Register]:
         builder = self.builder
         offset_dtype = np.int64 if math.prod(buffer.shape) >= 2**31 else np.int32
         pointer = builder.broadcast(self.pointers[buffer.number], mask.shape)
@@ -191,7 +181,7 @@ class _Translator:
         builder.store(pointer, mask, tile)
         return []
 
-    def _operation(self, eqn: JaxprEqn, operands: list[Value], result: ShapedArray) -> Value:
+    def _operation(self, eqn: JaxprEqn, operands: list[Register], result: ShapedArray) -> Register:
         builder, primitive, params = self.builder, eqn.primitive, eqn.params
         if primitive is primitives.iota_p:
             axis = params["dimension"]

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 
+import jaxops
 import recorded
 from harness import close, normal, trees_close
 from jaxops import SelectedRows, optim
@@ -226,6 +227,44 @@ def test_lazy_refuses_what_is_not_row_local(tx, message):
     params, gradients = problem(1, width=8)
     with pytest.raises(ValueError, match=message):
         run(optim.lazy(tx), params, gradients)
+
+
+MIXING = np.arange(9, dtype=np.float32).reshape(3, 3)
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla", "interpret"])
+@pytest.mark.parametrize(
+    "within_rows",
+    [
+        lambda g: g @ MIXING,
+        lambda g: g[:, ::-1],
+        lambda g: g * jnp.broadcast_to(MIXING[1], g.shape),
+        lambda g: jnp.concatenate([g, g * g], axis=1).reshape(-1, 2, 3).sum(1),
+    ],
+    ids=["product", "reversal", "broadcast", "concatenation"],
+)
+def test_lazy_takes_what_is_row_local_to_sparse_gradients(within_rows, backend):
+    gradient = SelectedRows([5, 1, 5], 7, MIXING - 4)
+    opt = optim.lazy(optax.stateless(lambda g, _: within_rows(g)))
+    with jaxops.backend(backend):
+        update, _ = jax.jit(opt.update)(gradient, opt.init(jnp.ones((7, 3))))
+    close(update.to_dense(), within_rows(gradient.to_dense()))
+
+
+@pytest.mark.parametrize(
+    "across_rows",
+    [
+        lambda g: MIXING @ g,
+        lambda g: g + (MIXING[:2] @ g).sum(0),
+        lambda g: g[::-1],
+        jnp.transpose,
+    ],
+    ids=["product", "shorter product", "reversal", "transpose"],
+)
+def test_lazy_tells_rows_from_columns_in_a_square_table(across_rows):
+    opt = optim.lazy(optax.stateless(lambda g, _: across_rows(g)))
+    with pytest.raises(ValueError, match="not row-local"):
+        opt.update(SelectedRows([1], 3, MIXING[:1]), opt.init(MIXING))
 
 
 @pytest.mark.parametrize(

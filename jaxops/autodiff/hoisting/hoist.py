@@ -9,13 +9,12 @@ reads the table by plain lookups, which `survey` knows.
 import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.rows import is_live, names_row, per_row
@@ -23,10 +22,10 @@ from jaxops._jax import control_flow, jaxprs, primitives, sharding
 from jaxops._jax.jaxprs import array_type
 from jaxops.autodiff import lookups
 from jaxops.autodiff.hoisting import row_local
-from jaxops.autodiff.hoisting.row_local import Node, Origin, Rows
+from jaxops.autodiff.hoisting.row_local import Lineage, Node, RowChoice
 from jaxops.autodiff.sources import is_library_jit
 from jaxops.autodiff.stacks import is_stacked_lookup
-from jaxops.autodiff.survey import control_flow_options, keeps_table
+from jaxops.autodiff.survey import keeps_table
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
 
@@ -37,16 +36,16 @@ _DEPTH_OF_A_MOVE = 20
 
 
 def hoist_lookups(
-    closed: ClosedJaxpr, inputs: Sequence[Any], tables: Collection[int]
+    closed: ClosedJaxpr, inputs: Sequence[jax.Array], tables: Collection[int]
 ) -> ClosedJaxpr:
     """A jaxpr with the same values and derivatives, traced on ``inputs``. It may be ``closed``."""
     if not tables:
         return closed
     hoister = _Hoister()
 
-    def run(*arrays: jax.Array) -> list[Any]:
-        origins = (Origin.TABLE if i in tables else Origin.OTHER for i in range(len(arrays)))
-        return hoister.run_body(closed, list(map(Node, arrays, origins)))
+    def run(*arrays: jax.Array) -> list[jax.Array]:
+        lineages = (Lineage.TABLE if i in tables else Lineage.OTHER for i in range(len(arrays)))
+        return hoister.run_body(closed, list(map(Node, arrays, lineages)))
 
     jaxpr, consts = jaxprs.open_jaxpr(jax.make_jaxpr(run)(*inputs))
     if not hoister.has_hoisted:
@@ -59,29 +58,22 @@ def hoist_lookups(
 class _Hoister:
     has_hoisted: bool = False
 
-    def run_body(self, closed: jaxprs.AnyJaxpr, inputs: Sequence[Node]) -> list[Any]:
+    def run_body(self, closed: jaxprs.AnyJaxpr, inputs: Sequence[Node]) -> list[jax.Array]:
         return [x.whole for x in self.run(closed, inputs)]
 
     def run(
         self, closed: jaxprs.AnyJaxpr, inputs: Sequence[Node], library_call: JaxprEqn | None = None
     ) -> list[Node]:
         """The outputs. Within a library's jit, every equation takes the source line of the call."""
-        jaxpr, consts = jaxprs.open_jaxpr(closed)
-        nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(Node, consts), *inputs]))
 
-        def read(atoms: Sequence[Var | Literal]) -> list[Node]:
-            return [Node(x.val) if isinstance(x, Literal) else nodes[x] for x in atoms]
-
-        for eqn in jaxpr.eqns:
+        def apply(_: int, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
             if library_call is not None:
                 eqn = eqn.replace(source_info=library_call.source_info)
-            operands = read(eqn.invars)
-            if eqn.primitive is primitives.jit_p and any(x.origin for x in operands):
-                results = self.inline(eqn, operands, bool(library_call) or is_library_jit(eqn))
-            else:
-                results = self.run_equation(eqn, operands)
-            nodes.update(zip(eqn.outvars, results))
-        return read(jaxpr.outvars)
+            if eqn.primitive is primitives.jit_p and any(x.lineage for x in operands):
+                return self.inline(eqn, operands, bool(library_call) or is_library_jit(eqn))
+            return self.run_equation(eqn, operands)
+
+        return jaxprs.interpret(closed, inputs, apply, constant=lambda atom, value: Node(value))
 
     def inline(self, eqn: JaxprEqn, operands: list[Node], is_library: bool) -> list[Node]:
         body = eqn.params["jaxpr"]
@@ -91,10 +83,10 @@ class _Hoister:
             return list(map(_placed, results, eqn.outvars))
 
     def run_equation(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
-        if any(x.origin for x in operands):
+        if any(x.lineage for x in operands):
             with jaxprs.at_source_of(eqn):
-                if (results := self.run_control_flow(eqn, operands)) is not None:
-                    return list(map(Node, results))
+                if parts := control_flow.take_apart(eqn):
+                    return self.run_control_flow(*parts, operands)
                 if (found := _hoisted_lookup(eqn, operands)) is not None:
                     self.has_hoisted = True
                     return [Node(found)]
@@ -108,57 +100,46 @@ class _Hoister:
         if _needs_hoisting(eqn, table):
             self.has_hoisted = True
             with jaxprs.at_source_of(eqn):
-                found = Rows(lax.iota(jnp.int32, window.whole.shape[0])).of(window)
+                found = RowChoice(lax.iota(jnp.int32, window.whole.shape[0])).of(window)
                 window = replace(window, whole=sharding.conform(found, array_type(eqn.outvars[0])))
-        return replace(window, origin=Origin.OTHER)
+        return replace(window, lineage=Lineage.OTHER)
 
-    def run_control_flow(self, eqn: JaxprEqn, operands: list[Node]) -> list[Any] | None:
+    def run_control_flow(
+        self,
+        flow: control_flow.ControlFlow,
+        bodies: Sequence[jaxprs.AnyJaxpr],
+        operands: list[Node],
+    ) -> list[Node]:
         """The bodies close over their operands, and so over the ways to compute their rows."""
-        primitive, params = eqn.primitive, eqn.params
-        if primitive is primitives.remat_p:
-            body = functools.partial(self.run_body, params["jaxpr"], operands)
-            return jax.checkpoint(body, **control_flow_options(eqn))()
-        if primitive is primitives.cond_p and control_flow_options(eqn)["platforms"] is None:
-            branches = [
-                functools.partial(self.run_body, x, operands[1:]) for x in params["branches"]
-            ]
-            return lax.switch(operands[0].whole, branches)
-        return self.run_scan(eqn, operands) if primitive is primitives.scan_p else None
 
-    def run_scan(self, eqn: JaxprEqn, operands: list[Node]) -> list[Any]:
-        roles = control_flow.scan_roles(eqn)
-        constants, start = roles.count("constant"), roles.count("constant") + roles.count("carry")
+        def run_body(
+            number: int, inputs: Sequence[Node | jax.Array], _: None
+        ) -> control_flow.Results:
+            nodes = [x if isinstance(x, Node) else Node(x) for x in inputs]
+            return self.run_body(bodies[number], nodes), None
 
-        def body(carry: list[Any], step: list[Any]) -> tuple[list[Any], list[Any]]:
-            inputs = [*operands[:constants], *map(Node, carry + step)]
-            outputs = self.run_body(eqn.params["jaxpr"], inputs)
-            return outputs[: len(carry)], outputs[len(carry) :]
-
-        arrays = [x.whole for x in operands]
-        options = control_flow_options(eqn)
-        carry, stacked = lax.scan(body, arrays[constants:start], arrays[start:], **options)
-        return carry + stacked
+        results, _ = flow.rebuild(run_body, operands, lambda node: node.whole, None)
+        return list(map(Node, results))
 
 
-def _nodes(eqn: JaxprEqn, operands: list[Node], results: list[Any]) -> list[Node]:
+def _nodes(eqn: JaxprEqn, operands: list[Node], results: list[jax.Array]) -> list[Node]:
     """The results of an equation, each with a way to compute its rows if there is one."""
-    if keeps_table(eqn) and operands[0].origin is Origin.TABLE:
-        return [Node(results[0], Origin.TABLE)]
+    if keeps_table(eqn) and operands[0].lineage is Lineage.TABLE:
+        return [Node(results[0], Lineage.TABLE)]
     if (rule := row_local.rule_for(eqn)) is None:
         return list(map(Node, results))
     sources = [operands[i] for i in rule.sources]
-    depth = max((x.depth for x in sources), default=0) + (
-        _DEPTH_OF_A_MOVE if rule.moves_rows else 1
-    )
+    depth = max((x.depth for x in sources), default=0)
+    depth += _DEPTH_OF_A_MOVE if rule.moves_rows else 1
     if depth > _GREATEST_DEPTH:
         return list(map(Node, results))
 
-    def compute(position: int, rows: Rows) -> jax.Array:
+    def compute(position: int, rows: RowChoice) -> jax.Array:
         with jaxprs.at_source_of(eqn):
             return rule.compute(eqn, operands, rows)[position]
 
-    origin = Origin.DERIVED if any(x.origin for x in sources) else Origin.OTHER
-    return [Node(x, origin, functools.partial(compute, i), depth) for i, x in enumerate(results)]
+    lineage = Lineage.DERIVED if any(x.lineage for x in sources) else Lineage.OTHER
+    return [Node(x, lineage, functools.partial(compute, i), depth) for i, x in enumerate(results)]
 
 
 def _placed(node: Node, variable: Var) -> Node:
@@ -172,23 +153,28 @@ def _placed(node: Node, variable: Var) -> Node:
 
 def _needs_hoisting(eqn: JaxprEqn, table: Node) -> bool:
     """Whether an equation that reads some rows is more than a plain lookup in a plain table."""
-    if table.origin is Origin.TABLE:
+    if table.lineage is Lineage.TABLE:
         return lookups.rule_for(eqn, batch_rank=0) is None
-    return table.origin is Origin.DERIVED
+    return table.lineage is Lineage.DERIVED
 
 
 def _is_short_window(eqn: JaxprEqn) -> bool:
     """A slice of most of the rows is no lookup, though there may be one in its result."""
     if eqn.primitive not in (primitives.slice_p, primitives.dynamic_slice_p):
         return False
-    shapes = [array_type(x).shape[:1] for x in (eqn.outvars[0], eqn.invars[0])]
-    return all(x and isinstance(x[0], int) for x in shapes) and 2 * shapes[0][0] <= shapes[1][0]
+    match array_type(eqn.outvars[0]).shape, array_type(eqn.invars[0]).shape:
+        case (int(count), *_), (int(height), *_):
+            return 2 * count <= height
+    return False
 
 
 def _hoisted_lookup(eqn: JaxprEqn, operands: list[Node]) -> jax.Array | None:
     """The result of a lookup by ids that needs hoisting. None for any other equation."""
     if eqn.primitive in (embedding_p.primitive, embedding_bag_p.primitive):
-        if operands[1].origin is not Origin.DERIVED or lookups.rule_for(eqn, batch_rank=0) is None:
+        if (
+            operands[1].lineage is not Lineage.DERIVED
+            or lookups.rule_for(eqn, batch_rank=0) is None
+        ):
             return None
         found = _hoisted_embedding(eqn, *operands)
     elif eqn.primitive is primitives.gather_p and _needs_hoisting(eqn, operands[0]):
@@ -204,7 +190,8 @@ def _hoisted_lookup(eqn: JaxprEqn, operands: list[Node]) -> jax.Array | None:
 
 def _hoisted_embedding(eqn: JaxprEqn, given: Node, table: Node, *others: Node) -> jax.Array:
     ids = _whole_int32(given)
-    is_named, exists = names_row(ids, eqn.params["padding_idx"]), is_live(ids, table.whole.shape[0])
+    is_named = names_row(ids, eqn.params["padding_idx"])
+    exists = is_live(ids, table.whole.shape[0])
     short, positions = _short_table(table, ids, is_named & exists)
     positions = jnp.where(is_named, jnp.where(exists, positions, short.shape[0]), -1)
     return row_local.bind(eqn, [positions, short, *(x.whole for x in others)], padding_idx=-1)[0]
@@ -233,9 +220,9 @@ def _short_table(
     table: Node, ids: jax.Array, has_gradient: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """A table with the nearest row to each id, and the position in it of each id."""
-    rows = Rows(jnp.clip(ids.ravel(), 0, table.whole.shape[0] - 1), has_gradient.ravel())
+    rows = RowChoice(jnp.clip(ids.ravel(), 0, table.whole.shape[0] - 1), has_gradient.ravel())
     if ids.size == 0:  # Even an empty lookup needs a table that has a row.
-        rows = Rows(jnp.zeros(1, jnp.int32), jnp.zeros(1, bool))
+        rows = RowChoice(jnp.zeros(1, jnp.int32), jnp.zeros(1, bool))
     return rows.of(table), lax.iota(jnp.int32, ids.size).reshape(ids.shape)
 
 

@@ -3,9 +3,9 @@
 import enum
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn
 from jax.typing import ArrayLike
 
 from jaxops._base.dtypes import saturate_to_int32
+from jaxops._base.locality import row_sources
 from jaxops._base.rows import per_row
 from jaxops._jax import activations, jaxprs, kinds, primitives, sharding
 from jaxops._jax.jaxprs import array_type
@@ -21,17 +22,8 @@ from jaxops._jax.shapes import Dim
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.share_data import share_data_p
 
-# The parameters of a primitive that say along which axes it works.
-_AXES = {
-    **dict.fromkeys(kinds.REDUCTIONS, "axes"),
-    **dict.fromkeys((*kinds.CUMULATIVE, primitives.split_p, primitives.stack_p), "axis"),
-    **dict.fromkeys((primitives.rev_p, primitives.squeeze_p), "dimensions"),
-    **dict.fromkeys((primitives.concatenate_p, primitives.sort_p), "dimension"),
-}
-_ELEMENTWISE = kinds.ELEMENTWISE | kinds.COPIES | {share_data_p}
 
-
-class Origin(enum.IntEnum):
+class Lineage(enum.IntEnum):
     OTHER = 0
     TABLE = 1  # A table, perhaps copied or cast: `survey` sees through those by itself.
     DERIVED = 2  # Computed from a table, row by row.
@@ -43,19 +35,19 @@ class Node:
 
     Attributes:
         whole: The value.
-        origin: What it has to do with the tables.
+        lineage: What it has to do with the tables.
         compute: Its rows from those of other nodes. Without this they are looked up in ``whole``.
         depth: A measure of the longest chain of such computations behind it.
     """
 
-    whole: Any
-    origin: Origin = Origin.OTHER
-    compute: Callable[["Rows"], jax.Array] | None = None
+    whole: jax.Array
+    lineage: Lineage = Lineage.OTHER
+    compute: Callable[["RowChoice"], jax.Array] | None = None
     depth: int = 0
 
 
 @dataclass
-class Rows:
+class RowChoice:
     """A choice of rows. Each node is read once, so that a table gets one slot for each.
 
     Attributes:
@@ -79,11 +71,13 @@ class Rows:
             self._found[node] = sharding.vary_over(found, sharding.varying(node.whole))
         return self._found[node]
 
-    def only(self, wanted: jax.Array, numbers: jax.Array) -> "Rows":
+    def only(self, wanted: jax.Array, numbers: jax.Array) -> "RowChoice":
         """Other ``numbers``, of which only those that are ``wanted`` keep their gradient."""
-        return Rows(numbers, wanted if self.has_gradient is None else wanted & self.has_gradient)
+        return RowChoice(
+            numbers, wanted if self.has_gradient is None else wanted & self.has_gradient
+        )
 
-    def within(self, start: ArrayLike, count: Dim) -> tuple[jax.Array, "Rows"]:
+    def within(self, start: ArrayLike, count: Dim) -> tuple[jax.Array, "RowChoice"]:
         """Which of them lie in a window, and the rows of that window."""
         numbers = self.numbers - jnp.asarray(start, jnp.int32)
         inside = (numbers >= 0) & (numbers < count)
@@ -97,7 +91,7 @@ class Rows:
         return _choose(self.has_gradient, live, read(self.numbers, lax.stop_gradient(array), None))
 
 
-Compute: TypeAlias = Callable[[JaxprEqn, Sequence[Node], Rows], Sequence[jax.Array]]
+Compute: TypeAlias = Callable[[JaxprEqn, Sequence[Node], RowChoice], Sequence[jax.Array]]
 
 
 class RowRule(NamedTuple):
@@ -119,10 +113,12 @@ def rule_for(eqn: JaxprEqn) -> RowRule | None:
     shapes: list[tuple[Dim, ...]] = [getattr(x.aval, "shape", ()) for x in eqn.outvars]
     if not shapes or not all(shape and 0 not in shape for shape in shapes):
         return None
-    primitive, params, height = eqn.primitive, eqn.params, shapes[0][0]
+    primitive, params = eqn.primitive, eqn.params
+    height = shapes[0][0]
     if primitive in kinds.PLACEMENTS or primitive is primitives.pvary_p:
         return RowRule([0], _of_placement)
-    if (sources := _operands_with_the_same_rows(eqn)) is not None:
+    sources = [0] if primitive is share_data_p else row_sources(eqn)
+    if sources is not None:
         return RowRule(sources, functools.partial(_on_the_same_rows, sources))
     if primitive is primitives.iota_p:
         return RowRule([], _of_iota)
@@ -136,48 +132,26 @@ def rule_for(eqn: JaxprEqn) -> RowRule | None:
     return RowRule([0], _of_overwritten, True) if _overwritten_count(eqn) else None
 
 
-def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[jax.Array]:
+def bind(eqn: JaxprEqn, operands: Sequence[jax.Array], **changes: object) -> list[jax.Array]:
     """Run an equation on chosen rows, which may vary over more ``shard_map`` axes than it did."""
     axes = sharding.varying(*operands)
     changed = eqn.replace(params=eqn.params | changes)
     return jaxprs.rebind(changed, [sharding.vary_over(x, axes) for x in operands])
 
 
-def _operands_with_the_same_rows(eqn: JaxprEqn) -> Sequence[int] | None:
-    """Those from whose row ``i`` comes row ``i`` of the results. All rows share the others."""
-    primitive, params = eqn.primitive, eqn.params
-    height = array_type(eqn.outvars[0]).shape[0]
-    tall = [i for i, x in enumerate(eqn.invars) if getattr(x.aval, "shape", ())[:1] == (height,)]
-    if primitive in _ELEMENTWISE or activations.elementwise_function(eqn):
-        return tall
-    if primitive in _AXES:
-        return None if 0 in jax.tree.leaves(params[_AXES[primitive]]) else tall
-    if primitive is primitives.broadcast_in_dim_p:
-        axes = tuple(params["broadcast_dimensions"])
-        return None if 0 in axes[1:] else tall if 0 in axes else []
-    if primitive is primitives.reshape_p:
-        return tall if tall and params["dimensions"] is None else None
-    if primitive is primitives.transpose_p:
-        return tall if params["permutation"][0] == 0 else None
-    if primitive is primitives.dot_general_p:
-        (contracted, _), (batched, _) = params["dimension_numbers"]
-        return [0] if 0 in tall and 0 not in contracted and not batched else None
-    return None
-
-
 def _on_the_same_rows(
-    sources: Sequence[int], eqn: JaxprEqn, operands: Sequence[Node], rows: Rows
+    sources: Sequence[int], eqn: JaxprEqn, operands: Sequence[Node], rows: RowChoice
 ) -> list[jax.Array]:
     arrays = [rows.of(x) if i in sources else x.whole for i, x in enumerate(operands)]
     if function := activations.elementwise_function(eqn):
         return [function(*arrays)]
-    return bind(eqn, arrays, **_for_count(eqn.params, rows.count))
+    return bind(eqn, arrays, **_for_count(eqn, rows.count))
 
 
-def _for_count(params: Mapping[str, Any], count: Dim) -> dict[str, Any]:
+def _for_count(eqn: JaxprEqn, count: Dim) -> dict[str, object]:
     """The parameters that describe a result, for one of ``count`` rows that are not sharded."""
-    changes: dict[str, Any] = {}
-    for name, value in params.items():
+    changes: dict[str, object] = {}
+    for name, value in eqn.params.items():
         if name in ("shape", "new_sizes", "slice_sizes", "limit_indices"):
             changes[name] = (count, *value[1:])
         elif isinstance(value, jax.NamedSharding):
@@ -185,29 +159,33 @@ def _for_count(params: Mapping[str, Any], count: Dim) -> dict[str, Any]:
     return changes
 
 
-def _of_placement(eqn: JaxprEqn, operands: Sequence[Node], rows: Rows) -> list[jax.Array]:
+def _of_placement(eqn: JaxprEqn, operands: Sequence[Node], rows: RowChoice) -> list[jax.Array]:
     """The rows stay where they are, but may cross to a mesh with other axis types."""
     before, after = (array_type(x).sharding.mesh for x in (eqn.invars[0], eqn.outvars[0]))
     if before.empty or before == after:
         return [rows.of(operands[0])]
     with jax.sharding.use_abstract_mesh(before):
-        moved = Rows(*jax.tree.map(sharding.to_current_mesh, (rows.numbers, rows.has_gradient)))
+        moved = RowChoice(
+            *jax.tree.map(sharding.to_current_mesh, (rows.numbers, rows.has_gradient))
+        )
         found = moved.of(operands[0])
     with jax.sharding.use_abstract_mesh(after):
         return [sharding.to_current_mesh(found)]
 
 
-def _of_iota(eqn: JaxprEqn, operands: Sequence[Node], rows: Rows) -> list[jax.Array]:
-    changes = _for_count(eqn.params, rows.count)
+def _of_iota(eqn: JaxprEqn, operands: Sequence[Node], rows: RowChoice) -> list[jax.Array]:
     if eqn.params["dimension"]:
-        return bind(eqn, [], **changes)
-    return [lax.broadcast_in_dim(rows.numbers.astype(eqn.params["dtype"]), changes["shape"], (0,))]
+        return bind(eqn, [], **_for_count(eqn, rows.count))
+    shape = (rows.count, *eqn.params["shape"][1:])
+    return [lax.broadcast_in_dim(rows.numbers.astype(eqn.params["dtype"]), shape, (0,))]
 
 
-def _of_window(eqn: JaxprEqn, operands: Sequence[Node], rows: Rows) -> list[jax.Array]:
+def _of_window(eqn: JaxprEqn, operands: Sequence[Node], rows: RowChoice) -> list[jax.Array]:
     source, *starts = operands
-    height, count = (array_type(x).shape[0] for x in (eqn.invars[0], eqn.outvars[0]))
-    changes, others = _for_count(eqn.params, rows.count), [x.whole for x in starts]
+    height = array_type(eqn.invars[0]).shape[0]
+    count = array_type(eqn.outvars[0]).shape[0]
+    changes = _for_count(eqn, rows.count)
+    others = [x.whole for x in starts]
     if starts:
         first, step = jnp.clip(_as_row(others[0]), 0, height - count), 1
         others[0] = jnp.zeros_like(others[0])
@@ -216,11 +194,11 @@ def _of_window(eqn: JaxprEqn, operands: Sequence[Node], rows: Rows) -> list[jax.
         step, *column_steps = eqn.params["strides"] or (1,) * (1 + len(columns))
         changes |= {"start_indices": (0, *columns), "strides": (1, *column_steps)}
     if count != height:
-        rows = Rows(first + step * rows.numbers, rows.has_gradient)
+        rows = RowChoice(first + step * rows.numbers, rows.has_gradient)
     return bind(eqn, [rows.of(source), *others], **changes)
 
 
-def _of_concatenation(eqn: JaxprEqn, operands: Sequence[Node], rows: Rows) -> list[jax.Array]:
+def _of_concatenation(eqn: JaxprEqn, operands: Sequence[Node], rows: RowChoice) -> list[jax.Array]:
     heights = [array_type(x).shape[0] for x in eqn.invars]
     found = None
     for part, start, count in zip(operands, itertools.accumulate(heights, initial=0), heights):
@@ -230,11 +208,11 @@ def _of_concatenation(eqn: JaxprEqn, operands: Sequence[Node], rows: Rows) -> li
     return [jnp.asarray(found)]
 
 
-def _of_padding(eqn: JaxprEqn, operands: Sequence[Node], rows: Rows) -> list[jax.Array]:
+def _of_padding(eqn: JaxprEqn, operands: Sequence[Node], rows: RowChoice) -> list[jax.Array]:
     (before, after, _), *columns = eqn.params["padding_config"]
     source, fill = operands[0], operands[1].whole
 
-    def padded(rows: Rows) -> jax.Array:
+    def padded(rows: RowChoice) -> jax.Array:
         return bind(eqn, [rows.of(source), fill], padding_config=((0, 0, 0), *columns))[0]
 
     if before == after == 0:
@@ -260,11 +238,12 @@ def _overwritten_count(eqn: JaxprEqn) -> Dim:
     return window[0] if window[1:] == array_type(eqn.invars[0]).shape[1:] else 0
 
 
-def _of_overwritten(eqn: JaxprEqn, operands: Sequence[Node], rows: Rows) -> list[jax.Array]:
-    (height, *row_shape), count = array_type(eqn.invars[0]).shape, _overwritten_count(eqn)
+def _of_overwritten(eqn: JaxprEqn, operands: Sequence[Node], rows: RowChoice) -> list[jax.Array]:
+    height, *row_shape = array_type(eqn.invars[0]).shape
+    count = _overwritten_count(eqn)
     is_scatter = eqn.primitive is primitives.scatter_p
-    start, new = (operands[i].whole for i in ((1, 2) if is_scatter else (2, 1)))
-    start = _as_row(start)
+    start = _as_row(operands[1 if is_scatter else 2].whole)
+    new = operands[2 if is_scatter else 1].whole
     fitting = jnp.clip(start, 0, height - count)
     if is_scatter and eqn.params["mode"] != lax.GatherScatterMode.CLIP:
         fitting = jnp.where(fitting == start, start, height)  # What does not fit is dropped.

@@ -9,6 +9,7 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxops._jax import scopes
 from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.optim._catch_up.forecasts import Forecast, Mask
 from jaxops.optim._catch_up.missed_steps import (
@@ -80,12 +81,14 @@ def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
 
         rows_tx = optax.GradientTransformationExtraArgs(init_rows, resume_and_step)  # type: ignore[arg-type]
         on_rows: PyTree = lazy_optimizer(rows_tx)
-        updates, (inner_state, row_marks) = on_rows.update(updates, state[:2], params, **extra)
+        with jax.named_scope(scopes.LAGGING_UPDATE):
+            updates, (inner_state, row_marks) = on_rows.update(updates, state[:2], params, **extra)
         updates = jax.tree.map(
             lambda u: with_role(u, Role.FINAL) if is_sparse(u) else u, updates, is_leaf=is_sparse
         )
         state = CatchUpState(inner_state, row_marks, latest, constants)
-        return updates, _revised(state, revision, is_needed)
+        with jax.named_scope(scopes.LAGGING_UPDATE):
+            return updates, _revised(state, revision, is_needed)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

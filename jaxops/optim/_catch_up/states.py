@@ -12,7 +12,7 @@ from jax.tree_util import keystr
 from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.summation import Terms, most_distinct_rows
 from jaxops._frontend.arguments import as_ids
-from jaxops._jax import sharding
+from jaxops._jax import scopes, sharding
 from jaxops._jax.pytrees import KeyPath, PyTree, SameTree, TreeDef
 from jaxops.optim._catch_up.missed_steps import (
     CatchUpState,
@@ -74,7 +74,8 @@ def catch_up(params: SameTree, state: PyTree, rows: PyTree = None) -> tuple[Same
     for i, node in enumerate(nodes):
         if _is_catch_up_state(node):
             tracked = tracked_params("catch_up", node.row_marks.step, params)
-            current, nodes[i] = _catch_up(tracked, node, wanted)
+            with jax.named_scope(scopes.CATCH_UP):
+                current, nodes[i] = _catch_up(tracked, node, wanted)
             params = replace_leaves(params, current)
     return params, tree.unflatten(nodes)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxops._base import locality
 from jaxops._base.row_program import RowProgram, Source, SourceKind, Step
 from jaxops._jax import jaxprs, kinds, primitives, sharding
 
@@ -86,7 +87,7 @@ class ProgramBuilder:
         spans_rows = (
             isinstance(x, DeferredBroadcast) and x.eqn.params["shape"][:1] == self.shape[:1]
         )
-        if spans_rows and _stays_in_rows(x.eqn):
+        if spans_rows and _stays_in_rows(x.eqn, self.shape[0]):
             return self.add_step(x.eqn, [x.operand]).source
         array = computed(x)
         has_rows = np.shape(array)[:1] == self.shape[:1]
@@ -116,17 +117,11 @@ class ProgramBuilder:
 
 def evaluate(closed: jaxprs.AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
     """Run a jaxpr, but add each equation that touches `Rows` to its table's program instead."""
-    jaxpr, consts = jaxprs.open_jaxpr(closed)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs]))
 
-    def read(atom: Var | Literal) -> Value:
-        if isinstance(atom, Literal):
-            return atom.val if np.ndim(atom.val) else atom
-        return values[atom]
+    def constant(atom: jaxprs.Atom, value: jax.Array) -> Value:
+        return atom if isinstance(atom, Literal) and not np.ndim(value) else value
 
-    for eqn in jaxpr.eqns:
-        values.update(zip(eqn.outvars, _apply(eqn, [read(x) for x in eqn.invars])))
-    return [read(x) for x in jaxpr.outvars]
+    return jaxprs.interpret(closed, inputs, lambda _, eqn, xs: _apply(eqn, xs), constant)
 
 
 def computed(x: Value) -> jax.Array:
@@ -151,28 +146,23 @@ def _apply(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         return evaluate(body, operands)
     if primitive in _UNCHANGED:
         return operands
-    if not _stays_in_rows(eqn):
+    if not _stays_in_rows(eqn, builder.shape[0]):
         raise builder.not_row_local(
             f"applies {primitive.name}, which is not known to treat each row on its own"
         )
     return [builder.add_step(eqn, operands)]
 
 
-def _stays_in_rows(eqn: JaxprEqn) -> bool:
-    """Whether each row of the result depends on the same row of the operands alone."""
-    primitive, params = eqn.primitive, eqn.params
-    if primitive in kinds.ELEMENTWISE:
-        return True
-    before = _operand_shape(eqn)
-    if primitive is primitives.broadcast_in_dim_p:
-        return not before or params["broadcast_dimensions"][0] == 0
-    if primitive is primitives.reshape_p:
-        return params["dimensions"] is None and params["new_sizes"][:1] == before[:1]
-    if primitive in kinds.REDUCTIONS:
-        return 0 not in params["axes"]
-    if primitive in kinds.CUMULATIVE:
-        return params["axis"] != 0
-    return primitive is primitives.squeeze_p and 0 not in params["dimensions"]
+def _stays_in_rows(eqn: JaxprEqn, height: int) -> bool:
+    """Whether an equation is row-local, and a step, which has one result, can hold it.
+
+    A program takes any operand that is as tall as its table for rows, so no other may be.
+    """
+    sources = locality.row_sources(eqn)
+    if sources is None or eqn.primitive.multiple_results:
+        return False
+    keeps_height = jaxprs.array_type(eqn.outvars[0]).shape[0] == height
+    return keeps_height and sources == locality.operands_of_height(eqn, height)
 
 
 def _operand_shape(eqn: JaxprEqn) -> tuple[int, ...]:
