@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +11,13 @@ from jaxops._base.dtypes import from_bits, to_bits
 from jaxops._base.positions import Starts, first_positions, index_dtype, positions, wide_indices
 from jaxops._base.slices import Span, View, Window, row_major, window_shape
 from jaxops._base.target import Target
+from jaxops._jax.shapes import Dim
 from jaxops.lowering import chunks
 from jaxops.lowering.narrow_floats import is_widened
 
-Form = Callable[[jax.Array, jax.Array, list[Any], Window], jax.Array]
+# A position on one axis, which is known or traced.
+Position = Dim | jax.Array
+Form = Callable[[jax.Array, jax.Array, list[Position], Window], jax.Array]
 
 # Rough nanoseconds for one element on a CPU, fitted to the patterns in benchmarks/assignment.py.
 _SELECT, _SELECT_UNVECTORISED, _SCATTER_IN_RUN, _SCATTER_ALONE = 0.6, 2.5, 1.0, 4.0
@@ -65,11 +67,13 @@ def choose_form(x: jax.Array, window: Window, target: Target) -> Form:
     return scatter if in_runs or traced or not target.plain_cpu else scatter_flat
 
 
-def update_slice(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
+def update_slice(
+    x: jax.Array, value: jax.Array, firsts: list[Position], window: Window
+) -> jax.Array:
     return _put_box(x, jnp.broadcast_to(value, window_shape(window)), firsts)
 
 
-def split_axes(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
+def split_axes(x: jax.Array, value: jax.Array, firsts: list[Position], window: Window) -> jax.Array:
     """Split each axis into ``(length / step, step)``, where the window is a plain slice."""
     shape = [n for length, s in zip(x.shape, window) for n in (length // s.step, s.step)]
     corner = [i for span in window for i in divmod(span.start, span.step)]
@@ -77,7 +81,9 @@ def split_axes(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window
     return _put_box(x.reshape(shape), block, corner).reshape(x.shape)
 
 
-def select_in_box(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
+def select_in_box(
+    x: jax.Array, value: jax.Array, firsts: list[Position], window: Window
+) -> jax.Array:
     """Rewrite the window's bounding box, keeping the elements between and outside its positions."""
     box = [min(span.extent, n) for span, n in zip(window, x.shape)]
     # The box stays inside `x`, so under a traced start the value moves within the box.
@@ -91,7 +97,7 @@ def select_in_box(x: jax.Array, value: jax.Array, firsts: list[Any], window: Win
 
 
 def select_everywhere(
-    x: jax.Array, value: jax.Array, firsts: list[Any], window: Window
+    x: jax.Array, value: jax.Array, firsts: list[Position], window: Window
 ) -> jax.Array:
     """One elementwise pass in place, for dtypes of which XLA would make a wider copy."""
     return _select(x, value, [-first for first in _as_indices(x, firsts)], window)
@@ -115,7 +121,9 @@ def _select(old: jax.Array, value: jax.Array, shifts: list[jax.Array], window: W
     return from_bits(jnp.where(chosen, bits, to_bits(old)), old.dtype)
 
 
-def scatter_flat(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
+def scatter_flat(
+    x: jax.Array, value: jax.Array, firsts: list[Position], window: Window
+) -> jax.Array:
     """Scatter single elements into the flat array, in chunks whose positions stay in cache."""
     view = View.of(window, row_major(x.shape))
     value = jnp.broadcast_to(value, view.dims[:1] + value.shape[1:])
@@ -133,7 +141,7 @@ def scatter_flat(x: jax.Array, value: jax.Array, firsts: list[Any], window: Wind
     return flat.reshape(x.shape)
 
 
-def scatter(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -> jax.Array:
+def scatter(x: jax.Array, value: jax.Array, firsts: list[Position], window: Window) -> jax.Array:
     """Scatter one block for each position on the strided and traced axes."""
     stepped = [axis for axis, span in enumerate(window) if span.step > 1 or span.start is None]
     whole = [axis for axis in range(x.ndim) if axis not in stepped]
@@ -152,9 +160,9 @@ def scatter(x: jax.Array, value: jax.Array, firsts: list[Any], window: Window) -
     return lax.scatter(x, jnp.stack(columns, -1), blocks, numbers, unique_indices=True, mode="drop")
 
 
-def _as_indices(x: jax.Array, corner: Sequence[Any]) -> list[jax.Array]:
+def _as_indices(x: jax.Array, corner: Sequence[Position]) -> list[jax.Array]:
     return [jnp.asarray(i, index_dtype(x)) for i in corner]
 
 
-def _put_box(x: jax.Array, block: jax.Array, corner: Sequence[Any]) -> jax.Array:
+def _put_box(x: jax.Array, block: jax.Array, corner: Sequence[Position]) -> jax.Array:
     return lax.dynamic_update_slice(x, block, _as_indices(x, corner), allow_negative_indices=False)

@@ -1,7 +1,5 @@
 """Reducing runs of rows, in the plain form that defines the derivatives."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -34,12 +32,13 @@ def pool(rows: jax.Array, segment: jax.Array, runs: Dim, mode: str) -> jax.Array
     if mode != "max" or rows.shape[0] == 0:
         total = scatter_add(jnp.zeros_like(rows, shape=shape), segment, rows)
         return finish(total, sizes(segment, runs), mode)
-    options: Any = dict(mode="drop", wrap_negative_indices=False)
     fixed, count = lax.stop_gradient(rows), rows.shape[0]
-    top = jnp.full_like(fixed, lowest(rows.dtype), shape=shape).at[segment].max(fixed, **options)
+    top = jnp.full_like(fixed, lowest(rows.dtype), shape=shape)
+    top = top.at[segment].max(fixed, mode="drop", wrap_negative_indices=False)
     wins = (fixed == take(top, segment)) | (fixed != fixed)
     numbers = jnp.where(wins, lax.broadcasted_iota(jnp.int32, rows.shape, 0), count)
-    first = jnp.full_like(numbers, count, shape=shape).at[segment].min(numbers, **options)
+    first = jnp.full_like(numbers, count, shape=shape)
+    first = first.at[segment].min(numbers, mode="drop", wrap_negative_indices=False)
     return jnp.take_along_axis(rows, first, 0, mode="fill", fill_value=0)
 
 

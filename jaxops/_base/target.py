@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from jaxops._jax.pytrees import PyTree
 from jaxops._jax.shapes import Dim
 
 
@@ -71,12 +72,12 @@ class Request(NamedTuple):
     """
 
     name: str
-    operands: tuple[Any, ...]
-    params: dict[str, Any]
+    operands: tuple[PyTree, ...]
+    params: dict[str, object]
     results: list[ShapedArray]
     target: Target
 
 
 # A back end's answer to a request: a function of ``(*operands, target, **params)``, or the reason
 # why it does not apply, worded to follow "because".
-Answer = Callable[..., Any] | str
+Answer = Callable[..., PyTree] | str

@@ -1,19 +1,20 @@
 """Text and HTML for the containers. The cost of each is bounded, whatever the size of the value.
 
-`jax.tree.map` can put any object in a container's leaves, so a `Leaf` is not always an array.
+`jax.tree.map` can put any object in a container's leaves, so a leaf is not always an array.
 """
 
+import math
 from collections.abc import Sequence
 from html import escape
-from typing import Any, TypeAlias
+from typing import TypeGuard
 
 import jax
 import numpy as np
 
 from jaxops._base.log_codes import LEVELS
 from jaxops._base.slices import View
-
-Leaf: TypeAlias = Any
+from jaxops._jax.shapes import ShapeAndDtype
+from jaxops._jax.tracers import is_readable
 
 _ENTRIES_SHOWN = 6
 _SLOTS_SAMPLED = 2**16  # to chart which rows of a SelectedRows are touched
@@ -21,13 +22,13 @@ _MAX_BARS = 120
 _BAR_COLOR = "#2a78d6"
 
 
-def selected_rows_text(rows: Leaf, height: int, value: Leaf) -> str:
+def selected_rows_text(rows: object, height: int, value: object) -> str:
     return f"SelectedRows(rows={_entries_text(rows)}, height={height}, value={_type_text(value)})"
 
 
-def selected_rows_html(rows: Leaf, height: int, value: Leaf) -> str:
+def selected_rows_html(rows: object, height: int, value: object) -> str:
     facts = {"height": f"{height:,}", "rows": _entries_text(rows), "value": _type_text(value)}
-    if not _is_readable(rows) or rows.ndim != 1 or rows.dtype.kind not in "iu" or not height:
+    if not is_readable(rows) or rows.ndim != 1 or rows.dtype.kind not in "iu" or not height:
         return _card("SelectedRows", facts)
     sample = _first_entries(rows, _SLOTS_SAMPLED).astype(np.int64)
     touched = np.unique(sample[(sample >= 0) & (sample < height)])
@@ -38,7 +39,7 @@ def selected_rows_html(rows: Leaf, height: int, value: Leaf) -> str:
     return _card("SelectedRows", facts, _bar_chart(counts, "row 0", f"row {height - 1:,}"))
 
 
-def dense_tensor_text(holder: Leaf, dtype: np.dtype, view: View, lod: Sequence[Leaf]) -> str:
+def dense_tensor_text(holder: object, dtype: np.dtype, view: View, lod: Sequence[object]) -> str:
     levels = f", lod={_lod_text(lod)}" if lod else ""
     return (
         f"DenseTensor({dtype}{list(view.dims)}, strides={view.strides}, "
@@ -47,7 +48,7 @@ def dense_tensor_text(holder: Leaf, dtype: np.dtype, view: View, lod: Sequence[L
 
 
 def dense_tensor_html(
-    holder: Leaf, dtype: np.dtype, view: View, layout: str, lod: Sequence[Leaf]
+    holder: object, dtype: np.dtype, view: View, layout: str, lod: Sequence[object]
 ) -> str:
     facts = {
         "type": f"{dtype}{list(view.dims)}, {layout}",
@@ -59,58 +60,50 @@ def dense_tensor_html(
     return _card("DenseTensor", facts)
 
 
-def log_quantized_text(codes: Leaf, dictionary: Leaf) -> str:
+def log_quantized_text(codes: object, dictionary: object) -> str:
     return f"LogQuantized(codes={_type_text(codes)}, dict={_type_text(dictionary)})"
 
 
-def log_quantized_html(codes: Leaf, dictionary: Leaf) -> str:
+def log_quantized_html(codes: object, dictionary: object) -> str:
     facts = {"codes": _type_text(codes), "dict": _type_text(dictionary)}
     if _has_type(codes) and _has_type(dictionary):
         item = dictionary.dtype.itemsize
-        stored, plain = codes.size + dictionary.size * item, codes.size * item
-        facts["size"] = f"{_size_text(stored)}, against {_size_text(plain)} as {dictionary.dtype}"
-    if not _is_readable(dictionary) or dictionary.ndim != 1 or not dictionary.size:
+        count = math.prod(codes.shape)
+        stored, plain = count + math.prod(dictionary.shape) * item, count * item
+        facts["size"] = f"{size_text(stored)}, against {size_text(plain)} as {dictionary.dtype}"
+    if not is_readable(dictionary) or dictionary.ndim != 1 or not dictionary.size:
         return _card("LogQuantized", facts)
     levels = np.nan_to_num(np.abs(_first_entries(dictionary, LEVELS).astype(np.float64)), posinf=0)
     return _card("LogQuantized", facts, _bar_chart(levels, f"{levels[0]:.3g}", f"{levels[-1]:.3g}"))
 
 
-def _has_type(x: Leaf) -> bool:
+def _has_type(x: object) -> TypeGuard[ShapeAndDtype]:
     return hasattr(x, "shape") and hasattr(x, "dtype")
 
 
-def _is_readable(x: Leaf) -> bool:
-    """Whether this process can see the values: not traced, donated or held by another host."""
-    if isinstance(x, jax.core.Tracer):
-        return False
-    if isinstance(x, jax.Array):
-        return not x.is_deleted() and x.is_fully_addressable
-    return isinstance(x, np.ndarray)
-
-
-def _first_entries(x: Leaf, count: int) -> np.ndarray:
+def _first_entries(x: jax.Array | np.ndarray, count: int) -> np.ndarray:
     # Inside `jit`, slicing even a concrete array would otherwise give a tracer.
     with jax.ensure_compile_time_eval():
         whole = x.size <= _SLOTS_SAMPLED or len(getattr(x, "addressable_shards", ())) > 1
         return np.asarray(x if whole else x[:count])[:count]
 
 
-def _type_text(x: Leaf) -> str:
+def _type_text(x: object) -> str:
     return f"{x.dtype}{list(x.shape)}" if _has_type(x) else repr(x)
 
 
-def _entries_text(x: Leaf) -> str:
-    if not _is_readable(x) or x.ndim != 1:
+def _entries_text(x: object) -> str:
+    if not is_readable(x) or x.ndim != 1:
         return _type_text(x)
     more = [f"... {x.size:,} in all"] if x.size > _ENTRIES_SHOWN else []
     return f"[{', '.join([*map(str, _first_entries(x, _ENTRIES_SHOWN)), *more])}]"
 
 
-def _lod_text(lod: Sequence[Leaf]) -> str:
+def _lod_text(lod: Sequence[object]) -> str:
     return f"[{', '.join(map(_entries_text, lod))}]"
 
 
-def _size_text(count: int) -> str:
+def size_text(count: int) -> str:
     power = min((len(str(count)) - 1) // 3, 4)
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 

@@ -17,9 +17,9 @@ def is_paddle_tensor(x: object) -> bool:
 def to_numpy(x: object) -> np.ndarray:
     """``np.asarray(x)``, but a Paddle tensor keeps a dtype that NumPy lacks."""
     array, tensor = np.asarray(x), _dense_tensor_of(x)
-    return (
-        array if tensor is None else array.view(_DISGUISED.get(tensor._dtype().name, array.dtype))
-    )
+    if tensor is None:
+        return array
+    return array.view(_DISGUISED.get(tensor._dtype().name, array.dtype))
 
 
 def lod_of(x: object) -> list[list[int]]:

@@ -90,9 +90,10 @@ class Scan:
 
         start = [array(x) for x in with_role("carry")]
         scanned = [array(x) for x in with_role("scanned")]
-        carry, (stacked, beside) = lax.scan(
+        carry, per_step = lax.scan(
             step, start, (scanned, extra), self.length, self.reverse, self.unroll
         )
+        stacked, beside = per_step
         return carry + stacked, beside
 
 

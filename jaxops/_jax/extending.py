@@ -4,9 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import jax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir, partial_eval
 
+# An operand as a transpose rule gets it: only its type, if its cotangent is wanted.
+MaybeLinear: TypeAlias = jax.Array | ad.UndefinedPrimal
+# A tangent or a cotangent, which may be a symbolic zero.
+Tangent: TypeAlias = jax.Array | ad.Zero
 # The results, and the batch axis of each.
 Batched: TypeAlias = tuple[Sequence[jax.Array], Sequence[int | None]]
 # Which operands are used, and the equation that is left, if any.
@@ -34,6 +39,10 @@ def register_dce_rule(primitive: Primitive, rule: Callable[[list[bool], JaxprEqn
         return rule(used, next(x for x in rest if isinstance(x, JaxprEqn)))
 
     partial_eval.dce_rules[primitive] = eliminate
+
+
+def operand_type(x: MaybeLinear) -> ShapedArray:
+    return x.aval if isinstance(x, ad.UndefinedPrimal) else jax.typeof(x)
 
 
 def device_count(ctx: mlir.LoweringRuleContext) -> int:

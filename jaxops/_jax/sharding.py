@@ -1,34 +1,44 @@
 """Reading and building the sharding that a JAX type carries."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax
 from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, PartitionSpec
+from jax.typing import DTypeLike
 
-Spec = tuple[Any, ...]
+from jaxops._jax.pytrees import PyTree, SameTree
+from jaxops._jax.shapes import Dim
+
+# The mesh axes that split one axis of an array.
+MeshAxes = str | tuple[str, ...] | None
+Spec = tuple[MeshAxes, ...]
 
 
-def aval(x: Any) -> ShapedArray:
+def aval(x: object) -> ShapedArray:
     return x if isinstance(x, ShapedArray) else jax.typeof(x)
 
 
-def spec(x: Any) -> Spec:
+def spec(x: object) -> Spec:
     """For each axis of ``x``, the explicit mesh axes that split it, or None."""
     found = tuple(aval(x).sharding.spec.partitions)
     return found + (None,) * (aval(x).ndim - len(found))
 
 
-def mesh_of(*operands: Any) -> AbstractMesh:
+def mesh_of(*operands: PyTree) -> AbstractMesh:
     """The mesh that any of the operands lives on, else the one in context, which may be empty."""
     meshes = (aval(x).sharding.mesh for x in jax.tree.leaves(operands))
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
 def result_type(
-    like: ShapedArray, shape: Sequence[Any], dtype: Any, axes: Spec = (), *, beside: Any = ()
+    like: ShapedArray,
+    shape: Sequence[Dim],
+    dtype: DTypeLike,
+    axes: Spec = (),
+    *,
+    beside: PyTree = (),
 ) -> ShapedArray:
     """A type that varies as ``like`` does, split by ``axes`` of the mesh that it or ``beside`` has.
 
@@ -38,7 +48,7 @@ def result_type(
     return like.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
 
 
-def names(axes: Iterable[Any]) -> tuple[str, ...]:
+def names(axes: Iterable[MeshAxes]) -> tuple[str, ...]:
     """The mesh axes named in some entries of a spec."""
     return tuple(jax.tree.leaves(tuple(axes)))
 
@@ -87,23 +97,25 @@ def unsplit(x: jax.Array, leading: int = 1) -> jax.Array:
     return reshard(x, (None,) * leading + spec(x)[leading:])
 
 
-def varying(*operands: Any) -> frozenset[Any]:
+def varying(*operands: PyTree) -> frozenset[str]:
     """The ``shard_map`` axes over which any operand varies."""
     leaves = jax.tree.leaves(operands)
     return frozenset().union(*(aval(x).manual_axis_type.varying for x in leaves))
 
 
-def vary_over(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
+def vary_over(x: jax.Array, axes: frozenset[str]) -> jax.Array:
     missing = axes - varying(x)
     return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
-def automatic(fun: Callable[..., Any], mesh: AbstractMesh, results: Any) -> Callable[..., Any]:
+def automatic(
+    fun: Callable[..., SameTree], mesh: AbstractMesh, results: PyTree
+) -> Callable[..., SameTree]:
     """``fun`` with XLA choosing the shardings inside, and results sharded like ``results``."""
     if not mesh.explicit_axes:
         return fun
 
-    def call(*args: Any) -> Any:
+    def call(*args: PyTree) -> SameTree:
         out = jax.tree.map(lambda x: PartitionSpec(*spec(x)), results)
         with jax.sharding.use_abstract_mesh(mesh):
             plain = jax.tree.map(without_reduced, args)
@@ -122,14 +134,14 @@ def without_reduced(x: jax.Array) -> jax.Array:
 
 
 def per_shard(
-    fun: Callable[..., Any], mesh: AbstractMesh, in_specs: Any, out_specs: Any
-) -> Callable[..., Any]:
+    fun: Callable[..., SameTree], mesh: AbstractMesh, in_specs: PyTree, out_specs: PyTree
+) -> Callable[..., SameTree]:
     """``fun`` run on each shard of an explicit mesh, after resharding operands to ``in_specs``."""
 
-    def place(operand: Any, to: Any) -> Any:
+    def place(operand: PyTree, to: PyTree) -> PyTree:
         return jax.sharding.reshard(operand, to) if jax.tree.leaves(operand) else operand
 
-    def call(*args: Any) -> Any:
+    def call(*args: PyTree) -> SameTree:
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.shard_map(
                 fun,

@@ -1,8 +1,9 @@
 """Looking inside tracers."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.typing import ArrayLike
 
@@ -23,3 +24,12 @@ def producer(tracer: jax.core.Tracer) -> tuple[JaxprEqn, list[jax.core.Tracer]] 
 def literal_value(tracer: jax.core.Tracer) -> ArrayLike | None:
     """The scalar that a ``jit`` tracer stands for, or None if it is a variable."""
     return getattr(tracer.val, "val", None)
+
+
+def is_readable(x: object) -> TypeGuard[jax.Array | np.ndarray]:
+    """Whether this process can see an array's values: not traced, donated or on another host."""
+    if isinstance(x, jax.core.Tracer):
+        return False
+    if isinstance(x, jax.Array):
+        return not x.is_deleted() and x.is_fully_addressable
+    return isinstance(x, np.ndarray)

@@ -155,9 +155,8 @@ def _leaves_without_gradient(
         for path, leaf in jax.tree.leaves_with_path(model):
             dtype = getattr(leaf, "dtype", None)
             if dtype is None:
-                is_accepted = isinstance(leaf, float | complex) or (
-                    allow_int and isinstance(leaf, int)
-                )
+                numbers = (float, complex, int) if allow_int else (float, complex)
+                is_accepted = isinstance(leaf, numbers)
             else:
                 is_accepted = allow_int or jnp.issubdtype(dtype, jnp.inexact)
             if not is_accepted:

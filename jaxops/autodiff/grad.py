@@ -246,9 +246,7 @@ def _differentiate(
     plan, _ = survey(traced.jaxpr, tables)
 
     def perturbed_loss(dense: list[jax.Array | None], deltas: rewrite.PerLookup) -> PyTree:
-        inputs = [
-            rewrite.DeferredTable(tables[i]) if i in tables else x for i, x in enumerate(dense)
-        ]
+        inputs = [rewrite.DeferredTable(tables[i]) if x is None else x for i, x in enumerate(dense)]
         outputs, records = rewrite.run(plan, inputs, deltas)
         loss, *aux = map(rewrite.materialize, outputs)
         return loss, (aux, records)

@@ -33,8 +33,9 @@ def user_line(calls: Sequence[JaxprEqn]) -> str | None:
     """The innermost line of the user's that leads to the last of ``calls``, if one does."""
     # The frames of an equation may stop at the call that it lies in.
     for eqn in reversed(_traced_for_this_call(calls)):
-        traceback = eqn.source_info.traceback
-        for frame in traceback.frames if traceback else ():
+        if eqn.source_info.traceback is None:
+            continue
+        for frame in eqn.source_info.traceback.frames:
             if not frame.file_name.startswith(LIBRARIES):
                 return location(frame.file_name, frame.line_num)
     return None

@@ -105,9 +105,9 @@ def trace_loss(
     _, uses = survey(jaxpr, candidates)
     insisted = {i for i in uses.not_plainly_read if wishes[i] is True}
     hoisted = hoist_lookups(jaxpr, leaves, insisted)
-    after = uses if hoisted is jaxpr else survey(hoisted, candidates)[1]
+    uses_after = uses if hoisted is jaxpr else survey(hoisted, candidates)[1]
     reports = [
-        _report(i, path, wish, i in candidates, after if wish is True else uses)
+        _report(i, path, wish, i in candidates, uses_after if wish is True else uses)
         for i, (path, wish) in enumerate(zip(paths, wishes))
     ]
     return TracedLoss(hoisted, leaves, tree, reports, rebuild_aux)

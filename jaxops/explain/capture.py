@@ -106,7 +106,8 @@ def capture(
     own_names = jaxprs.open_jaxpr(call.params["jaxpr"])[0].debug_info.arg_names
     arguments = []
     for i, operand in enumerate(call.invars):
-        name, holder = own_names[i] if own_names else f"operand {i}", None
+        name = own_names[i] if own_names else f"operand {i}"
+        holder = None
         sharding = _if_given(call.params["in_shardings"][i])
         if id(operand) in origins:
             (group, *path), x = origins[id(operand)]

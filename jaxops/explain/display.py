@@ -1,13 +1,12 @@
 """Text and HTML for a report. A finding that several arrays share is shown once."""
 
-import collections
 import math
 import textwrap
 from collections.abc import Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
-from jaxops._frontend.display import _size_text
+from jaxops._frontend.display import size_text
 
 if TYPE_CHECKING:
     from jaxops.explain.report import ArrayReport, Finding
@@ -18,7 +17,8 @@ _FAULT_COLOR = "#d6452a"
 
 
 def report_text(entries: Sequence["ArrayReport"]) -> str:
-    numbers, (shown, rest) = _numbered_findings(entries), _abridged(entries)
+    numbers = _numbered_findings(entries)
+    shown, rest = _abridged(entries)
     rows = [_cells(entry, numbers) for entry in shown]
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = [_headline(entries)]
@@ -34,7 +34,8 @@ def report_text(entries: Sequence["ArrayReport"]) -> str:
 
 
 def report_html(entries: Sequence["ArrayReport"]) -> str:
-    numbers, (shown, rest) = _numbered_findings(entries), _abridged(entries)
+    numbers = _numbered_findings(entries)
+    shown, rest = _abridged(entries)
     cells = "".join(
         f'<span style="{"" if entry.ok else f"color:{_FAULT_COLOR}"}">{escape(cell)}</span>'
         for entry in shown
@@ -66,13 +67,14 @@ def _headline(entries: Sequence["ArrayReport"]) -> str:
 
 
 def _numbered_findings(entries: Sequence["ArrayReport"]) -> dict["Finding", int]:
-    counts = collections.Counter(finding for entry in entries for finding in entry.findings)
-    return {finding: number for number, finding in enumerate(counts, start=1)}
+    distinct = dict.fromkeys(finding for entry in entries for finding in entry.findings)
+    return {finding: number for number, finding in enumerate(distinct, start=1)}
 
 
 def _abridged(entries: Sequence["ArrayReport"]) -> tuple[list["ArrayReport"], str]:
     """The entries that get a line each, and a summary of the others."""
-    tables, others = ([x for x in entries if x.is_table is wanted] for wanted in (True, False))
+    tables = [x for x in entries if x.is_table]
+    others = [x for x in entries if not x.is_table]
     if len(others) <= _OTHER_ARRAYS_SHOWN:
         return tables + others, ""
     return tables, f"and {len(others)} large arrays ({_total_size(others)}) that are not tables"
@@ -90,4 +92,4 @@ def _title(finding: "Finding") -> str:
 
 
 def _total_size(entries: Sequence["ArrayReport"]) -> str:
-    return _size_text(sum(math.prod(x.shape) * x.dtype.itemsize for x in entries))
+    return size_text(sum(math.prod(x.shape) * x.dtype.itemsize for x in entries))

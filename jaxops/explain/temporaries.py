@@ -2,7 +2,7 @@
 
 import math
 
-from jaxops._frontend.display import _size_text
+from jaxops._frontend.display import size_text
 from jaxops.explain.dataflow import Operation
 from jaxops.explain.evidence import Evidence
 from jaxops.explain.report import Finding
@@ -15,7 +15,8 @@ _LARGEST_ITEMSIZE = 16
 def huge_temporaries(evidence: Evidence) -> Finding | None:
     """XLA has the last word, since it need not store every array of the traced step."""
     given = sum(x.nbytes for x in evidence.step.arguments)
-    limit, operations = max(_LEAST_RATIO * given, _LEAST_BYTES), evidence.flow.operations
+    limit = max(_LEAST_RATIO * given, _LEAST_BYTES)
+    operations = evidence.flow.operations
     if _LARGEST_ITEMSIZE * sum(map(_elements_made, operations)) < limit:
         return None
     memory = evidence.compiled.memory_analysis()
@@ -24,8 +25,8 @@ def huge_temporaries(evidence: Evidence) -> Finding | None:
     by_size = sorted(operations, key=_elements_made, reverse=True)
     return Finding(
         "temporaries",
-        f"The step needs {_size_text(memory.temp_size_in_bytes)} of temporaries for "
-        f"{_size_text(given)} of arguments. Its largest array is made here.",
+        f"The step needs {size_text(memory.temp_size_in_bytes)} of temporaries for "
+        f"{size_text(given)} of arguments. Its largest array is made here.",
         next(filter(None, (x.source for x in by_size)), None),
         "Look up only the part that is used: reshape a stack of tables to one table outside the "
         "step. If all of it is used, take a smaller batch.",

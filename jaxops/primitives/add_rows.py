@@ -6,7 +6,6 @@ to it one at a time. Otherwise they must be summed first, or a large entry would
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from jaxops._base.dtypes import saturate_to_int32
+from jaxops._jax.extending import MaybeLinear
 from jaxops._jax.sharding import per_shard, spec
 from jaxops.primitives import embedding
 from jaxops.primitives.core import shards
@@ -23,7 +23,7 @@ from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
 
 
-def add_to_zeros(zeros: Any, rows: jax.Array, value: jax.Array) -> jax.Array:
+def add_to_zeros(zeros: jax.Array, rows: jax.Array, value: jax.Array) -> jax.Array:
     """The dense form of rows that may repeat, typed and placed like ``zeros``."""
     return add_rows_p(zeros, rows, value, merged=False, onto_zeros=True)
 
@@ -39,9 +39,9 @@ def _add_rows_abstract_eval(
 
 
 def _add_rows_transpose(
-    ct: jax.Array, table: Any, rows: jax.Array, value: Any, **_: bool
+    ct: jax.Array, table: MaybeLinear, rows: jax.Array, value: MaybeLinear, **_: bool
 ) -> tuple[jax.Array, None, jax.Array | None]:
-    if not ad.is_undefined_primal(value):
+    if not isinstance(value, ad.UndefinedPrimal):
         return ct, None, None
     found = embedding.read_rows(ct, rows)
     if not jnp.issubdtype(value.aval.dtype, jnp.complexfloating):

@@ -1,7 +1,6 @@
 """Reading rows of a table. Its transpose is `add_rows`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax import lax
@@ -50,7 +49,13 @@ def _embedding_reference(
 
 
 def _embedding_transpose(
-    ct: jax.Array, ids: jax.Array, table: Any, dictionary: None, *, padding_idx: int, **_: bool
+    ct: jax.Array,
+    ids: jax.Array,
+    table: ad.UndefinedPrimal,
+    dictionary: None,
+    *,
+    padding_idx: int,
+    **_: bool,
 ) -> tuple[None, jax.Array, None]:
     rows, value = gradient_slots(ids, ct, table.aval.shape[0], padding_idx)
     return None, add_rows.add_to_zeros(ad.zeros_like_aval(table.aval), rows, value), None

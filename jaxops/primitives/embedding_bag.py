@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.ragged import Bags, mask_spoiled
 from jaxops._base.rows import is_live, masked
 from jaxops._base.summation import Terms
+from jaxops._jax.pytrees import PyTree
 from jaxops._jax.sharding import automatic, mesh_of, per_shard, result_type, spec, without
 from jaxops.primitives.core import shards
 from jaxops.primitives.core.define import define
@@ -127,16 +127,24 @@ def sparse_gradient(
     like = jax.typeof(table)
     whole = result_type(like, (ids.size,), jnp.dtype("int32"), beside=ct)
     values = result_type(like, ct.shape, like.dtype, (None, *spec(like)[1:]), beside=ct)
-    terms: Any = [values] if mode == "max" else [values, whole, None if weights is None else whole]
+    terms: PyTree = [values]
+    if mode != "max":
+        terms += [whole, None if weights is None else whole]
     sharded = automatic(gradient, mesh_of(ct, ids, table), (whole, Terms(*terms)))
     return sharded(ct, ids, table, offsets, weights)
 
 
 def _embedding_bag_shard_rule(
-    local: Callable[..., jax.Array], mesh: AbstractMesh, *operands: Any, mode: str, padding_idx: int
+    local: Callable[..., jax.Array],
+    mesh: AbstractMesh,
+    ids: jax.Array,
+    table: jax.Array,
+    offsets: jax.Array | None,
+    *others: jax.Array | None,
+    mode: str,
+    padding_idx: int,
 ) -> jax.Array:
     """Each shard pools the rows that it holds, and the partial results are combined."""
-    ids, table, offsets, _, _ = operands
     row_axis, *columns = spec(table)
     bags = without(spec(ids)[:1], spec(table)) if offsets is None else (None,)
 
@@ -176,7 +184,7 @@ def _embedding_bag_shard_rule(
         )
 
     specs = (P(*bags), P(*spec(table)), P(), P(*bags), P())
-    return per_shard(body, mesh, specs, P(*bags, *columns))(*operands)
+    return per_shard(body, mesh, specs, P(*bags, *columns))(ids, table, offsets, *others)
 
 
 embedding_bag_p = define(

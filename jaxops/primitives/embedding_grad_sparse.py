@@ -1,10 +1,10 @@
 """The gradient of a lookup as rows and values, one slot for each id."""
 
 from functools import partial
-from typing import Any
 
 import jax
 from jax.core import ShapedArray
+from jax.interpreters import ad
 
 from jaxops._base.rows import gradient_rows, masked
 from jaxops._jax.sharding import result_type, spec, unsplit
@@ -29,7 +29,7 @@ def _embedding_grad_sparse_abstract_eval(
 
 
 def _embedding_grad_sparse_transpose(
-    ct: jax.Array, rows: jax.Array, out_grad: Any, *, height: int
+    ct: jax.Array, rows: jax.Array, out_grad: ad.UndefinedPrimal, *, height: int
 ) -> tuple[None, jax.Array]:
     return None, masked(rows < height, ct.reshape(out_grad.aval.shape))
 

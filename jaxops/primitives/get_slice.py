@@ -1,7 +1,5 @@
 """Reading a strided window. Its transpose is `set_value`."""
 
-from typing import Any
-
 import jax
 from jax.core import ShapedArray
 from jax.interpreters import ad
@@ -21,7 +19,9 @@ def _get_slice_abstract_eval(
     return result_type(x, window_shape(window), x.dtype, tuple(axes))
 
 
-def _get_slice_transpose(ct: jax.Array, x: Any, starts: Starts, *, window: Window) -> Any:
+def _get_slice_transpose(
+    ct: jax.Array, x: ad.UndefinedPrimal, starts: Starts, *, window: Window
+) -> tuple[jax.Array, tuple[None, ...]]:
     x_ct = set_value.set_value_p(ad.zeros_like_aval(x.aval), ct, starts, window=window)
     return x_ct, (None,) * len(starts)
 

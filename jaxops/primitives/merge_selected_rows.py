@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 from jax.core import ShapedArray
@@ -43,7 +42,7 @@ def _merge_selected_rows_reference(
 
 
 def _merge_selected_rows_transpose(
-    ct: jax.Array, values: Any, summation: Summation, *, slots: int
+    ct: jax.Array, values: ad.UndefinedPrimal, summation: Summation, *, slots: int
 ) -> tuple[jax.Array, Summation]:
     values_ct = Terms(ct, summation.run_of_each_slot(), summation.weights).expand(read_rows)
     if summation.picks is not None:

@@ -1,7 +1,5 @@
 """Reading a strided view of a flat holder. Its transpose is `write_view`, unless it overlaps."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
@@ -23,7 +21,9 @@ def _read_view_abstract_eval(holder: ShapedArray, *, view: View) -> ShapedArray:
     return result_type(holder, view.dims, holder.dtype)
 
 
-def _read_view_transpose(ct: jax.Array, holder: Any, *, view: View) -> tuple[jax.Array]:
+def _read_view_transpose(
+    ct: jax.Array, holder: ad.UndefinedPrimal, *, view: View
+) -> tuple[jax.Array]:
     zeros = ad.zeros_like_aval(holder.aval)
     if 0 in view.dims:
         return (zeros,)  # type: ignore[return-value]

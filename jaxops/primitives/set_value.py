@@ -1,7 +1,6 @@
 """Assigning to a strided window. Its transpose in the value is `get_slice`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.core import ShapedArray
@@ -12,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxops._base.checks import check_assigned_value
 from jaxops._base.positions import Starts
 from jaxops._base.slices import Span, Window, window_shape
+from jaxops._jax.extending import MaybeLinear
 from jaxops._jax.sharding import per_shard, result_type, spec
 from jaxops.primitives import get_slice
 from jaxops.primitives.core.broadcasting import unbroadcast, zero_for
@@ -27,12 +27,12 @@ def _set_value_abstract_eval(
 
 
 def _set_value_transpose(
-    ct: jax.Array, x: Any, value: Any, starts: Starts, *, window: Window
-) -> Any:
+    ct: jax.Array, x: MaybeLinear, value: MaybeLinear, starts: Starts, *, window: Window
+) -> tuple[jax.Array | None, jax.Array | None, tuple[None, ...]]:
     x_ct = value_ct = None
-    if ad.is_undefined_primal(x):
+    if isinstance(x, ad.UndefinedPrimal):
         x_ct = set_value_p(ct, zero_for(ct, ct.ndim), starts, window=window)
-    if ad.is_undefined_primal(value):
+    if isinstance(value, ad.UndefinedPrimal):
         value_ct = unbroadcast(get_slice.get_slice_p(ct, starts, window=window), value.aval.shape)
     return x_ct, value_ct, (None,) * len(starts)
 

@@ -1,13 +1,12 @@
 """Writing through a strided view of a flat holder. Its transpose in the value is `read_view`."""
 
-from typing import Any
-
 import jax
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from jaxops._base.checks import check_assigned_value, check_view_in_holder
 from jaxops._base.slices import View
+from jaxops._jax.extending import MaybeLinear
 from jaxops._jax.sharding import result_type, spec
 from jaxops.primitives import read_view
 from jaxops.primitives.core.broadcasting import unbroadcast, zero_for
@@ -28,11 +27,13 @@ def _write_view_abstract_eval(
     return result_type(holder, holder.shape, holder.dtype, spec(holder), beside=value)
 
 
-def _write_view_transpose(ct: jax.Array, holder: Any, value: Any, *, view: View) -> tuple[Any, Any]:
+def _write_view_transpose(
+    ct: jax.Array, holder: MaybeLinear, value: MaybeLinear, *, view: View
+) -> tuple[jax.Array | None, jax.Array | None]:
     holder_ct = value_ct = None
-    if ad.is_undefined_primal(holder):
+    if isinstance(holder, ad.UndefinedPrimal):
         holder_ct = write_view_p(ct, zero_for(ct, len(view.dims)), view=view)
-    if ad.is_undefined_primal(value):
+    if isinstance(value, ad.UndefinedPrimal):
         value_ct = unbroadcast(read_view.read_view_p(ct, view=view), value.aval.shape)
     return holder_ct, value_ct
 

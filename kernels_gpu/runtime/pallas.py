@@ -1,5 +1,6 @@
 """The two routes through Pallas: its Triton backend, and its interpreter."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -41,7 +42,9 @@ def interpreted(launch: Launch, *operands: jax.Array) -> list[jax.Array]:
     return _pallas_call(launch, _InterpretedProgram, interpret=True)(*operands)
 
 
-def _pallas_call(launch: Launch, program_type: type[Program], **options: Any) -> Any:
+def _pallas_call(
+    launch: Launch, program_type: type[Program], **options: Any
+) -> Callable[..., list[jax.Array]]:
     unvarying = jax.sharding.ManualAxisType()
     return pl.pallas_call(
         lambda *refs: launch.body(program_type(pl.program_id(0)), *refs),

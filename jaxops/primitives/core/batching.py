@@ -6,26 +6,30 @@ operands have one. Each rule and lowering is written for one example and mapped 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from jaxops._jax import sharding
+from jaxops._jax.extending import MaybeLinear, operand_type
+from jaxops._jax.pytrees import SameTree
+from jaxops._jax.shapes import Dim
 
 # For each enclosing vmap, outermost first, which operands it maps.
 Levels = tuple[tuple[bool, ...], ...]
+# For each operand its cotangent, or None if the primitive is not being transposed in it.
+Cotangents = list[jax.Array | None]
 
 
-def vmapped(fun: Callable[..., Any], levels: Levels) -> Callable[..., Any]:
+def vmapped(fun: Callable[..., SameTree], levels: Levels) -> Callable[..., SameTree]:
     """``fun`` of flat operands, mapped over every level."""
     for level in reversed(levels):
         fun = jax.vmap(fun, in_axes=tuple(0 if mapped else None for mapped in level))
     return fun
 
 
-def count_examples(levels: Levels, avals: Sequence[ShapedArray]) -> Any:
+def count_examples(levels: Levels, avals: Sequence[ShapedArray]) -> Dim | None:
     """How many examples all the levels have together, given the types of the results."""
     return math.prod(avals[0].shape[: len(levels)]) if levels else None
 
@@ -52,16 +56,22 @@ def result_types(
 
 
 def transpose(
-    rule: Callable[..., list[Any]], levels: Levels, cotangents: list[Any], operands: Sequence[Any]
-) -> list[Any]:
+    rule: Callable[..., Cotangents],
+    levels: Levels,
+    cotangents: list[jax.Array],
+    operands: Sequence[MaybeLinear],
+) -> Cotangents:
     """The cotangents of a mapped primitive's linear operands, with None for the others."""
     if not levels:
         return rule(cotangents, *operands)
-    known = [None if ad.is_undefined_primal(x) else x for x in operands]
+    known = [None if isinstance(x, ad.UndefinedPrimal) else x for x in operands]
 
-    def example(cotangents: list[Any], known: list[Any]) -> list[Any]:
+    def unknown(x: MaybeLinear, mapped: bool) -> MaybeLinear:
+        return ad.UndefinedPrimal(one_example(operand_type(x))) if mapped else x
+
+    def example(cotangents: list[jax.Array], known: list[jax.Array | None]) -> Cotangents:
         inner = [
-            given if given is not None else ad.UndefinedPrimal(one_example(x.aval)) if mapped else x
+            unknown(x, mapped) if given is None else given
             for x, given, mapped in zip(operands, known, levels[0])
         ]
         return transpose(rule, levels[1:], cotangents, inner)

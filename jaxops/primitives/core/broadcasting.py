@@ -1,10 +1,9 @@
 """Helpers for the transposes of assignments, whose value broadcasts to the selection."""
 
-from typing import Any
-
 import jax
 from jax.interpreters import ad
 
+from jaxops._jax.shapes import Shape
 from jaxops._jax.sharding import result_type
 
 
@@ -13,6 +12,6 @@ def zero_for(x: jax.Array, rank: int) -> jax.Array:
     return ad.zeros_like_aval(result_type(jax.typeof(x), (1,) * rank, x.dtype))  # type: ignore[return-value]
 
 
-def unbroadcast(ct: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
+def unbroadcast(ct: jax.Array, shape: Shape) -> jax.Array:
     """The cotangent of a value of ``shape`` that was broadcast to the shape of ``ct``."""
     return ct.sum([axis for axis, n in enumerate(shape) if n != ct.shape[axis]], keepdims=True)

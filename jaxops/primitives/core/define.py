@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir, xla
@@ -31,14 +32,21 @@ def define(name: str, **rules: Any) -> Operator:
     return op
 
 
-def _run_eagerly(primitive: Primitive, *operands: Any, call: Call, **params: Any) -> list[Any]:
+def _run_eagerly(
+    primitive: Primitive, *operands: jax.Array, call: Call, **params: object
+) -> list[jax.Array]:
     eager = Call(call.operands, call.backend, call.levels, eager=True)
     return xla.apply_primitive(primitive, *operands, call=eager, **params)
 
 
 def _batch(
-    op: Operator, operands: Sequence[Any], axes: Sequence[int | None], *, call: Call, **params: Any
-) -> tuple[list[Any], list[int]]:
+    op: Operator,
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    call: Call,
+    **params: object,
+) -> tuple[list[jax.Array], list[int]]:
     """Use the operator's own rule if it covers this batching, else record one more level."""
     level = tuple(axis is not None for axis in axes)
     operands = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes)]

@@ -5,9 +5,10 @@ Nothing here knows when a back end applies. Each back end has a ``rules`` module
 
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxops._base.target import Answer, Request
+from jaxops._jax.pytrees import PyTree
 from jaxops.primitives.core.backend import ALLOWED
 
 
@@ -33,7 +34,7 @@ NATIVE = Implementation("native", _found_in("jaxops.lowering.native.rules"))
 XLA = Implementation("xla", _found_in("jaxops.lowering.rules"))
 
 
-def run(implementations: Sequence[Implementation], request: Request) -> Any:
+def run(implementations: Sequence[Implementation], request: Request) -> PyTree:
     """Trace the first implementation that the user allows and that applies."""
     chosen = request.target.backend
     allowed = [x for x in implementations if x.back_end in ALLOWED[chosen]]

@@ -1,7 +1,6 @@
 """Defining a primitive that hands back its operands' buffers."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.extend.core import Primitive
@@ -15,7 +14,9 @@ def define_identity(name: str, *, differentiable: bool) -> Primitive:
     primitive = Primitive(f"jaxops_{name}")
     primitive.multiple_results = True
 
-    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    def jvp(
+        primals: Sequence[jax.Array], tangents: Sequence[extending.Tangent]
+    ) -> tuple[list[jax.Array], Sequence[extending.Tangent]]:
         zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in primals]
         return primitive.bind(*primals), list(tangents) if differentiable else zeros
 

@@ -1,6 +1,6 @@
 """A primitive together with its rules."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,12 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
 from jaxops._jax import sharding
+from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.primitives.core import backend, batching
 from jaxops.primitives.core.dispatch import Implementation
 
-Rule = Callable[..., Any]
+Rule = Callable[..., PyTree]
+Params = Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,15 @@ class Call:
         eager: Whether the call is being compiled on its own, outside ``jit``.
     """
 
-    operands: Any
+    operands: TreeDef
     backend: str
     levels: batching.Levels
     eager: bool = False
 
-    def flat(self, rule: Rule, params: dict[str, Any]) -> Callable[..., list[Any]]:
+    def flat(self, rule: Rule, params: Params) -> Callable[..., list[Any]]:
         """``rule`` as a function from flat operands to flat results."""
 
-        def call(*leaves: Any) -> list[Any]:
+        def call(*leaves: object) -> list[object]:
             with backend.choice(self.backend):
                 return jax.tree.leaves(rule(*self.operands.unflatten(leaves), **params))
 
@@ -74,13 +76,13 @@ class Operator:
     abstract_eval: Rule
     implementations: tuple[Implementation, ...]
     linear: tuple[int, ...] = ()
-    tangent_params: tuple[tuple[str, Any], ...] = ()
+    tangent_params: tuple[tuple[str, object], ...] = ()
     transpose: Rule | None = None
     reference: Rule | None = None
     batch: Rule | None = None
     shard: Rule | None = None
 
-    def __call__(self, *operands: Any, **params: Any) -> Any:
+    def __call__(self, *operands: PyTree, **params: object) -> PyTree:
         leaves, tree = jax.tree.flatten(operands)
         # Operands that vary over different shard_map axes would pass here and fail in grad.
         if jax.sharding.get_abstract_mesh().manual_axes:
@@ -93,7 +95,7 @@ class Operator:
         return results[0] if len(results) == 1 else tuple(results)
 
     def result_types(
-        self, avals: Sequence[ShapedArray], call: Call, params: dict[str, Any]
+        self, avals: Sequence[ShapedArray], call: Call, params: Params
     ) -> list[ShapedArray]:
         """The types of the flat results, with the batch axes of the enclosing ``vmap`` calls."""
         return batching.result_types(call.flat(self.abstract_eval, params), call.levels, avals)
