@@ -1,13 +1,10 @@
 """Settings for the tests and the doctests."""
 
 import os
+from pathlib import Path
 
 # Four CPU devices for the sharding tests. A GPU, where there is one, stays the default device.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
-# The tests run thousands of tiny programs once each, so LLVM's optimizer would only cost time.
-# To test at users' settings, run with an empty XLA_FLAGS, as CI does for the bit-exact cases.
-if not os.path.exists("/dev/nvidiactl"):
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Test processes share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -22,9 +19,54 @@ import jaxops
 # They have no doctests, and import `flax.nnx`, which uses JAX's internals and so can lag a release.
 collect_ignore = ["jaxops/training/nnx_step.py", "jaxops/training/nnx_transform.py"]
 
+# The tests run thousands of tiny programs once each, so their time goes to compiling. These options
+# of XLA shorten it. To test at users' settings, run with an empty XLA_FLAGS.
+HASTY = "XLA_FLAGS" not in os.environ and not os.path.exists("/dev/nvidiactl")
+SKIP_LLVM_OPTIMIZER = "--xla_backend_optimization_level=0"
+# JAX 0.10 still has XLA's older code generator, which takes less than half the time.
+OLD_GENERATOR = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_llvm_disable_expensive_passes": True,
+}
+USES_OLD_GENERATOR = HASTY and jax.__version_info__ < (0, 11)
+
+if HASTY:
+    flags = [f"--{name}={str(value).lower()}" for name, value in OLD_GENERATOR.items()]
+    os.environ["XLA_FLAGS"] = " ".join([SKIP_LLVM_OPTIMIZER, *flags * USES_OLD_GENERATOR])
+
+# Test files, workers and runs share what they compile.
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).with_name(".jax_cache")))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
 
 @pytest.fixture(autouse=True)
-def _doctest_names(doctest_namespace, request):
-    if request.node.name.startswith("jaxops.nnx."):
+def _read_the_programs_that_users_get(monkeypatch):
+    """Who calls ``compile()`` reads the program, and the generator changes its copies and loops."""
+    if USES_OLD_GENERATOR:
+        compile_ = jax.stages.Lowered.compile
+        defaults = {name: not value for name, value in OLD_GENERATOR.items()}
+
+        def compile_as_users_do(lowered, compiler_options=None, **kwargs):
+            return compile_(lowered, defaults | (compiler_options or {}), **kwargs)
+
+        monkeypatch.setattr(jax.stages.Lowered, "compile", compile_as_users_do)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Add the markers that follow from a test's place or fixtures, before ``-m`` reads them."""
+    for item in items:
+        if "native" in item.fixturenames or item.path.parent.match("tests/cpu"):
+            item.add_marker("native")
+        if "nnx" in item.fixturenames or item.name.startswith("jaxops.nnx."):
+            item.add_marker("nnx")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("nnx"):
         pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+@pytest.fixture(autouse=True)
+def _doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, optax=optax, jaxops=jaxops)

@@ -5,8 +5,11 @@ donate the model and the optimizer. Flax is imported at first use.
 """
 
 import functools
+import importlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
+
+import jax
 
 from jaxops._jax.pytrees import PyTree
 from jaxops.autodiff.traced import Sparsity
@@ -18,6 +21,22 @@ if TYPE_CHECKING:
 __all__ = ["catch_up", "grad", "make_step", "value_and_grad"]
 
 _Function: TypeAlias = Callable[..., PyTree]
+
+
+def _require_nnx() -> None:
+    """NNX uses JAX's internals, so a new JAX can break its import until Flax follows."""
+    try:
+        flax = importlib.import_module("flax")
+    except ModuleNotFoundError as error:
+        raise ImportError("jaxops.nnx needs Flax: pip install flax") from error
+    try:
+        importlib.import_module("flax.nnx")
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"jaxops.nnx needs flax.nnx, which Flax {flax.__version__} cannot import on JAX "
+            f"{jax.__version__}: {error}. Flax 0.12.12's NNX works on JAX 0.12.1, not on 0.12.2. "
+            'Upgrade Flax, or pip install "flax==0.12.12" "jax==0.12.1".'
+        ) from error
 
 
 def make_step(loss_fn: _Function, *, has_aux: bool = False, sparse: Sparsity = "auto") -> _Function:
@@ -51,6 +70,7 @@ def make_step(loss_fn: _Function, *, has_aux: bool = False, sparse: Sparsity = "
         >>> print(step(model, optimizer, jnp.array([2, 2])), model.embedding[:, 0])
         2.0 [1. 1. 0.]
     """
+    _require_nnx()
     from jaxops.training import nnx_step
 
     check_loss("nnx.make_step", loss_fn)
@@ -82,6 +102,7 @@ def catch_up(model: PyTree, optimizer: PyTree, rows: PyTree = None) -> None:
         >>> print(model.embedding[:, 0].round(2))
         [1.75 2.5 ]
     """
+    _require_nnx()
     from jaxops.training import nnx_step
 
     nnx_step.catch_up(model, optimizer, rows)
@@ -202,6 +223,7 @@ def value_and_grad(
         >>> loss, model.embedding[:, 0]
         (Array(1., dtype=float32), Array([1. , 0.5, 1. ], dtype=float32))
     """
+    _require_nnx()
     from flax import nnx
 
     from jaxops.training.nnx_transform import differentiate

@@ -2,16 +2,10 @@ import warnings
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import jaxops
-from harness import KERNELS
-from jaxops.primitives.core.backend import ALLOWED
-
-# The native kernels at every size. The tables of cases also hold what no kernel takes.
-NATIVE = "native or xla"
-ALLOWED[NATIVE] = {"native", "xla"}
-
-BACKENDS = ["xla", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (KERNELS, NATIVE))]
+from passes import BACKENDS, NATIVE
 
 
 @pytest.fixture(params=BACKENDS)
@@ -43,11 +37,26 @@ def nnx():
 @pytest.fixture(scope="session")
 def paddle():
     with warnings.catch_warnings(action="ignore"):
-        pytest.importorskip("paddle.base")  # The folder of recordings is also named `paddle`.
-    import paddle
+        paddle = pytest.importorskip("paddle")
 
     paddle.disable_signal_handler()
     return paddle
+
+
+@pytest.fixture(autouse=True)
+def _no_stored_programs_for_absent_gpus(request):
+    """They cannot be loaded, and the tests read what the compiler dumps."""
+    if request.node.get_closest_marker("cuda"):
+        request.getfixturevalue("no_compilation_cache")
+
+
+@pytest.fixture
+def no_compilation_cache():
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_enable_compilation_cache", True)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture(autouse=True, scope="module")

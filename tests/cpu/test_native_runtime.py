@@ -61,18 +61,32 @@ def _update(function):
     return lambda ids, x: opt.update(SelectedRows(ids, 5000, x), optax.EmptyState())[0].value
 
 
+def _bags(ids, table):
+    return jaxops.embedding_bag(ids.reshape(-1, 4), table)
+
+
+_LOOKUP, _BAGS = (jaxops.embedding, like(500, 64)), (_bags, like(500, 64))
+_UPDATE = _update(jnp.tanh), like(2000, 64)
+
+
 @pytest.mark.parametrize(
-    ("fun", "x", "reason"),
+    ("fun", "x", "taken", "reason"),
     [
-        (jaxops.embedding, like(9, 64, dtype="int4"), "do not handle int4"),
-        (lambda i, t: jaxops.embedding_bag(i[None], t), like(9, 64, dtype="int32"), "in int32"),
-        (_update(lambda g: jax.lax.cumsum(g, 1)), like(2000, 64), "does not compute cumsum"),
-        (_update(lambda g: g * g.sum(1, keepdims=True)), like(2000, 8, 8), "part of a row"),
+        (jaxops.embedding, like(500, 64, dtype="int4"), _LOOKUP, "do not handle int4"),
+        (_bags, like(500, 64, dtype="int32"), _BAGS, "in int32"),
+        (_update(lambda g: jax.lax.cumsum(g, 1)), like(2000, 64), _UPDATE, "not compute cumsum"),
+        (
+            _update(lambda g: g * g.sum(1, keepdims=True)),
+            like(2000, 8, 8),
+            _UPDATE,
+            "part of a row",
+        ),
     ],
 )
-def test_auto_falls_back_where_native_raises(fun, x, reason):
+def test_auto_falls_back_where_native_raises(fun, x, taken, reason):
+    """``taken`` is a call of the same size that has its kernel."""
     ids = like(2000, dtype="int32")
-    assert "stablehlo" in jax.jit(fun).lower(ids, x).as_text()
+    assert kernels_in(fun, ids, x) == kernels_in(taken[0], ids, taken[1]) - 1
     with jaxops.backend("native"), pytest.raises(NotImplementedError, match=reason):
         jax.jit(fun).lower(ids, x)
 

@@ -23,7 +23,7 @@ from jaxops.kernels_gpu.runtime import routes
 from jaxops.kernels_gpu.runtime.tiles import ELEMENTS
 from kernel_calls import CALLS, like
 
-pytestmark = [pytest.mark.exhaustive, needs_cuda_compiler]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.cuda, needs_cuda_compiler]
 
 
 @pytest.fixture(params=route_params())

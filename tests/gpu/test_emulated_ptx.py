@@ -17,7 +17,7 @@ from jaxops.kernels_gpu.runtime import pallas, routes
 from jaxops.kernels_gpu.runtime.launch import launch
 from kernel_calls import CALLS, arguments, check
 
-pytestmark = [pytest.mark.exhaustive, needs_cuda_compiler]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.cuda, needs_cuda_compiler]
 
 
 @pytest.fixture(params=route_params())

@@ -84,7 +84,9 @@ def test_both_sides_of_each_block_size(name, size):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("count", [8193, 20_000, 2**18 + 1])
+@pytest.mark.parametrize(
+    "count", [8193, 20_000, pytest.param(2**18 + 1, marks=pytest.mark.real_gpu)]
+)
 def test_long_runs_among_many_slots(count):
     if count > 20_000 and KERNELS == "interpret":
         pytest.skip("too slow to interpret")

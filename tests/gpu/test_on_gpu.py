@@ -11,6 +11,7 @@ from kernel_calls import CALLS, arguments, check
 
 pytestmark = [
     pytest.mark.exhaustive,
+    pytest.mark.real_gpu,
     pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU"),
 ]
 

@@ -14,6 +14,7 @@ TABLE = np.arange(1.0, 9.0, dtype=np.float32).reshape(4, 2)
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
 
+@pytest.mark.bit_exact
 def test_recorded_cases(backend, x64):
     for case in recorded.load("embedding"):
         ids, weight, ct = (recorded.array(case[key]) for key in ("ids", "weight", "out_grad"))

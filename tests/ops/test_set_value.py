@@ -49,6 +49,7 @@ def check_recorded(cases):
 
 
 @pytest.mark.parametrize("part", range(10))
+@pytest.mark.bit_exact
 def test_recorded_cases(part, backend, x64):
     check_recorded([(c, c) for c in recorded.load("set_value")[part::10] if "error" not in c])
 
@@ -93,6 +94,7 @@ def test_random_indices_agree_with_numpy_in_every_form(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.bit_exact
 def test_values_arrive_bit_for_bit(dtype, backend, x64):
     dtype, rng = jnp.dtype(dtype), np.random.default_rng(0)
     top = 2 if dtype.kind == "b" else 256

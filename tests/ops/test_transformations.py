@@ -1,4 +1,4 @@
-"""Every operator under every transformation and setting, on every backend."""
+"""Every operator under every transformation and setting, on XLA, and a part on the kernels."""
 
 from dataclasses import replace
 
@@ -6,16 +6,45 @@ import numpy as np
 import pytest
 
 from cases import CASES
-from harness import CHECKS, normal, slope
+from harness import CHECKS, check_first_derivatives, check_jit, check_vmap, normal, slope
+from passes import MARKS
 
 # The bags of the table leave a live id out on purpose, to show that it is ignored.
 pytestmark = pytest.mark.filterwarnings("ignore:embedding_bag. the offsets end:UserWarning")
-checks = pytest.mark.parametrize("check", CHECKS, ids=lambda f: f.__name__.removeprefix("check_"))
+
+
+def name_of(check):
+    return check.__name__.removeprefix("check_")
+
+
+checks = pytest.mark.parametrize("check", CHECKS, ids=name_of)
 cases = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 
-@checks
-@cases
+def checks_of(number, backend):
+    """The rules of a primitive are the same on every backend, so a kernel needs fewer checks.
+
+    It gets those that change what it is given, and two of the others, which go round the cases.
+    """
+    if backend == "xla":
+        return CHECKS
+    always = [check_jit, check_vmap, check_first_derivatives]
+    others = [check for check in CHECKS if check not in always]
+    return always + [others[(2 * number + i) % len(others)] for i in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("backend", "case", "check"),
+    [
+        pytest.param(
+            backend, case, check, id=f"{backend}-{case.name}-{name_of(check)}", marks=marks
+        )
+        for backend, marks in MARKS.items()
+        for number, case in enumerate(CASES)
+        for check in checks_of(number, backend)
+    ],
+    indirect=["backend"],
+)
 def test_operator(case, check, backend):
     check(case)
 

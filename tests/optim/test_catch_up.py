@@ -348,6 +348,7 @@ def test_two_states_of_one_table_both_count():
     assert distance(found, train(dense, plain_step)[0], first) < 1e-5
 
 
+@pytest.mark.bit_exact
 def test_a_checkpoint_resumes_bit_for_bit():
     opt = both("adamw, masked")[0]
     step, data = jaxops.make_step(loss, opt), list(zip(*batches(12)))

@@ -81,12 +81,12 @@ WITHOUT_JAXOPS = SimpleNamespace(
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("title", FRAMEWORKS)
-def test_a_framework_s_step_trains_as_dense_adam(title, request, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "title", [pytest.param(x, marks=[pytest.mark.nnx] * (x == "Flax NNX")) for x in FRAMEWORKS]
+)
+def test_a_framework_s_step_trains_as_dense_adam(title, monkeypatch, tmp_path):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
-    if title == "Flax NNX":
-        request.getfixturevalue("nnx")
     trained, arguments = FRAMEWORKS[title]
     ours, dense = run(title), run(title, jaxops=WITHOUT_JAXOPS, adam=optax.adam(0.01))
     trees_close(*(jax.tree.leaves((trained(p), p.loss)) for p in (ours, dense)), 1e-4)

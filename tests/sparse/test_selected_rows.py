@@ -15,6 +15,7 @@ from jaxops import SelectedRows
 from samples import example
 
 
+@pytest.mark.bit_exact
 def test_recorded_merges(backend, x64):
     for case in recorded.load("merge_selected_rows"):
         x, out = recorded.sparse(case["x"]), case["out"]

@@ -2,6 +2,20 @@
 
 import pytest
 
+from harness import KERNELS
+from jaxops.primitives.core.backend import ALLOWED
+
+# The native kernels at every size. The tables of cases also hold what no kernel takes.
+NATIVE = "native or xla"
+ALLOWED[NATIVE] = {"native", "xla"}
+
+MARKS = {
+    "xla": [],
+    KERNELS: [pytest.mark.exhaustive, pytest.mark.interpreted],
+    NATIVE: [pytest.mark.exhaustive, pytest.mark.native],
+}
+BACKENDS = [pytest.param(name, marks=marks) for name, marks in MARKS.items()]
+
 
 def first_by_default(cases):
     """Some cases, or their names, all but the first marked as exhaustive."""

@@ -17,6 +17,7 @@ def round_trip(x, method):
     return np.asarray(dequantize_log(*quantize_log(x, method=method)))
 
 
+@pytest.mark.bit_exact
 def test_recorded_cases(backend):
     for case in recorded.load("dequantize_log"):
         x, dictionary, out = (recorded.array(case[key]) for key in ("x", "dict", "out"))
@@ -24,6 +25,7 @@ def test_recorded_cases(backend):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.bit_exact
 def test_all_codes_bit_for_bit(dtype, backend, x64):
     dictionary = normal(np.random.default_rng(0), 128).astype(jnp.dtype(dtype))
     dictionary[:2] = 0, np.inf

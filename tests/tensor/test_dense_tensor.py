@@ -18,6 +18,7 @@ def tensor(*shape, lod=()):
     return DenseTensor.from_array(np.arange(np.prod(shape), dtype=np.float32).reshape(shape), lod)
 
 
+@pytest.mark.bit_exact
 def test_recorded_views(backend):
     views, cases = [], recorded.load("views")
     for case in cases:

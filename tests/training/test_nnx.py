@@ -14,6 +14,7 @@ from jaxops import SelectedRows
 from step_cost import TALL, passes_over_the_table
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+pytestmark = pytest.mark.nnx
 
 IDS = np.array([[1, 5, 1, 7], [0, 5, 2, 2], [8, 1, 3, 5]], np.int32)
 TABLE = nnx.PathContains("embedding")

@@ -13,6 +13,7 @@ from harness import close, same_bits, trees_close
 from jaxops import optim
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+pytestmark = pytest.mark.nnx
 
 IDS, Y = (x[0] for x in batches(1))
 ADAMW = optim.adamw(0.01, catch_up=True)
