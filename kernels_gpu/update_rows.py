@@ -2,20 +2,19 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 from jaxops._base.rounding import Places
-from jaxops._base.row_program import Arrays, RowProgram
+from jaxops._base.row_program import Arrays, RowOperands, RowProgram
 from jaxops._base.rows import is_live
-from jaxops._base.summation import Summation
 from jaxops.kernels_gpu import row_steps, run_sums
 from jaxops.kernels_gpu.runtime.launch import launch
 from jaxops.kernels_gpu.runtime.program import FLOATS, Program, Ref, Route
-from jaxops.kernels_gpu.runtime.tiles import as_matrix, count_refusal
+from jaxops.kernels_gpu.runtime.tiles import Tiling, as_matrix, count_refusal
 
 DTYPES = row_steps.DTYPES
 
@@ -31,17 +30,8 @@ class _Inputs(NamedTuple):
     shared: list[Ref]
 
 
-def refusal(
-    rows: jax.Array,
-    grad: jax.Array,
-    summation: Summation | None,
-    state: Arrays,
-    read: Arrays,
-    shared: Arrays,
-    *,
-    height: int,
-    program: RowProgram,
-) -> str | None:
+def refusal(operands: RowOperands, *, height: int, program: RowProgram) -> str | None:
+    (rows, grad, summation), state, read, shared = operands
     row = grad.shape[1:]
     if grad.dtype.name not in FLOATS:
         return "the kernel does not sum integers"
@@ -52,7 +42,7 @@ def refusal(
     reasons = [count_refusal(rows.size if summation is None else summation.run.size)]
     reasons += [row_steps.shape_refusal(x, row) for x in (*state, *read)]
 
-    def check(primitive: Primitive, *operands: jax.Array, **params: Any) -> jax.Array:
+    def check(primitive: Primitive, *operands: jax.Array, **params: object) -> jax.Array:
         result = primitive.bind(*operands, **params)
         if params.get("accuracy") is not None or params.get("out_dtype") is not None:
             reasons.append(f"the kernel does not take the options of {primitive}")
@@ -68,64 +58,70 @@ def refusal(
     return next(filter(None, reasons), None)
 
 
-def update_rows(
-    rows: jax.Array,
-    grad: jax.Array,
-    summation: Summation | None,
-    state: Arrays,
-    read: Arrays,
-    shared: Arrays,
-    *,
-    height: int,
-    program: RowProgram,
-    route: Route,
-) -> Arrays:
-    row_program, slots, width = program, rows.size, as_matrix(grad).shape[1]
-    count = slots if summation is None else summation.run.size
+def update_rows(operands: RowOperands, *, height: int, program: RowProgram, route: Route) -> Arrays:
+    (rows, grad, summation), state, read, shared = operands
+    width = as_matrix(grad).shape[1]
+    count = rows.size if summation is None else summation.run.size
     tiling = run_sums.tile_positions(count, width, whole_rows=not program.elementwise)
-
-    def kernel(program: Program, inputs: _Inputs, update: Ref, *state: Ref) -> None:
-        own, columns = tiling.row_numbers(program.number), tiling.column_numbers(program.number)
-        in_row = columns < width
-
-        def row_of(slot: jax.Array) -> jax.Array:
-            return program.load(inputs.rows, (slot,), slot < slots, height)
-
-        runs = inputs.grad if isinstance(inputs.grad, run_sums.Runs) else None
-        slot = own if runs is None else run_sums.run_starts(program, runs, tiling)
-        row = row_of(slot)
-        live = is_live(row, height)
-
-        def place(table: Ref) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
-            """The index and mask of this tile's part of a table, which may be a single column."""
-            if table.shape[1] == width:
-                return (row, columns), live & in_row
-            return (row, jnp.zeros((1, 1), jnp.int32)), live
-
-        old, given = ([program.load(x, *place(x), 1) for x in xs] for xs in (state, inputs.read))
-        scalars = [program.load(x, (jnp.int32(0),), True) for x in inputs.shared]
-        if isinstance(inputs.grad, run_sums.Runs):
-            total = run_sums.sum_runs(program, inputs.grad, tiling, slot)
-        else:
-            total = program.load(inputs.grad, (slot, columns), live & in_row)
-        apply = functools.partial(row_steps.apply, in_row, tiling.rows)
-        step, fresh = row_program(total, old, given, scalars, Places(row, columns), apply)
-        for table, new in zip(state, fresh):
-            index, mask = place(table)
-            program.store(table, index, new, mask)
-        program.store(update, (slot, columns), step, live & in_row)
-        is_empty = (own < slots) & ~is_live(row_of(own), height)
-        program.store(update, (own, columns), 0, is_empty & in_row)
-
     gradient = as_matrix(grad) if summation is None else run_sums.prepare(grad, summation, route)
-    update, *fresh = launch(
+    update_type = jax.ShapeDtypeStruct((rows.size, width), program.update_dtype)
+    updates = [] if program.update is None else [update_type]
+    results = launch(
         "update_rows",
-        kernel,
+        functools.partial(_kernel, program, tiling, height, width),
         tiling.programs,
         _Inputs(rows, gradient, [as_matrix(x) for x in read], [x.reshape(1) for x in shared]),  # type: ignore[arg-type]
-        [jax.ShapeDtypeStruct((slots, width), program.update_dtype), *map(as_matrix, state)],
+        [*updates, *map(as_matrix, state)],
         route=route,
         warps=run_sums.WARPS,
     )
-    fresh = [new.reshape(old.shape) for new, old in zip(fresh, state)]
-    return update.reshape(slots, *grad.shape[1:]), *fresh
+    shapes = [(rows.size, *grad.shape[1:]) for _ in updates] + [x.shape for x in state]
+    return tuple(x.reshape(shape) for x, shape in zip(results, shapes))
+
+
+def _kernel(
+    row_program: RowProgram,
+    tiling: Tiling,
+    height: int,
+    width: int,
+    program: Program,
+    inputs: _Inputs,
+    *results: Ref,
+) -> None:
+    """``results`` are the update, if ``row_program`` has one, and then the state."""
+    state = results if row_program.update is None else results[1:]
+    slots = inputs.rows.shape[0]
+    own = tiling.row_numbers(program.number)
+    columns = tiling.column_numbers(program.number)
+    in_row = columns < width
+
+    def row_of(slot: jax.Array) -> jax.Array:
+        return program.load(inputs.rows, (slot,), slot < slots, height)
+
+    runs = inputs.grad if isinstance(inputs.grad, run_sums.Runs) else None
+    slot = own if runs is None else run_sums.run_starts(program, runs, tiling)
+    row = row_of(slot)
+    live = is_live(row, height)
+
+    def place(table: Ref) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+        """The index and mask of this tile's part of a table, which may be a single column."""
+        if table.shape[1] == width:
+            return (row, columns), live & in_row
+        return (row, jnp.zeros((1, 1), jnp.int32)), live
+
+    old = [program.load(x, *place(x), 1) for x in state]
+    read = [program.load(x, *place(x), 1) for x in inputs.read]
+    shared = [program.load(x, (jnp.int32(0),), True) for x in inputs.shared]
+    if isinstance(inputs.grad, run_sums.Runs):
+        total = run_sums.sum_runs(program, inputs.grad, tiling, slot)
+    else:
+        total = program.load(inputs.grad, (slot, columns), live & in_row)
+    apply = functools.partial(row_steps.apply, in_row, tiling.rows)
+    update, fresh = row_program(total, old, read, shared, Places(row, columns), apply)
+    for table, new in zip(state, fresh):
+        index, mask = place(table)
+        program.store(table, index, new, mask)
+    if update is not None:
+        program.store(results[0], (slot, columns), update, live & in_row)
+        is_empty = (own < slots) & ~is_live(row_of(own), height)
+        program.store(results[0], (own, columns), 0, is_empty & in_row)

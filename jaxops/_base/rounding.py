@@ -37,7 +37,9 @@ def checksum(*arrays: jax.Array) -> jax.Array:
     """An int32 that changes with any element of the real ``arrays``, or with their order."""
     total = jnp.int32(0)
     for x in map(jnp.asarray, arrays):
-        bits = lax.bitcast_convert_type(jnp.real(x).astype(jnp.float32), jnp.int32)
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            x = lax.bitcast_convert_type(jnp.real(x).astype(jnp.float32), jnp.int32)
+        bits = x.astype(jnp.int32)
         total = jnp.sum(_scrambled(bits + _positions(x.shape) * _GOLDEN + total), dtype=jnp.int32)
     return total
 

@@ -1,8 +1,9 @@
 """The arithmetic that an optimizer does on each row, in a form that any backend can run."""
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxops._base import rounding
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.rounding import Places
+from jaxops._base.summation import Sums
 from jaxops._jax import primitives
 
 Arrays = tuple[jax.Array, ...]
@@ -21,6 +23,22 @@ SourceKind = Literal["grad", "state", "read", "shared", "constant", "step"]
 
 # For each primitive that names its result's shape, the parameter that does.
 SHAPE_PARAMS = {primitives.broadcast_in_dim_p: "shape", primitives.reshape_p: "new_sizes"}
+
+
+class RowOperands(NamedTuple):
+    """The arrays that a `RowProgram` is run on.
+
+    Attributes:
+        grad: The touched rows, and the gradient of each.
+        state: Arrays with a row for each of the table's, whose touched rows are rewritten.
+        read: More such arrays, which are only read.
+        shared: Arrays without rows, such as a learning rate.
+    """
+
+    grad: Sums
+    state: Arrays = ()
+    read: Arrays = ()
+    shared: Arrays = ()
 
 
 class Source(NamedTuple):
@@ -35,10 +53,10 @@ class Step(NamedTuple):
 
     primitive: Primitive | None
     sources: tuple[Source, ...]
-    params: tuple[tuple[str, Any], ...] = ()
+    params: tuple[tuple[str, object], ...] = ()
 
 
-def bind(primitive: Primitive, *operands: ArrayLike, **params: Any) -> jax.Array:
+def bind(primitive: Primitive, *operands: ArrayLike, **params: object) -> jax.Array:
     return primitive.bind(*operands, **params)
 
 
@@ -49,7 +67,8 @@ class RowProgram:
     Attributes:
         steps: The primitives to apply, in order.
         constants: The dtype and bytes of each scalar constant.
-        results: The update, then the new value of each state.
+        update: The update, or None if only the state is wanted.
+        fresh: The new value of each state.
         update_dtype: The dtype of the update.
         elementwise: Whether each element of a row is computed from the same element alone.
         rounds: Whether results are rounded stochastically to the 16 bits that they are stored in.
@@ -58,20 +77,11 @@ class RowProgram:
 
     steps: tuple[Step, ...]
     constants: tuple[tuple[np.dtype, bytes], ...]
-    results: tuple[Source, ...]
+    update: Source | None
+    fresh: tuple[Source, ...]
     update_dtype: np.dtype
     elementwise: bool
     rounds: bool
-
-    @classmethod
-    def adding(cls, dtype: np.dtype) -> "RowProgram":
-        """Adds a gradient of ``dtype`` to its one state, which is a 16-bit table."""
-        (widen,) = jax.make_jaxpr(jnp.float32)(jax.ShapeDtypeStruct((), jnp.float16)).eqns
-        steps = (
-            Step(widen.primitive, (Source("state"),), tuple(sorted(widen.params.items()))),
-            Step(lax.add_p, (Source("step", 0), Source("grad"))),
-        )
-        return cls(steps, (), (Source("grad"), Source("step", 1)), dtype, True, rounds=True)
 
     def __call__(
         self,
@@ -81,57 +91,120 @@ class RowProgram:
         shared: Sequence[jax.Array],
         places: Places,
         apply: Callable[..., jax.Array] = bind,
-    ) -> tuple[jax.Array, list[jax.Array]]:
+    ) -> tuple[jax.Array | None, list[jax.Array]]:
         """The update and new state of these rows. ``read`` has rows too; ``shared`` has none.
 
         The steps get a 16-bit gradient as float32, so its sums need never have been rounded.
         """
         grad = grad.astype(accumulator_dtype(grad.dtype))
-        constants = [np.frombuffer(data, dtype).reshape(()) for dtype, data in self.constants]
         steps: list[jax.Array] = []
-        values: dict[str, Sequence[Any]] = dict(
-            grad=[grad], state=state, read=read, shared=shared, constant=constants, step=steps
-        )
+        values: dict[SourceKind, Sequence[jax.Array | np.ndarray]] = {
+            "grad": [grad],
+            "state": state,
+            "read": read,
+            "shared": shared,
+            "constant": self._constant_arrays(),
+            "step": steps,
+        }
         for primitive, sources, fixed in self.steps:
-            operands, params = [values[kind][number] for kind, number in sources], dict(fixed)
+            operands = [values[kind][number] for kind, number in sources]
             if primitive is None:
                 steps.append(jnp.broadcast_to(operands[0], grad.shape))
                 continue
+            params = dict(fixed)
             if name := SHAPE_PARAMS.get(primitive):
-                params[name] = (grad.shape[0], *params[name][1:])
+                params[name] = (grad.shape[0], *cast(tuple[int, ...], params[name])[1:])
             steps.append(apply(primitive, *operands, **params))
 
-        def stored(number: int, dtype: np.dtype) -> jax.Array:
-            source = self.results[number]
-            x = values[source.kind][source.number]
+        def stored(source: Source, dtype: np.dtype, stream: int) -> jax.Array:
+            x = jnp.asarray(values[source.kind][source.number])
             is_cut = is_narrow_float(dtype) and x.dtype != dtype and source.kind == "step"
             if not (self.rounds and is_cut and x.shape == grad.shape):
                 return x.astype(dtype)
-            bits = rounding.random_bits(shared[-1] + number, places)
+            bits = rounding.random_bits(shared[-1] + stream, places)
             return rounding.round_stochastically(x, dtype, bits)
 
-        fresh = [stored(number, old.dtype) for number, old in enumerate(state, 1)]
-        return stored(0, self.update_dtype), fresh
+        update = None if self.update is None else stored(self.update, self.update_dtype, 0)
+        return update, [stored(self.fresh[i], old.dtype, i + 1) for i, old in enumerate(state)]
 
     @property
     def update_reads_gradient(self) -> bool:
         """Whether the update is computed from the gradient, which that of a frozen table is not."""
-        derived = {Source("grad")}
+        return self.update in self._made_from_gradient()
+
+    @property
+    def reads_gradient(self) -> bool:
+        """Whether any result is computed from the gradient, which none of a catch-up is."""
+        return not self._made_from_gradient().isdisjoint([self.update, *self.fresh])
+
+    @classmethod
+    def passing_on(cls, dtype: np.dtype) -> "RowProgram":
+        """The program whose update is its gradient, for a table of ``dtype``."""
+        return cls((), (), Source("grad"), (), dtype, True, rounds=is_narrow_float(dtype))
+
+    def without_update(self) -> "RowProgram":
+        return replace(self, update=None)
+
+    def writing_table(self, *, was_read: bool) -> "RowProgram":
+        """This program with its table for a last state, to which it adds the update.
+
+        The table has the update's dtype. If it ``was_read``, it was the first ``read`` operand.
+        """
+        assert self.update is not None
+        table = Source("state", len(self.fresh))
+
+        def moved(source: Source) -> Source:
+            if not was_read or source.kind != "read":
+                return source
+            return table if source.number == 0 else Source("read", source.number - 1)
+
+        wide, count = accumulator_dtype(self.update_dtype), len(self.steps)
+        addition = (
+            _cast_to(wide)._replace(sources=(table,)),
+            _cast_to(wide)._replace(sources=(moved(self.update),)),
+            Step(lax.add_p, (Source("step", count), Source("step", count + 1))),
+        )
+        program = self._with_sources(moved)
+        fresh = (*program.fresh, Source("step", count + 2))
+        return replace(program, steps=program.steps + addition, fresh=fresh)
+
+    def with_shared_constants(self) -> tuple["RowProgram", list[np.ndarray]]:
+        """A program that takes its constants as its first shared operands, and those operands.
+
+        It is the same for every learning rate, so one kernel serves for all.
+        """
+
+        def moved(source: Source) -> Source:
+            if source.kind == "shared":
+                return Source("shared", len(self.constants) + source.number)
+            return Source("shared", source.number) if source.kind == "constant" else source
+
+        return replace(self._with_sources(moved), constants=()), self._constant_arrays()
+
+    def _with_sources(self, moved: Callable[[Source], Source]) -> "RowProgram":
+        return replace(
+            self,
+            steps=tuple(x._replace(sources=tuple(map(moved, x.sources))) for x in self.steps),
+            update=None if self.update is None else moved(self.update),
+            fresh=tuple(map(moved, self.fresh)),
+        )
+
+    def _constant_arrays(self) -> list[np.ndarray]:
+        return [np.frombuffer(data, dtype).reshape(()) for dtype, data in self.constants]
+
+    def _made_from_gradient(self) -> set[Source | None]:
+        made: set[Source | None] = {Source("grad")}
         for number, step in enumerate(self.steps):
-            if not derived.isdisjoint(step.sources):
-                derived.add(Source("step", number))
-        return self.results[0] in derived
-
-    @property
-    def passes_gradient_on(self) -> bool:
-        """Whether the update is the gradient, which a kernel then need not write."""
-        return self.results[0] == Source("grad")
-
-    @property
-    def state_reads_gradient(self) -> bool:
-        """Whether the gradient enters any step, or the state."""
-        read = {*self.results[1:], *(x for step in self.steps for x in step.sources)}
-        return Source("grad") in read
+            if not made.isdisjoint(step.sources):
+                made.add(Source("step", number))
+        return made
 
     def __repr__(self) -> str:
         return f"RowProgram({len(self.steps)} steps)"
+
+
+@functools.cache
+def _cast_to(dtype: np.dtype) -> Step:
+    """A cast that has no source yet. It is traced, because its parameters are JAX's own affair."""
+    (eqn,) = jax.make_jaxpr(lambda x: x.astype(dtype))(np.int8(0)).eqns
+    return Step(eqn.primitive, (), tuple(sorted(eqn.params.items())))

@@ -4,7 +4,6 @@ import enum
 import math
 from typing import NamedTuple
 
-import jax
 from jax.extend.core import JaxprEqn
 
 from jaxops._jax import kinds, primitives
@@ -84,10 +83,10 @@ def _partial_accesses(eqn: JaxprEqn) -> dict[int, Access]:
     if primitive is add_rows_p.primitive:
         return {0: _by_ids(eqn, Touch.WRITE, table=0, ids=1, result=0)}
     if primitive is update_rows_p.primitive:
-        _, _, _, state, read, *_ = eqn.params["call"].operands.unflatten(range(len(eqn.invars)))
-        written = enumerate(jax.tree.leaves(state), start=1)
+        (positions,) = eqn.params["call"].operands.unflatten(range(len(eqn.invars)))
+        written = enumerate(positions.state, start=len(eqn.outvars) - len(positions.state))
         found = {i: _by_ids(eqn, Touch.WRITE, table=i, ids=0, result=n) for n, i in written}
-        return found | {i: _by_ids(eqn, Touch.READ, table=i, ids=0) for i in read}
+        return found | {i: _by_ids(eqn, Touch.READ, table=i, ids=0) for i in positions.read}
     if primitive is primitives.gather_p:
         axes = eqn.params["dimension_numbers"].start_index_map
         return {0: _by_indices(eqn, Touch.READ, axes, array_type(eqn.outvars[0]).size)}

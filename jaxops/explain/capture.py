@@ -11,7 +11,8 @@ from typing import NamedTuple, TypeGuard, cast
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Sharding
 from jax.tree_util import keystr
 
@@ -101,7 +102,7 @@ def capture(
 
     stand_ins = [_stand_in(jax.typeof(x), _placement(x)) for _, x in given]
     jaxpr, _ = jaxprs.open_jaxpr(jax.make_jaxpr(call_step)(*stand_ins))
-    call = _jitted_call(jaxpr)
+    call = _without_dead_code(_jitted_call(jaxpr))
     origins = {id(variable): origin for variable, origin in zip(jaxpr.invars, given)}
     own_names = jaxprs.open_jaxpr(call.params["jaxpr"])[0].debug_info.arg_names
     arguments = []
@@ -175,6 +176,13 @@ def _jitted_call(jaxpr: Jaxpr) -> JaxprEqn:
         "outside jit, or in several. Wrap it in jax.jit, nnx.jit or eqx.filter_jit, or explain "
         "each jitted part on its own."
     )
+
+
+def _without_dead_code(call: JaxprEqn) -> JaxprEqn:
+    """The call as ``jit`` would lower it. That settles which kernel writes each table."""
+    jaxpr, consts = jaxprs.open_jaxpr(call.params["jaxpr"])
+    live, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return call.replace(params=call.params | {"jaxpr": ClosedJaxpr(live, consts)})
 
 
 def _is_array(x: object) -> TypeGuard[Array]:

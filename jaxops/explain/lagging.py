@@ -10,12 +10,13 @@ from jaxops.explain.report import Finding
 from jaxops.explain.tables import Table, descendants
 from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.fence import fence_p
+from jaxops.primitives.update_rows import update_rows_p
 
 
 def stale_read(evidence: Evidence, table: Table) -> Iterator[Finding]:
     """A lookup in the loss that no `optim.catch_up` comes before."""
     uses = uses_of(table.versions)
-    writes = (x.operation for x in uses if x.operation.primitive is add_rows_p.primitive)
+    writes = (x.operation for x in uses if x.access.touch is Touch.WRITE)
     if not any(map(_applies_lagging_updates, writes)):
         return
     catching_up = (x.operation for x in uses if x.operation.is_within(scopes.CATCH_UP))
@@ -50,7 +51,14 @@ def holds_row_marks(table: Table) -> bool:
 
 def _applies_lagging_updates(addition: Operation) -> bool:
     """Whether the values that are added to a table come from the optimizer that lets it lag."""
-    values = addition.operands[2]
+    if addition.primitive is add_rows_p.primitive:
+        values = addition.operands[2]
+    elif addition.primitive is not update_rows_p.primitive:
+        return False
+    elif addition.is_within(scopes.LAGGING_UPDATE):
+        return True
+    else:
+        values = addition.operands[1]
 
     def sources(x: Value) -> Iterator[Value]:
         makers = (maker for maker in x.makers if maker.primitive is not fence_p)

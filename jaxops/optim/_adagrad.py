@@ -36,7 +36,7 @@ def adagrad(
         >>> print(optax.apply_updates(table, updates).round(3))
         [1.  0.2]
     """
-    check_hyperparameters("adagrad", eps=eps)
+    check_hyperparameters("adagrad", learning_rate, eps)
     if eps_in_sqrt:
         return lazy_optimizer(optax.adagrad(learning_rate, initial_accumulator_value, eps))
     rule = _row_rules.scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt, rowwise=False)
@@ -78,7 +78,7 @@ def rowwise_adagrad(
         >>> state[0].sum_of_squares
         Array([0., 5.], dtype=float32)
     """
-    check_hyperparameters("rowwise_adagrad", eps=eps)
+    check_hyperparameters("rowwise_adagrad", learning_rate, eps)
     rule = _row_rules.scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt, rowwise=True)
     rule = _row_rules.with_weight_decay(rule, weight_decay)
     return lazy_optimizer(optax.chain(rule, optax.scale_by_learning_rate(learning_rate)))
@@ -116,4 +116,5 @@ def ftrl(
         >>> optax.apply_updates(table, opt.update(g, opt.init(table), table)[0])
         Array([0.5, 0. , 0. ], dtype=float32)
     """
+    check_hyperparameters("ftrl", learning_rate)
     return lazy_optimizer(_row_rules.follow_regularized_leader(learning_rate, l1, l2, beta))

@@ -46,7 +46,7 @@ def sgd(
         >>> optax.apply_updates(table, updates)
         Array([ 1.,  1., -1.], dtype=float32)
     """
-    check_hyperparameters("sgd", momentum=momentum)
+    check_hyperparameters("sgd", learning_rate, momentum=momentum)
     tx = optax.sgd(learning_rate, momentum, nesterov, accumulator_dtype)
     if not catch_up or momentum is None:
         return lazy_optimizer(tx)
@@ -96,7 +96,7 @@ def rmsprop(
         >>> print(optax.apply_updates(table, updates).round(3))
         [1.  0.5]
     """
-    check_hyperparameters("rmsprop", eps=eps, decay=decay, momentum=momentum)
+    check_hyperparameters("rmsprop", learning_rate, eps, decay=decay, momentum=momentum)
     options = (eps_in_sqrt, centered, momentum, nesterov, bias_correction)
     tx = optax.rmsprop(learning_rate, decay, eps, initial_scale, *options)
     if not catch_up:
@@ -155,6 +155,7 @@ def adam(
         >>> optax.apply_updates(table, updates).round(3)
         Array([0.9..., 1. , 1. ], dtype=float32)
     """
+    check_hyperparameters("adam", learning_rate, eps, b1=b1, b2=b2)
     rule = _scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov, per_row_count, catch_up)
     tx = optax.chain(rule, optax.scale_by_learning_rate(learning_rate))
     if not catch_up:
@@ -208,6 +209,7 @@ def adamw(
         >>> print(optax.apply_updates(table, updates).round(3))
         [1.  0.5]
     """
+    check_hyperparameters("adamw", learning_rate, eps, b1=b1, b2=b2)
     tx = optax.chain(
         _scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov, per_row_count, catch_up),
         optax.add_decayed_weights(weight_decay, mask),
@@ -229,7 +231,6 @@ def _scale_by_adam(
     per_row_count: bool,
     catch_up: bool,
 ) -> optax.GradientTransformation:
-    check_hyperparameters("adam", eps=eps, b1=b1, b2=b2)
     if not per_row_count:
         return optax.scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
     if catch_up:

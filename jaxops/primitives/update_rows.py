@@ -1,159 +1,154 @@
 """One optimizer step on the touched rows: the mechanism behind every sparse optimizer.
 
-``rows`` are merged. ``grad`` has a value for each of them, or, with a ``summation``, the values
-that are to be summed first: a kernel can then sum and update in one pass. The results are the
-update of each row, which is zero in an empty slot, and then the new state.
+The gradient may come as terms that are still to be summed, so that a kernel sums and updates in one
+pass. The results are the update of each row, if the program has one, and then the new state. The
+update is zero in an empty slot.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.rounding import Places, checksum
-from jaxops._base.row_program import Arrays, RowProgram
+from jaxops._base.row_program import Arrays, RowOperands, RowProgram
 from jaxops._base.rows import is_live, masked, scatter_set, take
-from jaxops._base.summation import Summation, Sums
-from jaxops._jax.sharding import per_shard, result_type, spec, vary_over, varying
+from jaxops._base.summation import Sums
+from jaxops._jax.extending import register_dce_rule
+from jaxops._jax.sharding import aval, per_shard, result_type, spec, vary_over, varying
 from jaxops.primitives.core import shards
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
 from jaxops.primitives.embedding import read_rows
 from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
 
-# How many rows of an array enter the seed for stochastic rounding.
-_SAMPLED_ROWS = 32
+# How much of an array enters the seed for stochastic rounding.
+_SAMPLED_ELEMENTS = 4096
 
 
-def run_program(
-    program: RowProgram, grad: Sums, height: int, state: Arrays, read: Arrays, shared: Arrays
-) -> Arrays:
-    """`update_rows_p`, given a seed if the program rounds."""
-    if program.rounds:
-        shared = (*shared, _seed(grad, state, shared))
-    results = update_rows_p(*grad, state, read, shared, height=height, program=program)
-    return tuple(jax.tree.leaves(results))
+def run_program(program: RowProgram, operands: RowOperands, height: int) -> Arrays:
+    """Bind the primitive. Its results are a tuple, even if there is only one."""
+    return tuple(jax.tree.leaves(update_rows_p(operands, height=height, program=program)))
 
 
-def _seed(grad: Sums, state: Arrays, shared: Arrays) -> jax.Array:
-    """A checksum of a step's own numbers.
+def with_seed(operands: RowOperands, height: int, *others: jax.Array) -> RowOperands:
+    """``operands`` for a program that rounds: the seed is a checksum of the step's own numbers.
 
-    It has some of the rows that are about to be rounded, so that it changes between steps even
-    when the gradient does not.
+    It must change between steps even when the gradient does not. So it has some touched rows of
+    the state, and of ``others``: the table, and scalars such as the count of steps.
     """
+    rows, values, _ = operands.grad
+    size = max(_SAMPLED_ELEMENTS // max(math.prod(values.shape[1:]), 1), 1)
 
-    def sample(x: jax.Array) -> jax.Array:
-        picks = jnp.arange(_SAMPLED_ROWS, dtype=jnp.int32) * (x.shape[0] // _SAMPLED_ROWS + 1)
-        return read_rows(x, picks)
+    def sample(x: jax.Array, count: int | jax.Array) -> jax.Array:
+        """Evenly spaced rows from the first ``count``."""
+        return read_rows(x, jnp.arange(size, dtype=jnp.int32) * ((count + size - 1) // size))
 
-    rows = sample(grad.rows)
-    rounded = [read_rows(x, rows) for x in state if is_narrow_float(x.dtype)]
-    return checksum(rows, *map(jax.lax.stop_gradient, (sample(grad.values), *rounded, *shared)))
+    some = sample(rows, is_live(rows, height).sum(dtype=jnp.int32))
+    narrow = [x for x in operands.state[1:] if is_narrow_float(x.dtype)]
+    arrays = [read_rows(x, some) if x.ndim else x for x in (*operands.state[:1], *narrow, *others)]
+    numbers = jax.lax.stop_gradient([some, sample(values, values.shape[0]), *arrays])
+    return operands._replace(shared=(*operands.shared, checksum(*numbers)))
 
 
-def _update_rows_abstract_eval(
-    rows: ShapedArray,
-    grad: ShapedArray,
-    summation: Summation | None,
-    state: tuple[ShapedArray, ...],
-    read: tuple[ShapedArray, ...],
-    shared: tuple[ShapedArray, ...],
-    *,
-    height: int,
-    program: RowProgram,
+def result_types(
+    operands: RowOperands, *, height: int, program: RowProgram
 ) -> tuple[ShapedArray, ...]:
-    axes = (None, *spec(grad)[1:])
-    shape = (rows.size, *grad.shape[1:])
-    update = result_type(grad, shape, program.update_dtype, axes, beside=(state, read))
-    return update, *(x.update(weak_type=False) for x in state)
+    (rows, values, _), state, read, _ = operands
+    fresh = tuple(aval(x).update(weak_type=False) for x in state)
+    if program.update is None:
+        return fresh
+    shape, axes = (rows.size, *values.shape[1:]), (None, *spec(values)[1:])
+    return result_type(
+        aval(values), shape, program.update_dtype, axes, beside=(state, read)
+    ), *fresh
 
 
-def _update_rows_reference(
-    rows: jax.Array,
-    grad: jax.Array,
-    summation: Summation | None,
-    state: Arrays,
-    read: Arrays,
-    shared: Arrays,
-    *,
-    height: int,
-    program: RowProgram,
-) -> Arrays:
+def _update_rows_reference(operands: RowOperands, *, height: int, program: RowProgram) -> Arrays:
+    (rows, grad, summation), state, read, shared = operands
     if summation is not None:
         wide = grad.astype(accumulator_dtype(grad.dtype))
         grad = merge_selected_rows_p(wide, summation, slots=rows.size)
     live = is_live(rows, height)
-    # Ones, because the derivative of a root at zero would spread NaN from the empty slots.
-    old, given = ([masked(live, take(x, rows), 1) for x in group] for group in (state, read))
 
-    def apply(primitive: Primitive, *operands: Any, **params: Any) -> jax.Array:
+    def gather(tables: Arrays) -> list[jax.Array]:
+        # Ones, because the derivative of a root at zero would spread NaN from the empty slots.
+        return [masked(live, take(x, rows), 1) for x in tables]
+
+    def apply(primitive: Primitive, *operands: jax.Array, **params: object) -> jax.Array:
         """Inside ``shard_map``, the program's constants must vary as the rows do."""
         return primitive.bind(*(vary_over(x, varying(rows)) for x in operands), **params)
 
     places = Places.of(rows, grad.shape[1:])
-    update, fresh = program(masked(live, grad, 1), old, given, shared, places, apply)
-    return masked(live, update), *(scatter_set(x, rows, new) for x, new in zip(state, fresh))
+    grad = masked(live, grad, 1)
+    update, fresh = program(grad, gather(state), gather(read), shared, places, apply)
+    state = tuple(scatter_set(x, rows, new) for x, new in zip(state, fresh))
+    return state if update is None else (masked(live, update), *state)
 
 
 def _update_rows_shard_rule(
     local: Callable[..., Arrays],
     mesh: AbstractMesh,
-    rows: jax.Array,
-    grad: jax.Array,
-    summation: Summation | None,
-    state: Arrays,
-    read: Arrays,
-    shared: Arrays,
+    operands: RowOperands,
     *,
     height: int,
     program: RowProgram,
 ) -> Arrays | None:
     """Every shard sees all the slots, and updates the rows that it holds."""
-    # Without a state, as in plain SGD, no row belongs to any one shard.
-    tables = (*state, *read)
-    widest = spec(max(tables, key=lambda x: x.ndim)) if tables else (None, *spec(grad)[1:])
-    row_axis, *columns = widest
+    tables = (*operands.state, *operands.read)
+    if tables:
+        row_axis, *columns = spec(max(tables, key=lambda x: x.ndim))
+    else:  # As in plain SGD. No row then belongs to any one shard.
+        row_axis, columns = None, list(spec(operands.grad.values)[1:])
     if any(columns) and not program.elementwise:
         return None
 
-    def body(
-        rows: jax.Array,
-        grad: jax.Array,
-        summation: Summation | None,
-        state: Arrays,
-        read: Arrays,
-        shared: Arrays,
-    ) -> Arrays:
-        own = (*state, *read)[0].shape[0] if tables else height
-        rows = shards.local_rows(rows, own, row_axis)
+    def body(operands: RowOperands) -> Arrays:
+        own_height = (*operands.state, *operands.read)[0].shape[0] if tables else height
+        rows, values, summation = operands.grad
+        rows = shards.local_rows(rows, own_height, row_axis)
         if summation is not None and summation.rows is not None:
-            summation = summation._replace(rows=shards.local_rows(summation.rows, own, row_axis))
-        update, *fresh = local(
-            rows, grad, summation, state, read, shared, height=own, program=program
-        )
+            own_rows = shards.local_rows(summation.rows, own_height, row_axis)
+            summation = summation._replace(rows=own_rows)
+        operands = operands._replace(grad=Sums(rows, values, summation))
+        results = local(operands, height=own_height, program=program)
+        if program.update is None:
+            return tuple(results)
         # The slots of other shards' rows are empty here, but their gradient is not zero.
-        return shards.combine(masked(is_live(rows, own), update), row_axis), *fresh
+        update = masked(is_live(rows, own_height), results[0])
+        return shards.combine(update, row_axis), *results[1:]
 
     def like_table(group: Arrays) -> tuple[P, ...]:
         return tuple(P(row_axis, *columns[: x.ndim - 1]) for x in group)
 
-    slots = P(None, *columns)
-    in_specs = (P(), slots, P(), like_table(state), like_table(read), P())
-    return per_shard(body, mesh, in_specs, (slots, *like_table(state)))(
-        rows, grad, summation, state, read, shared
-    )
+    slots, state = P(None, *columns), like_table(operands.state)
+    in_specs = RowOperands(Sums(P(), slots, P()), state, like_table(operands.read), P())  # type: ignore[arg-type]
+    out_specs = state if program.update is None else (slots, *state)
+    return per_shard(body, mesh, (in_specs,), out_specs)(operands)
+
+
+def drop_unused_update(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """The rule for dead code: a kernel need not write an update that nothing reads."""
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    program = eqn.params["program"]
+    if program.update is not None and not used[0]:
+        params = eqn.params | {"program": program.without_update()}
+        eqn = eqn.replace(params=params, outvars=eqn.outvars[1:])
+    return [True] * len(eqn.invars), eqn
 
 
 update_rows_p = define(
     "update_rows",
-    abstract_eval=_update_rows_abstract_eval,
+    abstract_eval=result_types,
     implementations=(PALLAS, NATIVE, XLA),
     reference=_update_rows_reference,
     shard=_update_rows_shard_rule,
 )
+register_dce_rule(update_rows_p.primitive, drop_unused_update)

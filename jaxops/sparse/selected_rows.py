@@ -11,7 +11,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base.checks import check_height
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float, saturate_to_int32
-from jaxops._base.row_program import RowProgram
 from jaxops._base.rows import is_live, masked
 from jaxops._base.summation import Slots, Sums, Terms, most_distinct_rows
 from jaxops._frontend import display, x64
@@ -22,7 +21,7 @@ from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.embedding import read_rows
 from jaxops.primitives.find_runs import plan_sums
 from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
-from jaxops.primitives.update_rows import run_program
+from jaxops.primitives.update_table import add_stochastically
 from jaxops.sparse import map_guard
 from jaxops.sparse.roles import Role, Structure, refuse_change_of_final_update
 
@@ -63,7 +62,7 @@ class SelectedRows:
         Array([ 0.,  1., -1.,  1.], dtype=float32)
     """
 
-    __slots__ = ("_merged", "_rows", "_structure", "_sums", "_value")
+    __slots__ = ("_added", "_merged", "_rows", "_structure", "_sums", "_value")
     # Makes NumPy leave `ndarray + a` to us.
     __array_ufunc__ = None
 
@@ -80,11 +79,13 @@ class SelectedRows:
         self._rows: jax.Array = rows
         self._value: jax.Array = value
         self._structure: int | Structure = height
-        # Two hints, which save time, and which flattening forgets. `_merged` saves a sort. `_sums`
-        # is what both leaves were made from: under `jit`, if only an optimizer follows, it sums
-        # the terms as it goes, and the leaves are never made.
+        # Three hints, which only save time, and which flattening forgets. `_merged` saves a sort.
+        # `_sums` is what both leaves were made from: under `jit`, if only an optimizer follows, it
+        # sums the terms as it goes, and the leaves are never made. `_added` is a table and its sum
+        # with this update, which the optimizer's own kernel can write.
         self._merged = False
         self._sums: Sums | None = None
+        self._added: tuple[jax.Array, jax.Array] | None = None
 
     @property
     def rows(self) -> jax.Array:
@@ -289,7 +290,7 @@ class SelectedRows:
         fields = state[1]
         self._rows, self._value, self._merged = fields["_rows"], fields["_value"], fields["_merged"]
         self._structure = _structure(fields["_height"], Role(fields.get("_role", Role.PLAIN)))
-        self._sums = None
+        self._sums = self._added = None
 
     # The leaves are arrays but for JAX's transformations, which put any object in their place.
 
@@ -330,12 +331,14 @@ def assemble(
     """A `SelectedRows` of these leaves, unchecked."""
     x = object.__new__(SelectedRows)
     x._rows, x._value, x._structure = rows, value, _structure(height, role)
-    x._merged, x._sums = merged, sums
+    x._merged, x._sums, x._added = merged, sums, None
     return x
 
 
 def with_role(x: SelectedRows, role: Role) -> SelectedRows:
-    return assemble(x.rows, x.height, x.value, merged=x._merged, role=role, sums=x._sums)
+    y = assemble(x.rows, x.height, x.value, merged=x._merged, role=role, sums=x._sums)
+    y._added = x._added
+    return y
 
 
 def check_changeable(op: str, x: object) -> SelectedRows:
@@ -476,6 +479,8 @@ def _negated(x: SelectedRows | ArrayInput, beside: SelectedRows | ArrayInput) ->
 
 
 def _add_to_dense(dense: jax.Array, x: SelectedRows) -> jax.Array:
+    if x._added is not None and x._added[0] is dense:
+        return x._added[1]
     if dense.shape != x.shape:
         raise ValueError(
             f"add: an array added to a SelectedRows must have its shape {x.shape}, "
@@ -485,7 +490,7 @@ def _add_to_dense(dense: jax.Array, x: SelectedRows) -> jax.Array:
     if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in (dense.dtype, x.dtype)):
         dense = dense.astype(jnp.result_type(dense, x.value))
     if x._role is not Role.PLAIN and is_narrow_float(dense.dtype):
-        return over_batch(_add_update, x)(dense, x)
+        return over_batch(lambda table, x: add_stochastically(table, sums_of(x)), x)(dense, x)
     rows, value, summation = x._sums or (x.rows, x.value, None)
     if summation is not None:
         x = unsummed(x)
@@ -493,15 +498,6 @@ def _add_to_dense(dense: jax.Array, x: SelectedRows) -> jax.Array:
     return over_batch(partial(add_rows_p, merged=x._merged, onto_zeros=False), x)(
         dense, rows, value
     )
-
-
-def _add_update(table: jax.Array, update: SelectedRows) -> jax.Array:
-    """Add to a 16-bit table, and round stochastically."""
-    sums = sums_of(update)
-    if accumulator_dtype(sums.values.dtype) != jnp.float32:
-        sums = sums._replace(values=sums.values.astype(jnp.float32))
-    program = RowProgram.adding(sums.values.dtype)
-    return run_program(program, sums, update.height, (table,), (), ())[1]
 
 
 def _scale(

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxops._base.dtypes import cpu_widens_writes
-from jaxops._base.row_program import Arrays
+from jaxops._base.row_program import RowOperands
 from jaxops._base.slices import window_shape
-from jaxops._base.summation import Summation
 from jaxops._base.target import Answer, Request, Target
 from jaxops._jax.pytrees import PyTree
 from jaxops.lowering.native.runtime import ffi
@@ -42,16 +41,10 @@ def _lookup_elements(ids: jax.Array, table: jax.Array, *_: object, **__: object)
     return 0 if table.size <= _CACHED_ELEMENTS else ids.size * _row_size(table)
 
 
-def _update_elements(
-    rows: jax.Array,
-    grad: jax.Array,
-    summation: Summation | None,
-    state: Arrays,
-    *_: object,
-    **__: object,
-) -> int:
+def _update_elements(operands: RowOperands, **_: object) -> int:
+    rows, values, summation = operands.grad
     slots = rows.size if summation is None else summation.run.size
-    return max(_written(x, slots * _row_size(grad)) for x in (grad, *state))
+    return max(_written(x, slots * _row_size(values)) for x in (values, *operands.state))
 
 
 # For each primitive, from its operands and parameters to the elements that XLA would move.

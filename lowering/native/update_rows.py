@@ -1,14 +1,11 @@
 """An optimizer's row program as one kernel that sums duplicates and updates the state."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxops._base.dtypes import accumulator_dtype
-from jaxops._base.row_program import Arrays, RowProgram
-from jaxops._base.rows import is_live, masked
-from jaxops._base.summation import Summation
+from jaxops._base.row_program import Arrays, RowOperands, RowProgram
+from jaxops._base.summation import Sums
 from jaxops._base.target import Target
 from jaxops.lowering import small_tables
 from jaxops.lowering.native.runs import apply_to_runs
@@ -16,58 +13,43 @@ from jaxops.lowering.native.runtime import row_code
 from jaxops.lowering.native.runtime.processor import float_refusal
 
 
-def _code(program: RowProgram, grad: jax.Array, state: Arrays, read: Arrays, shared: Arrays) -> Any:
-    return row_code.trace(program, *row_code.types_of(grad, state, read, shared))
+def _code(program: RowProgram, operands: RowOperands) -> tuple[row_code.RowCode | str, Arrays]:
+    """The code, or why there is none, and its shared operands."""
+    program, constants = program.with_shared_constants()
+    shared = (*map(jnp.asarray, constants), *operands.shared)
+    types = row_code.types_of(operands.grad.values, operands.state, operands.read, shared)
+    return row_code.trace(program, *types), shared
 
 
-def refusal(
-    rows: Any, grad: Any, summation: Any, *arrays: Arrays, program: RowProgram, **_: Any
-) -> str | None:
-    code = float_refusal(grad.dtype, program.update_dtype) or _code(program, grad, *arrays)
+def refusal(operands: RowOperands, *, program: RowProgram, **_: object) -> str | None:
+    if reason := float_refusal(operands.grad.values.dtype, program.update_dtype):
+        return reason
+    code, _shared = _code(program, operands)
     return code if isinstance(code, str) else None
 
 
 def update_rows(
-    rows: jax.Array,
-    grad: jax.Array,
-    summation: Summation | None,
-    state: Arrays,
-    read: Arrays,
-    shared: Arrays,
-    *,
-    height: int,
-    program: RowProgram,
-    target: Target,
+    operands: RowOperands, *, height: int, program: RowProgram, target: Target
 ) -> Arrays:
-    # An update must come out of a kernel that reads a table, or XLA would copy the table to add it.
-    if summation is None and state and not read and program.passes_gradient_on:
-        # The kernel then writes no update, so XLA can drop that, and a gradient that it ignores.
-        code = _code(program, grad, state, read, shared)
-        _, fresh = apply_to_runs(
-            code._replace(results=code.results[1:]),
-            rows,
-            grad if program.state_reads_gradient else jnp.zeros_like(grad[:1]),
-            None,
-            height=height,
-            target=target,
-            state=state,
-            read=read,
-            shared=shared,
-        )
-        return masked(is_live(rows, height), grad).astype(program.update_dtype), *fresh
-    if summation is not None and small_tables.sums_without_sorting(summation, height, target):
-        wide = grad.astype(accumulator_dtype(grad.dtype))
-        grad, summation = small_tables.sums(rows, wide, summation, height), None
+    rows, values, summation = operands.grad
+    update_type = jax.ShapeDtypeStruct((rows.size, *values.shape[1:]), program.update_dtype)
+    if not program.reads_gradient:  # XLA can then drop the gradient.
+        values, summation = jnp.zeros_like(values[:1]), None
+    elif summation is not None and small_tables.sums_without_sorting(summation, height, target):
+        wide = values.astype(accumulator_dtype(values.dtype))
+        values, summation = small_tables.sums(rows, wide, summation, height), None
+    code, shared = _code(program, operands._replace(grad=Sums(rows, values, summation)))
+    assert not isinstance(code, str)
     update, fresh = apply_to_runs(
-        _code(program, grad, state, read, shared),
+        code,
         rows,
-        grad,
+        values,
         summation,
         height=height,
         target=target,
-        update=jax.ShapeDtypeStruct((rows.size, *grad.shape[1:]), program.update_dtype),
-        state=state,
-        read=read,
+        update=None if program.update is None else update_type,
+        state=operands.state,
+        read=operands.read,
         shared=shared,
     )
-    return update, *fresh
+    return fresh if program.update is None else (update, *fresh)

@@ -98,6 +98,27 @@ def test_a_gradient_that_never_changes_moves_every_element(opt):
     assert (np.delete(table, 1, 0) == 1).all()
 
 
+@pytest.mark.parametrize("name", ["adam", "sgd", "rmsprop"])
+def test_few_distinct_ids_in_a_large_batch_whose_first_row_is_masked(name):
+    ids = np.random.default_rng(0).integers(0, 20, (100, 1024), np.int32)
+    data = ids, np.float32(ids != 0)[..., None] / 50
+    opt = getattr(optim, name)(5e-4)
+    found, expected = (train(opt, jnp.ones((2000, 8), x), data)[0] for x in ("bfloat16", "float32"))
+    # 100 draws of a step of 2**-8 have a deviation of 0.014.
+    assert abs(np.float32(found) - expected).max() < 0.06
+    np.testing.assert_allclose(1 - np.float32(found[:20]).mean(), 1 - expected[:20].mean(), 0.08)
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+@pytest.mark.parametrize("opt", [optim.adam(1e-4), optim.adagrad(2e-3)], ids=["adam", "adagrad"])
+def test_a_few_elements_go_on_moving_after_a_step_that_changed_none(opt, sparse):
+    data = constant(1500, [0])
+    found, expected = (
+        train(opt, jnp.ones((1, 8), x), data, sparse=sparse)[0] for x in ("bfloat16", "float32")
+    )
+    np.testing.assert_allclose(1 - np.float32(found).mean(), 1 - expected.mean(), 0.2)
+
+
 @pytest.mark.parametrize("stored", ["float32", "bfloat16"])
 def test_adagrad_goes_on_slowing_down_whatever_its_state_is_stored_in(stored):
     opt, table = optim.adagrad(0.01, 0.0), jnp.zeros((4, 256), "bfloat16")
@@ -135,7 +156,7 @@ def test_hyperparameters_that_optax_would_round_are_refused():
     table = jnp.ones((4, 64), "bfloat16")
     with pytest.raises(TypeError, match=r"b1 must be in float32.*hyperparam_dtype"):
         optax.inject_hyperparams(optim.adam)(0.1).init(table)
-    with pytest.raises(TypeError, match=r"eps must be in float32.*hyperparam_dtype"):
+    with pytest.raises(TypeError, match=r"learning_rate must be in float32.*hyperparam_dtype"):
         optax.inject_hyperparams(optim.adagrad)(0.1).init(table.astype("float16"))
     opt = optax.inject_hyperparams(optim.adam, hyperparam_dtype=jnp.float32)(0.1)
     table, _ = train(opt, table, constant(2, [1]))

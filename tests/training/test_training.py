@@ -169,16 +169,15 @@ def test_control_flow_around_a_lookup_costs_the_batch(name):
 
 
 @pytest.mark.parametrize("read", [jaxops.embedding, jaxops.embedding_bag, lambda i, t: t[i]])
-def test_a_step_is_a_lookup_a_sort_an_update_and_a_write(read):
+def test_a_step_is_a_lookup_a_sort_and_an_update_that_writes_the_table(read):
     opt = optim.adam(0.1)
     step = step_of(opt, lambda table, ids: jnp.sin(read(ids, table)).sum())
     table = jnp.ones((50, 3))
     jaxpr = jax.make_jaxpr(step)(table, opt.init(table), jnp.zeros((5, 7), int)).jaxpr
     live = str(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
     lookup = "embedding_bag" if read is jaxops.embedding_bag else "embedding"
-    expected = [lookup, "fence", "find_runs", "update_rows", "add_rows"]
+    expected = [lookup, "fence", "find_runs", "update_rows"]
     assert re.findall(r"= jaxops_(\w+)", live) == expected
-    assert "merged=True" in live
     assert "gather" not in live
 
 
@@ -217,3 +216,29 @@ def test_tables_that_depend_on_each_other_are_not_copied(name, dtype, slots):
     compiled = compile_step(opt, loss, (table, table), jax.ShapeDtypeStruct((slots,), jnp.int32))
     assert not copies_of(compiled, table.shape)
     assert compiled.memory_analysis().temp_size_in_bytes < table.size * table.dtype.itemsize / 2
+
+
+AFTER_THE_UPDATE = {
+    "add it": optax.apply_updates,
+    "add it, and keep it": lambda table, u: optax.apply_updates(table, u) + 2 * u.to_dense(),
+    "scale it": lambda table, u: optax.apply_updates(table, u * 0.5),
+    "add it to another table": lambda table, u: optax.apply_updates(table + 1, u),
+    "drop it": lambda table, u: table,
+}
+
+
+@pytest.mark.parametrize("name", AFTER_THE_UPDATE)
+@pytest.mark.parametrize("form", ["jit", "dead code kept", "vmap"])
+def test_a_kernel_writes_the_table_only_if_the_update_is_added_to_it(name, form):
+    table, opt = jnp.linspace(1, 2, 12).reshape(6, 2), optim.adamw(0.1, weight_decay=0.5)
+
+    def step(table):
+        g = jaxops.grad(lambda t: jnp.sin(t[np.array([4, 1, 4])]).sum())(table)
+        updates, state = opt.update(g, opt.init(table), table)
+        return AFTER_THE_UPDATE[name](table, updates), state[0].mu
+
+    if form == "vmap":
+        found = jax.tree.map(lambda x: x[1], jax.jit(jax.vmap(step))(jnp.stack([-table, table])))
+    else:
+        found = jax.jit(step, keep_unused=form != "jit")(table)
+    jax.tree.map(close, found, step(table))  # Outside a trace, the update is always added apart.

@@ -52,20 +52,28 @@ def _rounded(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return rounding.round_array(x, dtype, rounding.checksum(x))
 
 
+def step_counts(state: PyTree) -> tuple[jax.Array, ...]:
+    """The integer scalars of a state. They make alike steps round differently."""
+    arrays = (x for x in jax.tree.leaves(state) if isinstance(x, jax.Array))
+    return tuple(x for x in arrays if x.ndim == 0 and jnp.issubdtype(x.dtype, jnp.integer))
+
+
 @jax.jit
-def step_to_neighbour(step: jax.Array, param: jax.Array) -> jax.Array:
+def step_to_neighbour(step: jax.Array, param: jax.Array, *counts: jax.Array) -> jax.Array:
     """The step to a value of ``param``'s dtype, which on average is ``step``."""
     start = param.astype(jnp.float32)
     step = step.astype(jnp.float32)
-    end = rounding.round_array(start + step, param.dtype, rounding.checksum(step, param))
+    end = rounding.round_array(start + step, param.dtype, rounding.checksum(step, param, *counts))
     return jnp.where(jnp.isfinite(start), end.astype(jnp.float32) - start, step)
 
 
-def check_hyperparameters(op: str, *, eps: object = None, **decays: object) -> None:
+def check_hyperparameters(
+    op: str, learning_rate: object, eps: object = None, **decays: object
+) -> None:
     """Refuse those that 16 bits have spoilt: 0.999 is 1 in bfloat16, and 1e-8 is 0 in float16."""
+    small = {"learning_rate": learning_rate, "eps": eps}
     spoilt = {name: x for name, x in decays.items() if is_narrow(x)}
-    if getattr(eps, "dtype", None) == jnp.float16:
-        spoilt["eps"] = eps
+    spoilt |= {name: x for name, x in small.items() if getattr(x, "dtype", None) == jnp.float16}
     for name, x in spoilt.items():
         raise TypeError(
             f"{op}: {name} must be in float32 or wider, got {jnp.result_type(x)}, which cannot "  # type: ignore[arg-type]

@@ -10,7 +10,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxops._base import locality
-from jaxops._base.row_program import RowProgram, Source, SourceKind, Step
+from jaxops._base.row_program import RowOperands, RowProgram, Source, SourceKind, Step
+from jaxops._base.summation import Sums
 from jaxops._jax import jaxprs, kinds, primitives, sharding
 
 # What a variable holds during `evaluate`: an array, a `Literal`, or one of the next three.
@@ -19,7 +20,7 @@ Value: TypeAlias = Any
 _UNCHANGED = kinds.COPIES | kinds.PLACEMENTS
 
 
-class Rows(NamedTuple):
+class RowValue(NamedTuple):
     """A value whose first axis runs over the rows of a table."""
 
     builder: "ProgramBuilder"
@@ -53,19 +54,19 @@ class ProgramBuilder:
 
     name: str
     shape: tuple[int, ...]
-    operands: dict[SourceKind, list[Any]] = field(
+    operands: dict[SourceKind, list[Value]] = field(
         default_factory=lambda: {"state": [], "read": [], "shared": [], "constant": []}
     )
     steps: list[Step] = field(default_factory=list)
     elementwise: bool = True
 
-    def add_operand(self, kind: SourceKind, x: jax.Array | np.ndarray) -> Rows:
+    def add_operand(self, kind: SourceKind, x: jax.Array | np.ndarray) -> RowValue:
         expected = self.shape if kind in ("state", "read") else ()
         self.elementwise &= np.shape(x) == expected
         self.operands[kind].append(x)
-        return Rows(self, Source(kind, len(self.operands[kind]) - 1))
+        return RowValue(self, Source(kind, len(self.operands[kind]) - 1))
 
-    def add_step(self, eqn: JaxprEqn, operands: Sequence[Value]) -> Rows:
+    def add_step(self, eqn: JaxprEqn, operands: Sequence[Value]) -> RowValue:
         sources = tuple(map(self.source_of, operands))
         if not _operand_shape(eqn) and eqn.params.get("shape") == self.shape:
             self.steps.append(Step(None, sources))
@@ -73,11 +74,11 @@ class ProgramBuilder:
             self.elementwise &= eqn.primitive in kinds.ELEMENTWISE
             params = {k: None if "sharding" in k else v for k, v in eqn.params.items()}
             self.steps.append(Step(eqn.primitive, sources, tuple(sorted(params.items()))))
-        return Rows(self, Source("step", len(self.steps) - 1))
+        return RowValue(self, Source("step", len(self.steps) - 1))
 
     def source_of(self, x: Value) -> Source:
         """Where the program finds ``x``, which is brought into it if need be."""
-        if isinstance(x, Rows):
+        if isinstance(x, RowValue):
             if x.builder is not self:
                 raise self.not_row_local(f"mixes its rows with those of {x.builder.name}")
             return x.source
@@ -99,13 +100,19 @@ class ProgramBuilder:
             )
         return self.add_operand("read" if has_rows else "shared", array).source
 
-    def build(self, results: Sequence[Value], update_dtype: np.dtype, rounds: bool) -> RowProgram:
-        """The program that gives ``results``: the update, then each new state."""
-        sources = tuple(map(self.source_of, results))
+    def build(
+        self, update: Value, fresh: Sequence[Value], update_dtype: np.dtype, rounds: bool
+    ) -> RowProgram:
+        """The program that gives an update and each new state."""
+        sources = self.source_of(update), tuple(map(self.source_of, fresh))
         constants = tuple((x.dtype, x.tobytes()) for x in self.operands["constant"])
-        return RowProgram(
-            tuple(self.steps), constants, sources, update_dtype, self.elementwise, rounds
-        )
+        steps = tuple(self.steps)
+        return RowProgram(steps, constants, *sources, update_dtype, self.elementwise, rounds)
+
+    def arrays_for(self, grad: Sums) -> RowOperands:
+        """The operands of the finished program."""
+        state, read, shared = self.operands["state"], self.operands["read"], self.operands["shared"]
+        return RowOperands(grad, tuple(state), tuple(read), tuple(shared))
 
     def not_row_local(self, what: str) -> ValueError:
         return ValueError(
@@ -116,7 +123,7 @@ class ProgramBuilder:
 
 
 def evaluate(closed: jaxprs.AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
-    """Run a jaxpr, but add each equation that touches `Rows` to its table's program instead."""
+    """Run a jaxpr, but add each equation that has a `RowValue` to its table's program instead."""
 
     def constant(atom: jaxprs.Atom, value: jax.Array) -> Value:
         return atom if isinstance(atom, Literal) and not np.ndim(value) else value
@@ -125,7 +132,7 @@ def evaluate(closed: jaxprs.AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
 
 
 def computed(x: Value) -> jax.Array:
-    """The array that a value other than `Rows` stands for."""
+    """The array that a value other than `RowValue` stands for."""
     if isinstance(x, DeferredBroadcast):
         return jaxprs.rebind(x.eqn, [computed(x.operand)])[0]
     if isinstance(x, Noise):
@@ -135,7 +142,7 @@ def computed(x: Value) -> jax.Array:
 
 def _apply(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
     primitive = eqn.primitive
-    builder = next((x.builder for x in operands if isinstance(x, Rows)), None)
+    builder = next((x.builder for x in operands if isinstance(x, RowValue)), None)
     if builder is None:
         if primitive is primitives.broadcast_in_dim_p:
             return [DeferredBroadcast(eqn, operands[0])]

@@ -1,0 +1,166 @@
+"""One update of a row-local optax transformation, on the touched rows of each table.
+
+The dense update is traced, and never run. `row_tracing` takes from it a program for each table's
+rows, and `update_rows` runs that on the touched rows of the state.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jax.export import is_symbolic_dim
+from jax.extend.core import Literal
+
+from jaxops._base.dtypes import is_narrow_float
+from jaxops._base.row_program import Arrays, RowOperands, RowProgram, Source
+from jaxops._base.summation import Sums
+from jaxops._jax import jaxprs, sharding
+from jaxops._jax.pytrees import PyTree, TreeDef
+from jaxops.optim._lazy.precision import step_counts
+from jaxops.optim._lazy.row_tracing import ProgramBuilder, RowValue, Value, computed, evaluate
+from jaxops.optim._lazy.tables import Table, find_tables
+from jaxops.optim._trees import params_of, replace_leaves
+from jaxops.primitives.ordering import order_after
+from jaxops.primitives.update_rows import run_program, with_seed
+from jaxops.primitives.update_table import update_table_p
+from jaxops.sparse.selected_rows import SelectedRows, from_sums, is_sparse, sums_of
+
+
+class _Result(NamedTuple):
+    """An update or a new state, as `evaluate` gives it, and the dtype that it was computed in."""
+
+    value: Value
+    dtype: np.dtype
+
+
+def update_touched_rows(
+    tx: optax.GradientTransformationExtraArgs,
+    grads: PyTree,
+    state: PyTree,
+    params: PyTree,
+    extra: dict[str, PyTree],
+    widen: Callable[[PyTree], PyTree],
+) -> tuple[PyTree, PyTree]:
+    """``tx.update`` of what ``widen`` makes of its arguments."""
+    grads_tree: TreeDef
+    state_tree: TreeDef
+    tables = find_tables(tx, grads, state, params)
+    with_params = [table for table in tables if table.param is not None]
+    named_grads, grads_tree = jax.tree.flatten_with_path(grads, is_sparse)
+    state_inputs, state_tree = jax.tree.flatten(state)
+    dense_params = {
+        path: widen(param)
+        for (path, g), param in zip(named_grads, params_of(grads, params))
+        if not is_sparse(g)
+    }
+
+    def dense_update(grads: list[PyTree], state: list[PyTree], given: list[PyTree]) -> PyTree:
+        own_params = dense_params | {table.path: x for table, x in zip(with_params, given)}
+        updates, fresh = tx.update(
+            grads_tree.unflatten(grads),
+            state_tree.unflatten(widen(state)),
+            replace_leaves(params, own_params),
+            **extra,
+        )
+        return grads_tree.flatten_up_to(updates), state_tree.flatten_up_to(fresh)
+
+    grad_inputs: list[PyTree] = [g if is_sparse(g) else widen(g) for _, g in named_grads]
+    for table in tables:
+        grad_inputs[table.position] = widen(table.dense_gradient_type())
+    widenings = [jax.make_jaxpr(widen)(table.param) for table in with_params]
+    param_types = [widening.out_avals[0] for widening in widenings]
+    jaxpr = jax.make_jaxpr(dense_update)(grad_inputs, state_inputs, param_types)
+
+    # Run it with the rows of each table's program in place of that table's arrays.
+    builders = {table: ProgramBuilder(table.name, table.shape) for table in tables}
+    for table, builder in builders.items():
+        grad_inputs[table.position] = RowValue(builder, Source("grad"))
+        for number, x in table.state.items():
+            state_inputs[number] = builder.add_operand("state", x)
+    inputs = [*grad_inputs, *state_inputs]
+    for table, widening, is_read in zip(with_params, widenings, _inputs_read(jaxpr)[len(inputs) :]):
+        if is_read and table.param is not None:
+            inputs += evaluate(widening, [builders[table].add_operand("read", table.param)])
+        else:
+            inputs.append(table.param)
+    dtypes = [sharding.aval(x).dtype for x in jaxpr.out_avals]
+    results = list(map(_Result, evaluate(jaxpr, inputs), dtypes))
+    updates = dict(enumerate(results[: len(grad_inputs)]))
+    fresh = dict(enumerate(results[len(grad_inputs) :]))
+
+    # Each table takes its own results. Those that are left have no rows.
+    pending = [(t, updates.pop(t.position), [fresh.pop(n) for n in t.state]) for t in tables]
+    new_updates: dict[int, PyTree] = {n: _without_rows(x) for n, x in updates.items()}
+    new_state = {n: _without_rows(x) for n, x in fresh.items()}
+    counts = step_counts(state)
+    for table, update, own in pending:
+        new_updates[table.position], arrays = _step(table, builders[table], update, own, counts)
+        new_state.update(zip(table.state, arrays))
+    return (
+        grads_tree.unflatten(new_updates[n] for n in range(len(new_updates))),
+        state_tree.unflatten(new_state[n] for n in range(len(new_state))),
+    )
+
+
+def _inputs_read(closed: jaxprs.AnyJaxpr) -> list[bool]:
+    jaxpr, _ = jaxprs.open_jaxpr(closed)
+    read = {x for eqn in jaxpr.eqns for x in eqn.invars if not isinstance(x, Literal)}
+    return [x in read for x in jaxpr.invars]
+
+
+def _without_rows(result: _Result) -> jax.Array:
+    if isinstance(result.value, RowValue):
+        raise result.value.builder.not_row_local("keeps rows in a state that is not theirs")
+    return computed(result.value)
+
+
+def _step(
+    table: Table, builder: ProgramBuilder, update: _Result, fresh: list[_Result], counts: Arrays
+) -> tuple[SelectedRows, Arrays]:
+    """Finish a table's program and run it, to get the update and the new state."""
+    g = table.gradient
+    # A wrapper may choose between the update and zeros like the gradient, so the two are alike.
+    dtype = g.dtype if is_narrow_float(g.dtype) else update.dtype
+    rounds = is_narrow_float(dtype) or any(
+        is_narrow_float(old.dtype) and old.dtype != new.dtype
+        for old, new in zip(table.state.values(), fresh)
+    )
+    program = builder.build(update.value, [x.value for x in fresh], dtype, rounds)
+    sums = sums_of(g)
+    operands = builder.arrays_for(sums)
+    added = None
+    if table.param is not None and _can_add_as_it_goes(table.param, program, operands):
+        values, *state, total = _run_and_add(program, operands, table.param, counts)
+        added = table.param, total
+    else:
+        operands = with_seed(operands, g.height, *counts) if rounds else operands
+        values, *state = run_program(program, operands, g.height)
+    if not program.update_reads_gradient:
+        values = order_after(values, sums.rows, sums.values)
+    result = from_sums(Sums(sums.rows, values, None), g.height, g.rows.size, dtype)
+    result._added = added
+    return result, tuple(state)
+
+
+def _can_add_as_it_goes(param: jax.Array, program: RowProgram, operands: RowOperands) -> bool:
+    """Whether the kernel that makes the update may offer to write the table too."""
+    types = [jax.typeof(x) for x in jax.tree.leaves((param, operands))]
+    return (
+        isinstance(param, jax.core.Tracer)
+        and param.dtype == program.update_dtype
+        and program.update_reads_gradient
+        and all(x.sharding.mesh.empty for x in types)
+        and not any(is_symbolic_dim(size) for x in types for size in x.shape)
+        and not any(x is param for x in (*operands.state, *operands.read[1:]))
+    )
+
+
+def _run_and_add(
+    program: RowProgram, operands: RowOperands, param: jax.Array, counts: Arrays
+) -> Arrays:
+    reads_table = bool(operands.read) and operands.read[0] is param
+    operands = operands._replace(read=operands.read[reads_table:])
+    operands = with_seed(operands, param.shape[0], param, *counts) if program.rounds else operands
+    return update_table_p(operands, param, program=program, reads_table=reads_table)

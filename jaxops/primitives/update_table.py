@@ -1,0 +1,96 @@
+"""`update_rows`, with one more result: the table with the update added.
+
+An optimizer returns an update, and the user's next call adds it to the table. One kernel can do
+both, but only later is it known whether that sum is what the user wants. So this offers it, and
+when JAX drops dead code, it becomes an `update_rows`: with the table for one more state if the sum
+is used, and else without. Where JAX does not, it runs as two passes, and XLA drops the second.
+"""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
+
+from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
+from jaxops._base.row_program import Arrays, RowOperands, RowProgram
+from jaxops._base.summation import Sums
+from jaxops._jax.extending import register_dce_rule
+from jaxops._jax.sharding import aval
+from jaxops.primitives import update_rows
+from jaxops.primitives.add_rows import add_rows_p
+from jaxops.primitives.core.define import define
+from jaxops.primitives.core.dispatch import Implementation
+
+
+def add_stochastically(table: jax.Array, update: Sums) -> jax.Array:
+    """Add to a 16-bit table."""
+    if accumulator_dtype(update.values.dtype) != jnp.float32:
+        update = update._replace(values=update.values.astype(jnp.float32))
+    program = RowProgram.passing_on(table.dtype).writing_table(was_read=False).without_update()
+    operands = update_rows.with_seed(RowOperands(update, state=(table,)), table.shape[0])
+    return update_rows.run_program(program, operands, table.shape[0])[0]
+
+
+def _update_table_abstract_eval(
+    operands: RowOperands, table: jax.Array, *, program: RowProgram, reads_table: bool
+) -> tuple[ShapedArray, ...]:
+    results = update_rows.result_types(operands, height=table.shape[0], program=program)
+    return *results, aval(table).update(weak_type=False)
+
+
+def _in_two_passes(
+    operands: RowOperands, table: jax.Array, *, program: RowProgram, reads_table: bool, **_: object
+) -> Arrays:
+    operands = _reading(operands, table) if reads_table else operands
+    update, *state = update_rows.run_program(program, operands, table.shape[0])
+    rows = operands.grad.rows
+    if is_narrow_float(table.dtype):
+        return update, *state, add_stochastically(table, Sums(rows, update, None))
+    return update, *state, add_rows_p(table, rows, update, merged=True, onto_zeros=False)
+
+
+def _reading(operands: RowOperands, table: jax.Array) -> RowOperands:
+    return operands._replace(read=(table, *operands.read))
+
+
+def _choose_form(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """The rule for dead code, which puts an `update_rows` in the place of this."""
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    call, program, reads_table = (eqn.params[name] for name in ("call", "program", "reads_table"))
+    # Positions among the equation's operands stand for the arrays.
+    operands, table = call.operands.unflatten(range(len(eqn.invars)))
+    results = eqn.outvars
+    if used[-1]:
+        operands = operands._replace(state=(*operands.state, table))
+        program = program.writing_table(was_read=reads_table)
+    elif call.levels and not reads_table:  # The table may be all that gives a batch axis.
+        return [True] * len(eqn.invars), eqn
+    else:
+        operands = _reading(operands, table) if reads_table else operands
+        results, used = results[:-1], used[:-1]
+
+    positions, tree = jax.tree.flatten((operands,))
+    levels = tuple(tuple(level[i] for i in positions) for level in call.levels)
+    height = aval(eqn.invars[table].aval).shape[sum(level[table] for level in call.levels)]
+    plain = eqn.replace(
+        primitive=update_rows.update_rows_p.primitive,
+        invars=[eqn.invars[i] for i in positions],
+        outvars=results,
+        params=dict(
+            call=replace(call, operands=tree, levels=levels), height=height, program=program
+        ),
+    )
+    is_needed = [i in positions for i in range(len(eqn.invars))]
+    return is_needed, update_rows.drop_unused_update(used, plain)[1]
+
+
+update_table_p = define(
+    "update_table",
+    abstract_eval=_update_table_abstract_eval,
+    implementations=(Implementation("xla", lambda request: _in_two_passes),),
+    reference=_in_two_passes,
+)
+register_dce_rule(update_table_p.primitive, _choose_form)
