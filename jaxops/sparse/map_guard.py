@@ -5,42 +5,43 @@ the gradient to other rows. When a map flattens a `SelectedRows`, the flattened 
 `Watch` in place of the height. Unflattening hands the watch the results, and `row_origins` tells
 it whether they are the old slots moved about. Nothing else that flattens, such as ``jit``, meets a
 watch, and nothing is added to a compiled program to check.
+
+JAX does not say that a map is running, so this looks at its frames, and `row_origins` looks into
+its tracers. Neither is public. So the guard is tried on first use, and warns if it does not work.
 """
 
-import inspect
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import lax, tree_util
 
-from jaxops._jax.pytrees import TreeDef
+from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.primitives.ordering import order_after
 from jaxops.sparse import row_origins
 from jaxops.sparse.roles import Role, Structure, refuse_change_of_final_update
 from jaxops.sparse.row_origins import Leaves, Origin
+
+if TYPE_CHECKING:
+    from jaxops.sparse.selected_rows import SelectedRows
 
 REMEDY = (
     "Use jaxops.tree.map, which maps the values alone, and jaxops.tree.leaves for norms and finite "
     "checks. In place of a plain optax transformation, use a jaxops.optim optimizer, wrap it in "
     "jaxops.optim.lazy, or put jaxops.optim.densify() before it; there are also "
     "jaxops.optim.clip_by_global_norm, jaxops.optim.accumulate, jaxops.apply_updates and "
-    "jaxops.psum. To treat a SelectedRows as one leaf, pass "
+    "jaxops.psum. Give optax.partition and optax.masked a tree of labels, by calling a function of "
+    "labels on the parameters once. To treat a SelectedRows as one leaf, pass "
     "is_leaf=lambda x: isinstance(x, jaxops.SelectedRows)."
 )
 
-_FLATTENERS = (tree_util.tree_flatten.__code__, tree_util.tree_flatten_with_path.__code__)
-_MAPS = (tree_util.tree_map.__code__, tree_util.tree_map_with_path.__code__)
-# `lax.psum` and its like map over a tree without calling `jax.tree.map`.
-_COLLECTIVES_MODULE = inspect.unwrap(lax.psum).__globals__
-_LABELLERS = (
-    optax.masked(optax.identity(), True).update.__code__,  # type: ignore[attr-defined]
-    optax.partition({}, None).update.__code__,  # type: ignore[attr-defined]
-)
+# Whether the guard works on this JAX. None until it has been tried.
+_is_working: bool | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,13 +51,11 @@ class Watch:
     Attributes:
         height: The height.
         given: The leaves that the function gets, of this tree and then of each other one.
-        tree: The whole of this tree.
         role: The greatest role among them.
     """
 
     height: int
     given: list[Leaves]
-    tree: object
     role: Role
 
     def __eq__(self, other: object) -> bool:
@@ -68,11 +67,10 @@ class Watch:
     def __repr__(self) -> str:
         return repr(self.height)
 
-    def review(self, rows: Any, value: Any) -> tuple[Leaves, Role | None]:
+    def review(self, rows: PyTree, value: PyTree) -> tuple[Leaves, Role | None]:
         """The result's leaves and role, given what the function returned. Raises if it is wrong."""
         is_final = self.role is Role.FINAL
         if not (_is_numeric(rows) and _is_numeric(value)):  # shapes, shardings, flags, labels
-            self._refuse_optax_labels()
             return Leaves(rows, value), self.role
         if any(rows is leaves.rows for leaves in self.given):
             if is_final and not any(value is leaves.value for leaves in self.given):
@@ -98,45 +96,71 @@ class Watch:
             value = order_after(value, self.given[0].rows, old)
         return Leaves(rows + self.height, value)
 
-    def _refuse_optax_labels(self) -> None:
-        """optax is about to fail on labels for the rows and values, with no word of the cause."""
-        frame = inspect.currentframe()
-        while frame and frame.f_code not in _LABELLERS:
-            frame = frame.f_back
-        arguments = frame.f_locals if frame else {}
-        if arguments.get("updates") is self.tree and arguments.get("params") is not None:
-            raise TypeError(
-                "optax.partition or optax.masked called a function to label the gradients, and it "
-                "labelled the rows and the values of a SelectedRows in place of its table. Call "
-                "the function on the parameters once and pass the tree that it returns, or wrap "
-                "the whole transformation in jaxops.optim.lazy."
-            )
 
-
-def structure_or_watch(x: Any) -> "int | Structure | Watch":
-    """What the flattened structure of the `SelectedRows` ``x`` holds. Its methods call this."""
-    frame = _mapping_frame()
+def structure_or_watch(x: "SelectedRows", caller: FrameType | None) -> int | Structure | Watch:
+    """What the flattened structure of ``x`` holds, given the frame that is flattening it."""
+    if _is_working is None:
+        _try_out(type(x))
+    frame = _mapping_frame(caller) if _is_working else None
     if frame is None:
         return x._structure
-    given, tree = [x], None
-    if frame.f_code in _MAPS:
-        tree, rest = frame.f_locals["tree"], frame.f_locals["rest"]
-        given += _counterparts(x, tree, rest) if rest else []
+    given = [x]
+    if rest := frame.f_locals["rest"]:
+        given += _counterparts(x, frame.f_locals["tree"], rest)
     leaves = [Leaves(y.rows, y.value) for y in given]
-    return Watch(x.height, leaves, tree, max(y._role for y in given))
+    return Watch(x.height, leaves, max(y._role for y in given))
 
 
-def _mapping_frame() -> FrameType | None:
-    """The map that is flattening its first tree, if that is why we were called."""
-    frame = inspect.currentframe()
-    for _ in range(3):  # this function, `structure_or_watch`, and the container's method
-        frame = frame and frame.f_back
-    caller = frame.f_back if frame and frame.f_code in _FLATTENERS else None
-    is_map = caller and (caller.f_code in _MAPS or caller.f_globals is _COLLECTIVES_MODULE)
-    return caller if is_map else None
+def _mapping_frame(caller: FrameType | None) -> FrameType | None:
+    """The map that is flattening its first tree, if that is what ``caller`` is doing."""
+    flatteners = tree_util.tree_flatten.__code__, tree_util.tree_flatten_with_path.__code__
+    if caller is None or caller.f_code not in flatteners or (frame := caller.f_back) is None:
+        return None
+    maps = tree_util.tree_map.__code__, tree_util.tree_map_with_path.__code__
+    return frame if frame.f_code in maps else None
 
 
-def _counterparts(x: Any, tree: object, rest: tuple[object, ...]) -> list[Any]:
+def _try_out(cls: "type[SelectedRows]") -> None:
+    """Turn the guard on if it stops some wrong maps and passes some right ones, or else warn."""
+    global _is_working
+    _is_working = True
+    a, b = (cls.tree_unflatten(9, (np.full(1, row, "i4"), np.full(1, row, "f4"))) for row in (1, 2))
+
+    def traced(fun: Callable[..., object]) -> Callable[[], object]:
+        return lambda: jax.make_jaxpr(fun, axis_env=[("devices", 2)])(a, b)
+
+    def raises(call: Callable[[], object]) -> bool:
+        try:
+            call()
+        except TypeError as error:
+            return REMEDY in str(error)
+        return False
+
+    wrong = [
+        lambda: jax.tree.map(np.add, a, b),
+        lambda: jax.tree.map_with_path(lambda _, x: x + 1, a),
+        traced(lambda a, b: jax.tree.map(lax.add, a, b)),
+        traced(lambda a, b: lax.psum(a, "devices")),
+    ]
+    try:
+        jax.tree.map(lambda x, y: y.copy(), a, b)
+        traced(lambda a, b: jax.tree.map(lambda x, y: lax.concatenate([x, y], 0), a, b))()
+        _is_working = all(map(raises, wrong))
+    except Exception:  # JAX may have changed in any way.
+        _is_working = False
+    if not _is_working:
+        warnings.warn(
+            f"On JAX {jax.__version__}, jaxops cannot stop jax.tree.map or a plain optax "
+            "transformation from computing on the rows of a SelectedRows, which would send a "
+            f"gradient to other rows. Upgrade jaxops. {REMEDY}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _counterparts(
+    x: "SelectedRows", tree: object, rest: tuple[object, ...]
+) -> "list[SelectedRows]":
     """What the other trees of a map have in the place where ``tree`` has ``x``."""
     found = []
     structure: TreeDef

@@ -8,22 +8,26 @@ import enum
 import functools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
+from jax.typing import ArrayLike
 
 from jaxops._jax import jaxprs, kinds, primitives, tracers
 from jaxops._jax.jaxprs import array_type
+from jaxops._jax.pytrees import PyTree
+
+_SAMPLED_VALUES = 256
 
 
 class Leaves(NamedTuple):
     """The two leaves of a `SelectedRows`."""
 
-    rows: Any
-    value: Any
+    rows: PyTree
+    value: PyTree
 
 
 class Origin(enum.Flag):
@@ -59,7 +63,8 @@ def origin(new: Leaves, sources: Sequence[Leaves], height: int) -> Origin:
         return Origin.MOVED
     leaves = [*new, *(x for source in sources for x in source)]
     if all(map(_is_readable, leaves)):
-        return _concrete_origin(jax.device_get(new), jax.device_get(list(sources)), height)
+        new, *sources = (Leaves(*map(np.asarray, x)) for x in (new, *sources))
+        return _concrete_origin(new, sources, height)
     # Under an eager `vmap` or `shard_map`, the axes of the rows need not line up with the values'.
     rows, *old_rows = jax.device_get([rows, *(x.rows for x in old)])
     if not rows.any():
@@ -80,7 +85,7 @@ def _only_moved(new: np.ndarray, old: Sequence[np.ndarray]) -> bool:
     return bool(np.isin(new, np.concatenate([np.zeros(1, int), *map(np.ravel, old)])).all())
 
 
-def _is_readable(x: Any) -> bool:
+def _is_readable(x: object) -> bool:
     if isinstance(x, jax.core.Tracer):
         return False
     return not isinstance(x, jax.Array) or (not x.is_deleted() and x.is_fully_addressable)
@@ -88,44 +93,67 @@ def _is_readable(x: Any) -> bool:
 
 def _concrete_origin(new: Leaves, sources: Sequence[Leaves], height: int) -> Origin:
     """Every new slot must be an old one, row and value, or all zero."""
-    if any(all(map(_same_elements, new, old)) for old in sources):
+    fits = new.value.shape[: new.rows.ndim] == new.rows.shape
+    if fits and _has_only_old_examples(new, sources):
         return Origin.MOVED
     if not (new.rows.any() or new.value.any()):
         return Origin.ZEROED
     if all(_is_placeholder(old, height) for old in sources) and new.value.any():
         return Origin.MOVED  # A checkpoint is being restored into it.
-    if new.value.shape[: new.rows.ndim] != new.rows.shape:
+    if not fits:
         return Origin.COMPUTED
-    unknown = _slots(new).difference(
-        *(_slots(Leaves(old.rows, old.value.astype(new.value.dtype))) for old in sources)
-    )
-    if not unknown:
+    old_keys = [_keys(Leaves(old.rows, old.value.astype(new.value.dtype))) for old in sources]
+    keys = _keys(new)
+    unknown = keys[~np.isin(keys, np.concatenate([keys[:0], *old_keys]))]
+    if not unknown.size:
         return Origin.MOVED
-    are_zero = all(row == 0 and not any(data) for row, data in unknown)
-    return Origin.MOVED | Origin.ZEROED if are_zero else Origin.COMPUTED
+    return Origin.COMPUTED if unknown.any() else Origin.MOVED | Origin.ZEROED
 
 
-def _same_elements(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
+def _has_only_old_examples(new: Leaves, sources: Sequence[Leaves]) -> bool:
+    """The usual case, in which leaves were copied, chosen, stacked or joined whole.
+
+    Every row number is compared, but only a sample of the values, or that would cost as much as
+    the map did.
+    """
+    slots = max((old.rows.shape[-1] for old in sources if old.rows.ndim), default=0)
+    if not slots or any(x.rows.size % slots or x.value.size % slots for x in (new, *sources)):
+        return False
+
+    def examples(x: Leaves) -> list[tuple[bytes, bytes]]:
+        rows = x.rows.reshape(-1, slots)
+        values = x.value.reshape(len(rows), x.value.size // max(len(rows), 1))
+        sample = values[:, :: values.shape[1] // _SAMPLED_VALUES | 1]
+        return [(row.tobytes(), value.tobytes()) for row, value in zip(rows, sample)]
+
+    known = [example for old in sources for example in examples(old)]
+    return all(example in known for example in examples(new))
 
 
 def _is_placeholder(x: Leaves, height: int) -> bool:
     return not x.value.any() and not ((x.rows > 0) & (x.rows < height)).any()
 
 
-def _slots(x: Leaves) -> set[tuple[int, bytes]]:
-    values = x.value.reshape(x.rows.size, x.value.size // max(x.rows.size, 1))
-    return set(zip(x.rows.ravel().tolist(), (value.tobytes() for value in values)))
+def _keys(x: Leaves) -> np.ndarray:
+    """A hash of each slot's row and value, which is zero if both are."""
+    values = np.ascontiguousarray(x.value).reshape(x.rows.size, x.value.size // max(x.rows.size, 1))
+    words = values.view(f"u{min(values.itemsize, 4)}")
+    factors = np.random.default_rng(0).integers(2**32, size=words.shape[1], dtype=np.uint32) | 1
+    return x.rows.ravel().astype(np.int64) << 32 | np.einsum("ij,j->i", words, factors)
 
 
 class _Result(NamedTuple):
-    """The result of an equation. An operand is another of these, a tracer, or a constant."""
+    """The result of an equation."""
 
     eqn: JaxprEqn
-    operands: Sequence[Any]
+    operands: Sequence["_Operand"]
 
 
-def _resolve(x: Any) -> Any:
+# The other kinds are a tracer and a constant.
+_Operand: TypeAlias = _Result | ArrayLike
+
+
+def _resolve(x: _Operand) -> _Operand:
     """``x`` as a `_Result` or a constant, if it is one."""
     if isinstance(x, jax.core.Tracer):
         if (literal := tracers.literal_value(x)) is not None:
@@ -140,19 +168,19 @@ def _called(eqn: JaxprEqn) -> jaxprs.AnyJaxpr | None:
     return jaxprs.callee(eqn) if len(eqn.outvars) == 1 else None
 
 
-def _output_of(closed: jaxprs.AnyJaxpr, operands: Sequence[Any]) -> Any:
+def _output_of(closed: jaxprs.AnyJaxpr, operands: Sequence[_Operand]) -> _Operand:
     """The only output of a jaxpr, in terms of its operands."""
 
-    def defer(_: int, eqn: JaxprEqn, operands: list[object]) -> list[_Result]:
+    def defer(_: int, eqn: JaxprEqn, operands: list[_Operand]) -> list[_Operand]:
         return [_Result(eqn, operands)] * len(eqn.outvars)
 
     return jaxprs.interpret(closed, operands, defer)[0]
 
 
-def _traced_origin(new: Any, old: Sequence[Any]) -> Origin:
+def _traced_origin(new: _Operand, old: Sequence[_Operand]) -> Origin:
     """Follow the elements of ``new`` back through the trace, as far as one of ``old``."""
 
-    def follow(x: Any) -> Origin:
+    def follow(x: _Operand) -> Origin:
         if any(x is source for source in old):
             return Origin.MOVED
         x = _resolve(x)
@@ -177,7 +205,7 @@ def _traced_origin(new: Any, old: Sequence[Any]) -> Origin:
             return join(operands[i] for i in _WRITES[eqn.primitive])
         return follow(operands[0])
 
-    def join(parts: Iterable[Any]) -> Origin:
+    def join(parts: Iterable[_Operand]) -> Origin:
         return functools.reduce(operator.or_, map(follow, parts))
 
     return follow(new)
@@ -192,7 +220,7 @@ def _casts_from_float(x: _Result) -> bool:
     return before.ndim > 0 and is_inexact == [True, False]
 
 
-def _is_uniform(predicate: Any) -> bool:
+def _is_uniform(predicate: _Operand) -> bool:
     """Whether a predicate is the same for all slots, and so selects whole leaves."""
     x = _resolve(predicate)
     if not isinstance(x, _Result):

@@ -13,6 +13,8 @@ from jax import lax
 import jaxops
 from harness import close, same_bits, trees_close
 from jaxops import SelectedRows, optim
+from jaxops._jax import tracers
+from jaxops.sparse import map_guard
 from samples import example
 
 eagerly_and_under_jit = pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
@@ -199,3 +201,30 @@ def test_a_map_over_parameters_and_gradients_gets_whole_gradients():
         jax.tree.map(lambda p, g: p - jnp.sign(g), params, grads)
     signs = jaxops.tree.map(lambda g: -jnp.sign(g), grads)
     close(jaxops.apply_updates(params, signs)["table"], [1, 1, 0])
+
+
+@pytest.mark.parametrize("slots", [3, 5000])
+def test_moving_many_slots_is_told_from_computing_on_their_values(slots):
+    rng = np.random.default_rng(0)
+    g, h = (SelectedRows(np.arange(slots) + i, 9999, rng.normal(size=(slots, 6))) for i in (0, 1))
+    close(jax.tree.map(lambda *xs: jnp.concatenate(xs), g, h).to_dense(), (g + h).to_dense())
+    close(jax.tree.map(lambda x: x[::-1], g).to_dense(), g.to_dense())
+    with pytest.raises(TypeError, match=r"jaxops\.tree\.map"):
+        jax.tree.map(jnp.maximum, g, h)  # This gives the very rows of `h`.
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "changed"),
+    [
+        (map_guard, "_mapping_frame", lambda caller: None),
+        (map_guard, "_counterparts", lambda *_: {}["rest"]),
+        (tracers, "producer", lambda tracer: None),
+    ],
+)
+def test_the_guard_says_so_if_jax_has_changed_under_it(module, name, changed, monkeypatch):
+    g = gradient(IDS)
+    monkeypatch.setattr(map_guard, "_is_working", None)
+    monkeypatch.setattr(module, name, changed)
+    with pytest.warns(RuntimeWarning, match="cannot stop jax.tree.map"):
+        jax.tree.leaves(g)
+    same_bits(select(True, g, g).value, g.value)
