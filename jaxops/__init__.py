@@ -64,4 +64,5 @@ __all__ = [
     "value_and_grad",
 ]
 
+_pickles.store_as_members_of(__name__, DenseTensor, DenseTensorMeta, LogQuantized, SelectedRows)
 _pickles.answer_to_old_names()

@@ -1,5 +1,6 @@
 """optax transformations for gradients whose leaves may be `SelectedRows`."""
 
+from jaxops.optim import states as states
 from jaxops.optim._accumulate import accumulate
 from jaxops.optim._adagrad import adagrad, ftrl, rowwise_adagrad
 from jaxops.optim._catch_up.states import catch_up, from_dense_state, to_dense_state

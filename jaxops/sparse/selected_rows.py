@@ -1,8 +1,9 @@
 """The row-sparse container."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeGuard, overload
+from typing import TYPE_CHECKING, Literal, TypeGuard, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._base.checks import check_height
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float, saturate_to_int32
 from jaxops._base.rows import is_live, masked
-from jaxops._base.summation import Slots, Sums, Terms, most_distinct_rows
+from jaxops._base.summation import Slots, Sums, Terms
 from jaxops._frontend import display, x64
 from jaxops._frontend.arguments import as_array, as_ids, as_int, unwrapped
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
 from jaxops._jax import sharding
+from jaxops._jax.pytrees import PyTree
 from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.embedding import read_rows
 from jaxops.primitives.find_runs import plan_sums
@@ -24,6 +26,7 @@ from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
 from jaxops.primitives.update_table import add_stochastically
 from jaxops.sparse import map_guard
 from jaxops.sparse.roles import Role, Structure, refuse_change_of_final_update
+from jaxops.sparse.sums import merged_leaves, planned, unmerged_leaves
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO
@@ -277,7 +280,7 @@ class SelectedRows:
     def _repr_html_(self) -> str:
         return display.selected_rows_html(self.rows, self.height, self.value)
 
-    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+    def __getstate__(self) -> tuple[None, dict[str, PyTree]]:
         leaves = {"_rows": self.rows, "_value": self.value}
         return None, leaves | {
             "_height": self.height,
@@ -285,7 +288,7 @@ class SelectedRows:
             "_role": +self._role,
         }
 
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+    def __setstate__(self, state: tuple[None, dict[str, PyTree]]) -> None:
         # Format 1 also has `_unmasked`, a second copy of the values. Neither 1 nor 2 has a role.
         fields = state[1]
         self._rows, self._value, self._merged = fields["_rows"], fields["_value"], fields["_merged"]
@@ -295,16 +298,16 @@ class SelectedRows:
     # The leaves are arrays but for JAX's transformations, which put any object in their place.
 
     def tree_flatten(self) -> tuple[tuple[object, object], object]:
-        return (self.rows, self.value), map_guard.structure_or_watch(self)
+        return (self.rows, self.value), map_guard.structure_or_watch(self, sys._getframe().f_back)
 
     def tree_flatten_with_keys(self) -> tuple[tuple[object, object], object]:
         key = jax.tree_util.GetAttrKey
         leaves = (key("rows"), self.rows), (key("value"), self.value)
-        return leaves, map_guard.structure_or_watch(self)
+        return leaves, map_guard.structure_or_watch(self, sys._getframe().f_back)
 
     @classmethod
     def tree_unflatten(
-        cls, structure: int | Structure | map_guard.Watch, leaves: Sequence[Any]
+        cls, structure: int | Structure | map_guard.Watch, leaves: Sequence[PyTree]
     ) -> "SelectedRows":
         rows, value = leaves
         if isinstance(structure, map_guard.Watch):
@@ -365,7 +368,7 @@ def check_sparse(op: str, x: object) -> SelectedRows:
     return x if x._merged else with_role(SelectedRows(x.rows, x.height, x.value), x._role)
 
 
-def over_batch(fun: Callable[..., Any], x: SelectedRows) -> Callable[..., Any]:
+def over_batch(fun: Callable[..., PyTree], x: SelectedRows) -> Callable[..., PyTree]:
     """``fun``, mapped over the batch axes of ``x``."""
     for _ in x.rows.shape[:-1]:
         fun = jax.vmap(fun)
@@ -375,18 +378,12 @@ def over_batch(fun: Callable[..., Any], x: SelectedRows) -> Callable[..., Any]:
 def from_slots(slots: Slots, height: int, dtype: DTypeLike) -> SelectedRows:
     """The merged form of ``slots``, in as many slots, with each sum rounded once to ``dtype``."""
     rows, terms = slots
-    return from_sums(_planned_sums(rows, terms, height), height, rows.size, dtype)
+    return from_sums(planned(rows, terms, height), height, rows.size, dtype)
 
 
 def from_sums(sums: Sums, height: int, slots: int, dtype: DTypeLike) -> SelectedRows:
     """A merged `SelectedRows` of so many slots, which remembers what it was made from."""
-    rows, value, summation = sums
-    if summation is not None:
-        value = merge_selected_rows_p(value, summation, slots=rows.size)
-    if slots != rows.size:
-        spare = [(0, slots - rows.size)]
-        rows = jnp.pad(rows, spare, constant_values=height)
-        value = jnp.pad(value, spare + [(0, 0)] * (value.ndim - 1))
+    rows, value = merged_leaves(sums, height, slots)
     # Outside a trace the leaves exist by now, and the terms would only hold on to more memory.
     hint = sums if isinstance(value, jax.core.Tracer) else None
     return assemble(rows, height, value.astype(dtype), merged=True, sums=hint)
@@ -403,28 +400,17 @@ def sums_of(x: SelectedRows) -> Sums:
     """The cheapest form of the distinct rows and their sums. ``x`` has no batch axes."""
     if x._sums is not None:
         return x._sums
-    return (
-        Sums(x.rows, x.value, None)
-        if x._merged
-        else _planned_sums(x.rows, Terms(x.value), x.height)
-    )
-
-
-def _planned_sums(rows: jax.Array, terms: Terms, height: int) -> Sums:
-    distinct, summation = plan_sums(rows, terms, height, most_distinct_rows(rows.size, height))
-    return Sums(distinct, terms.values, summation)
+    if x._merged:
+        return Sums(x.rows, x.value, None)
+    return planned(x.rows, Terms(x.value), x.height)
 
 
 def unsummed(x: SelectedRows) -> SelectedRows:
     """``x`` as it was before it was merged, if that is known, for what needs no sort."""
     if x._sums is None or x._sums.values.dtype != x.dtype:
         return x
-    rows, value, summation = x._sums
-    if summation is None or summation.rows is None:
-        return x
-    rows, value = summation.rows, summation.terms(value).expand(read_rows).astype(x.dtype)
-    live = is_live(rows, x.height)
-    return assemble(jnp.where(live, rows, x.height), x.height, masked(live, value), role=x._role)
+    leaves = unmerged_leaves(x._sums, x.height)
+    return x if leaves is None else assemble(leaves[0], x.height, leaves[1], role=x._role)
 
 
 def map_values(fun: Callable[[jax.Array], jax.Array], x: SelectedRows) -> SelectedRows:
@@ -465,7 +451,7 @@ def concatenate(parts: list[SelectedRows]) -> SelectedRows:
     return assemble(rows, first.height, value, role=max(x._role for x in parts))
 
 
-def _negated(x: SelectedRows | ArrayInput, beside: SelectedRows | ArrayInput) -> Any:
+def _negated(x: SelectedRows | ArrayInput, beside: SelectedRows | ArrayInput) -> PyTree:
     """``-x`` for adding to ``beside``. An integer is promoted first, so that it does not wrap."""
     if type(x) is int:
         return -x

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import pickletools
 import socket
 import subprocess
 import sys
@@ -195,3 +196,9 @@ def test_a_stored_bfloat16_state_trains_on(name, opt, through_orbax, tmp_path):
     found, expected = (train(opt, x, range(3, 23))[0]["table"] for x in (carry, wide))
     assert abs(expected - wide[0]["table"]).max() > 0.05
     np.testing.assert_allclose(np.float32(found), expected, atol=0.025)
+
+
+def test_a_new_pickle_names_only_public_modules():
+    stored = pickle.loads(PICKLED_2.read_bytes())
+    names = {text for _, text, _ in pickletools.genops(pickle.dumps(stored))}
+    assert {x for x in names if str(x).startswith("jaxops")} == {"jaxops", "jaxops.optim.states"}

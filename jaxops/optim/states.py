@@ -1,0 +1,23 @@
+"""The classes of optimizer states, at the path by which pickles name them."""
+
+from jaxops._frontend import pickles
+from jaxops.optim._accumulate import AccumulateState, CountingAccumulateState
+from jaxops.optim._catch_up.missed_steps import CatchUpState, Constants, Mark
+from jaxops.optim._log_sums import LogSum
+from jaxops.optim._param_ema import ParamEmaState
+from jaxops.optim._row_rules import FtrlState, ScaleByAdamPerRowState
+from jaxops.optim._transforms import StochasticRoundState
+
+pickles.store_as_members_of(
+    __name__,
+    AccumulateState,
+    CatchUpState,
+    Constants,
+    CountingAccumulateState,
+    FtrlState,
+    LogSum,
+    Mark,
+    ParamEmaState,
+    ScaleByAdamPerRowState,
+    StochasticRoundState,
+)
