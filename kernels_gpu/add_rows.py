@@ -38,11 +38,13 @@ def add_rows(
 def _add_distinct_rows(
     table: jax.Array, rows: jax.Array, value: jax.Array, route: Route
 ) -> jax.Array:
-    (height, width), wide = table.shape, accumulator_dtype(table.dtype)
+    height, width = table.shape
+    wide = accumulator_dtype(table.dtype)
     tiling = Tiling.of(rows.size, width)
 
     def kernel(program: Program, inputs: tuple[Ref, Ref], table: Ref) -> None:
-        slots, columns = tiling.row_numbers(program.number), tiling.column_numbers(program.number)
+        slots = tiling.row_numbers(program.number)
+        columns = tiling.column_numbers(program.number)
         rows = program.load(inputs[0], (slots,), slots < tiling.height, height)
         live = is_live(rows, height) & (columns < width)
         old = program.load(table, (rows, columns), live).astype(wide)
@@ -55,7 +57,9 @@ def _add_distinct_rows(
 def _sum_and_add_rows(
     table: jax.Array, rows: jax.Array, value: jax.Array, route: Route
 ) -> jax.Array:
-    (height, width), wide, count = table.shape, accumulator_dtype(table.dtype), rows.size
+    height, width = table.shape
+    wide = accumulator_dtype(table.dtype)
+    count = rows.size
     tiling = run_sums.tile_positions(count, width)
 
     def kernel(program: Program, inputs: tuple[Ref, run_sums.Runs[Ref]], table: Ref) -> None:

@@ -52,7 +52,8 @@ def embedding(
 
     def kernel(program: Program, inputs: tuple[Ref, ...], out: Ref) -> None:
         ids, table, entries = inputs
-        slots, columns = tiling.row_numbers(program.number), tiling.column_numbers(program.number)
+        slots = tiling.row_numbers(program.number)
+        columns = tiling.column_numbers(program.number)
         inside = slots < tiling.height
         rows = program.load(ids, (slots,), inside, -1)
         asked = names_row(rows, padding_idx)

@@ -45,7 +45,8 @@ def find_runs(
         _, earlier = lax.while_loop(lambda state: state[0] < first, count_starts, (zero, zero))
         positions = first + lax.iota(jnp.int32, block)
         row, starts = read(positions, count)
-        begun, inside = earlier + lax.cumsum(starts), positions < count
+        begun = earlier + lax.cumsum(starts)
+        inside = positions < count
         program.store(run, (positions,), jnp.where(row < height, begun - 1, count), inside)
         # The positions that start no run are as many as the empty slots, and fill those backward.
         slot = jnp.where(starts > 0, begun - 1, count - 1 - (positions - begun))

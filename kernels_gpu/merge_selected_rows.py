@@ -27,7 +27,8 @@ def merge_selected_rows(
 
     def kernel(program: Program, inputs: tuple[run_sums.Runs[Ref], Ref], out: Ref) -> None:
         runs, distinct = inputs
-        own, columns = tiling.row_numbers(program.number), tiling.column_numbers(program.number)
+        own = tiling.row_numbers(program.number)
+        columns = tiling.column_numbers(program.number)
         started = run_sums.run_starts(program, runs, tiling)
         total = run_sums.sum_runs(program, runs, tiling, started)
         program.store(out, (started, columns), total, (started < slots) & (columns < width))

@@ -14,8 +14,9 @@ from jaxops.kernels_gpu.runtime.launch import launch
 from jaxops.kernels_gpu.runtime.program import Program, Ref, Route
 from jaxops.kernels_gpu.runtime.tiles import Tiling, as_matrix
 
-# How many rows are loaded at once, and the most columns that one program pools.
-_DEPTH, _COLUMNS, _WARPS = 8, 128, 1
+_DEPTH = 8  # How many rows are loaded at once.
+_COLUMNS = 128  # The most that one program pools.
+_WARPS = 1
 
 
 class _Inputs(NamedTuple):
@@ -52,17 +53,20 @@ def pool(
         mode: How to pool.
         route: How the kernel gets to the GPU.
     """
-    matrix, dtype = as_matrix(table), (table if dictionary is None else dictionary).dtype
+    matrix = as_matrix(table)
+    dtype = (table if dictionary is None else dictionary).dtype
     if offsets is None:
         assert ids is not None
         segments, length = ids.shape
     else:
         segments = offsets.size - 1
     tiling = Tiling.of(segments, matrix.shape[1], _COLUMNS, rows=1)
-    wide, neutral = accumulator_dtype(dtype), -jnp.inf if mode == "max" else 0
+    wide = accumulator_dtype(dtype)
+    neutral = -jnp.inf if mode == "max" else 0
 
     def kernel(program: Program, inputs: _Inputs, out: Ref) -> None:
-        segment, columns = tiling.band(program.number), tiling.column_numbers(program.number)
+        segment = tiling.band(program.number)
+        columns = tiling.column_numbers(program.number)
         if inputs.offsets is None:
             start, end = segment * length, (segment + 1) * length
         else:

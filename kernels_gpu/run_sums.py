@@ -21,9 +21,9 @@ from jaxops.kernels_gpu.runtime.launch import launch
 from jaxops.kernels_gpu.runtime.program import Program, Ref, Route
 from jaxops.kernels_gpu.runtime.tiles import Tiling, as_matrix, power_of_two
 
-# A program is one warp, so its sums need no barrier. These are the elements of its own tile, and
-# of the tiles in which it reads a long run.
-WARPS, _TILE_ELEMENTS, _READ_ELEMENTS = 1, 512, 1024
+WARPS = 1  # A program is one warp, so its sums need no barrier.
+_TILE_ELEMENTS = 512  # In its own tile.
+_READ_ELEMENTS = 1024  # In each tile in which it reads a long run.
 _MOST_ROWS, _MOST_COLUMNS = 16, 128
 _CARRY_WARPS, _CARRY_ELEMENTS = 4, 4096
 
@@ -87,7 +87,8 @@ def prepare(values: jax.Array, summation: Summation, route: Route) -> Runs[jax.A
 
 def run_starts(program: Program, runs: Runs[Ref], tiling: Tiling) -> jax.Array:
     """For each position of the tile, the run that starts there, or else the number of positions."""
-    positions, count = tiling.row_numbers(program.number), tiling.height
+    positions = tiling.row_numbers(program.number)
+    count = tiling.height
     run = _run_at(program, runs, positions)
     previous = program.load(runs.run, (positions - 1,), (positions > 0) & (positions < count), -1)
     return jnp.where(run != previous, run, count)
@@ -95,8 +96,10 @@ def run_starts(program: Program, runs: Runs[Ref], tiling: Tiling) -> jax.Array:
 
 def sum_runs(program: Program, runs: Runs[Ref], tiling: Tiling, started: jax.Array) -> jax.Array:
     """A tile with the sum of each run of `run_starts` in its row, and zeros in the other rows."""
-    positions, columns = tiling.row_numbers(program.number), tiling.column_numbers(program.number)
-    count, end = tiling.height, (tiling.band(program.number) + 1) * tiling.rows
+    positions = tiling.row_numbers(program.number)
+    columns = tiling.column_numbers(program.number)
+    count = tiling.height
+    end = (tiling.band(program.number) + 1) * tiling.rows
     is_start = started < count
 
     def continues(distance: jax.Array) -> jax.Array:
@@ -117,7 +120,8 @@ def sum_runs(program: Program, runs: Runs[Ref], tiling: Tiling, started: jax.Arr
         return total
 
     last = jnp.where(is_start, started, -1).max()
-    segment, depth = segment_length(count), max(1, _READ_ELEMENTS // tiling.columns)
+    segment = segment_length(count)
+    depth = max(1, _READ_ELEMENTS // tiling.columns)
     depth = min(depth, segment)
     next_segment = lax.div(end + (segment - 1), jnp.int32(segment))
     rest = _sum_terms(program, runs, last, end, next_segment * segment, depth, columns)
@@ -180,7 +184,8 @@ def _sum_carries(
     columns: jax.Array,
 ) -> jax.Array:
     """The sum of the carries of ``run`` from segment ``first`` on, as one row."""
-    carries, segment = runs.carries, segment_length(runs.run.shape[0])
+    carries = runs.carries
+    segment = segment_length(runs.run.shape[0])
     assert carries is not None
 
     def belongs(segments: jax.Array) -> jax.Array:

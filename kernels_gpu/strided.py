@@ -46,9 +46,11 @@ def move(
         for axis in reversed(outer):
             coordinates.append((axis, lax.rem(rest, jnp.asarray(axis.size, dtype))))
             rest = lax.div(rest, jnp.asarray(axis.size, dtype))
-        where, slot = jnp.full(selected.shape, walk.offset, dtype), jnp.zeros(selected.shape, dtype)
+        where = jnp.full(selected.shape, walk.offset, dtype)
+        slot = jnp.zeros(selected.shape, dtype)
         for axis, i in coordinates:
-            where, slot = where + i * axis.stride, slot + i * axis.value_stride
+            where = where + i * axis.stride
+            slot = slot + i * axis.value_stride
             if axis.traced:
                 number, step, length, pitch = axis.traced
                 first = program.load(starts, (jnp.int32(number),), True).astype(dtype)

@@ -20,7 +20,8 @@ from jaxops.primitives.embedding_bag import embedding_bag_p
 def repeats_table(eqn: JaxprEqn, batch_rank: int) -> bool:
     """Whether a broadcast only adds or stretches the axes before a table's own."""
     own = array_type(eqn.invars[0]).shape[batch_rank:]
-    shape, axes = eqn.params["shape"], tuple(eqn.params["broadcast_dimensions"])
+    shape = eqn.params["shape"]
+    axes = tuple(eqn.params["broadcast_dimensions"])
     first = len(shape) - len(own)
     return tuple(shape[first:]) == own and axes[batch_rank:] == tuple(range(first, len(shape)))
 

@@ -19,7 +19,8 @@ def is_stacked_lookup(eqn: JaxprEqn) -> bool:
     """Whether this is ``stack[level, ids]``, for which a row for each id is the stack or more."""
     if eqn.primitive is not primitives.gather_p:
         return False
-    shape, numbers = array_type(eqn.invars[0]).shape, eqn.params["dimension_numbers"]
+    shape = array_type(eqn.invars[0]).shape
+    numbers = eqn.params["dimension_numbers"]
     inner = math.prod(shape[axis] for axis in numbers.collapsed_slice_dims if axis != 0)
     count = math.prod(array_type(eqn.invars[1]).shape[:-1])
     if not isinstance(inner, int) or inner < _LEAST_ROWS_IN_A_TABLE:

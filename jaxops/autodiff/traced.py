@@ -170,7 +170,8 @@ def _report(
         report = LeafReport(path, False, "it is not a floating array with rows")
     elif leaf in uses.dense:
         calls = uses.dense[leaf]
-        operation, source = calls[-1].primitive.name, source_line(calls)
+        operation = calls[-1].primitive.name
+        source = source_line(calls)
         reason = f"it is used by {operation} at {source}"
         if stacks.is_stacked_lookup(calls[-1]):
             reason += f", as a stack of tables. {stacks.REMEDY}"

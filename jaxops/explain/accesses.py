@@ -117,7 +117,8 @@ def _by_indices(
     operand, indices = map(array_type, eqn.invars[:2])
     if not operand.size or not indices.size:
         return Access(touch, result)
-    count, elements = math.prod(indices.shape[:-1]), size / operand.size
+    count = math.prod(indices.shape[:-1])
+    elements = size / operand.size
     if 0 not in axes:
         return Access(touch, result, None, elements)
     return Access(touch, result, max(count / operand.shape[0], elements), elements)

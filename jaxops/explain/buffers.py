@@ -97,7 +97,8 @@ def _why_copied(evidence: Evidence, table: Table) -> Finding:
 
 
 def _is_returned_out_of_order(evidence: Evidence, table: Table) -> bool:
-    arguments, results = evidence.step.arguments, evidence.step.call.outvars
+    arguments = evidence.step.arguments
+    results = evidence.step.call.outvars
     own = arguments[table.number].aval
 
     def is_alike(aval: object) -> bool:

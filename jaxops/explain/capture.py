@@ -91,7 +91,9 @@ def capture(
     """Call ``step`` under a trace, on copies of its arguments that hold tracers."""
     while type(step) is functools.partial:  # A subclass may bind its arguments in its own way.
         bound = cast(functools.partial[object], step)
-        step, args, kwargs = bound.func, (*bound.args, *args), {**bound.keywords, **kwargs}
+        step = bound.func
+        args = (*bound.args, *args)
+        kwargs = {**bound.keywords, **kwargs}
     leaves, rebuild = _flatten((tuple(args), dict(kwargs)))
     given = [(path, x) for path, x in leaves if _is_array(x)]
 

@@ -106,7 +106,8 @@ def _parameter_behind(instruction: _Instruction, shape: tuple[int, ...]) -> int 
     while True:
         opcode, operands = instruction.opcode, instruction.operands
         if opcode == "parameter":
-            caller, number = instruction.computation.caller, int(instruction.arguments)
+            caller = instruction.computation.caller
+            number = int(instruction.arguments)
             if caller is None:
                 return number
             if caller.opcode == "conditional":
@@ -122,7 +123,9 @@ def _parameter_behind(instruction: _Instruction, shape: tuple[int, ...]) -> int 
         elif opcode in ("bitcast", "opt-barrier", "while"):
             instruction = operands[0]
         elif opcode.startswith("all-gather") and len(operands) == 1:
-            instruction, shape, indices = operands[0], operands[0].shapes[0], []
+            instruction = operands[0]
+            shape = operands[0].shapes[0]
+            indices = []
         else:
             alike = [x for x in operands if x.shapes == [shape]]
             # A kernel returns the arrays that it updates in the order in which it takes them.

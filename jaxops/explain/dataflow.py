@@ -140,7 +140,8 @@ class Dataflow:
     def _add_scan(
         self, calls: tuple[JaxprEqn, ...], operands: list[Value], results: list[Value]
     ) -> None:
-        body, roles = calls[-1].params["jaxpr"], control_flow.scan_roles(calls[-1])
+        body = calls[-1].params["jaxpr"]
+        roles = control_flow.scan_roles(calls[-1])
         inputs = _values(jaxprs.open_jaxpr(body)[0].invars)
         for operand, inner, role in zip(operands, inputs, roles):
             self._link(calls, [operand], [inner], in_place=role != "scanned")

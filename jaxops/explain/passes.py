@@ -94,7 +94,8 @@ def dense_gradient(evidence: Evidence, table: Table) -> Iterator[Finding]:
     first = next((x.operation for x in touches), makers[0])
     source = first.source
     if not any(x.is_under("transpose") for x in makers):
-        source, reason = makers[0].source, "Its sparse gradient is made dense."
+        source = makers[0].source
+        reason = "Its sparse gradient is made dense."
         remedy = "Drop to_dense() or jaxops.optim.densify(), and use an optimizer of jaxops.optim."
     elif not first.is_within(scopes.GRAD):
         lookup = next((x.operation for x in of_loss if x.access.touch is Touch.READ), first)

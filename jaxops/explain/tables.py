@@ -135,7 +135,8 @@ def _projects_rows(use: Use) -> bool:
 
 
 def _is_table(table: Table) -> bool:
-    own, of_family = uses_of(table.versions), uses_of(table.family)
+    own = uses_of(table.versions)
+    of_family = uses_of(table.family)
     if _are_small([x.access.rows for x in own]):
         return True
     if table.output is not None and _are_small([x.access.elements for x in own]):

@@ -182,7 +182,9 @@ class _Translator:
         return []
 
     def _operation(self, eqn: JaxprEqn, operands: list[Register], result: ShapedArray) -> Register:
-        builder, primitive, params = self.builder, eqn.primitive, eqn.params
+        builder = self.builder
+        primitive = eqn.primitive
+        params = eqn.params
         if primitive is primitives.iota_p:
             axis = params["dimension"]
             line = builder.convert(builder.range(result.shape[axis]), result.dtype)

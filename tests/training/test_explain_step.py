@@ -16,6 +16,7 @@ import optax
 import pytest
 from flax.training.train_state import TrainState
 from jax import lax
+from jax.extend import source_info_util
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -197,6 +198,23 @@ def test_a_stale_read(opt):
     assert all(x.cost == "batch" for x in report if x.is_table)
     assert repr(report).startswith("stale: ")
     assert explain(step, opt).ok
+
+
+def test_our_own_work_is_known_without_tracebacks():
+    here = jax.make_jaxpr(jnp.sin)(1.0).eqns[0].source_info.traceback
+
+    def squared(params, ids):
+        return head(params, (params["table"] ** 2)[ids])
+
+    def explain_with_one_traceback(opt, **options):
+        def step(*args):
+            with source_info_util.user_context(here):
+                return train(*args, opt=opt, **options)
+
+        return explain(step, opt)
+
+    assert kinds(explain_with_one_traceback(MOMENTUM)) == {TABLE: ["stale read"]}
+    assert "sparse=True" in only_finding(explain_with_one_traceback(SGD, loss=squared)).remedy
 
 
 @pytest.mark.exhaustive

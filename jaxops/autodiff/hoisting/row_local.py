@@ -187,7 +187,8 @@ def _of_window(eqn: JaxprEqn, operands: Sequence[Node], rows: RowChoice) -> list
     changes = _for_count(eqn, rows.count)
     others = [x.whole for x in starts]
     if starts:
-        first, step = jnp.clip(_as_row(others[0]), 0, height - count), 1
+        first = jnp.clip(_as_row(others[0]), 0, height - count)
+        step = 1
         others[0] = jnp.zeros_like(others[0])
     else:
         first, *columns = eqn.params["start_indices"]
