@@ -203,8 +203,8 @@ def test_a_stale_read(opt):
 def test_our_own_work_is_known_without_tracebacks():
     here = jax.make_jaxpr(jnp.sin)(1.0).eqns[0].source_info.traceback
 
-    def squared(params, ids):
-        return head(params, (params["table"] ** 2)[ids])
+    def doubled(params, ids):
+        return head(params, (2 * params["table"])[ids])
 
     def explain_with_one_traceback(opt, **options):
         def step(*args):
@@ -214,7 +214,7 @@ def test_our_own_work_is_known_without_tracebacks():
         return explain(step, opt)
 
     assert kinds(explain_with_one_traceback(MOMENTUM)) == {TABLE: ["stale read"]}
-    assert "sparse=True" in only_finding(explain_with_one_traceback(SGD, loss=squared)).remedy
+    assert "sparse=True" in only_finding(explain_with_one_traceback(SGD, loss=doubled)).remedy
 
 
 @pytest.mark.exhaustive
