@@ -8,6 +8,8 @@ import sys
 
 ON_CPU = [
     "step",
+    "sweep",
+    "first_step",
     "catch_up",
     "scaling",
     "tables",

@@ -25,10 +25,14 @@ PATTERNS = [
     ((251, 257, 263), "1::2, :, ::5"),
     ((32, 64, 96, 96), ":, :, ::2, ::2"),
     ((31, 61, 97, 89), ":, 3:40, ::-3, :"),
+    ((64, 224, 224, 3), ":, ::2, ::2, :"),
+    ((32, 331, 331, 4), ":, 1::2, ::3, :"),
+    ((2048, 2047, 2), "::2, ::-2, :"),
+    ((64, 224, 224, 4), ":, :, :, :3"),
 ]
 OTHERS = [PLAIN, ".at[].set", "NumPy", "PyTorch", "Paddle"]
 # The speed over a peer to reach in every pattern.
-GOALS = {"NumPy": 1, "PyTorch": 0.95}
+GOALS = {".at[].set": 1, "NumPy": 1, "PyTorch": 0.95}
 
 
 def parse(text):
@@ -59,7 +63,7 @@ def compare(shape, index):
     for who, call in calls.items():
         call()
         assert np.array_equal(arrays[who][0], x), who
-    return measure.race(steps | calls, 0.06, 5)
+    return measure.race(steps | calls, 0.04, 4)
 
 
 def main():

@@ -1,6 +1,7 @@
-"""Pooled lookups: 4,096 ragged bags of 20 Zipf ids on average, into 1,000,000 x 64."""
+"""Pooled lookups: 4,096 ragged bags of 20 Zipf ids on average, at many widths."""
 
 import itertools
+import statistics
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ import numpy as np
 import jaxops
 from benchmarks import measure, peers, step
 from benchmarks.measure import target
-from benchmarks.workload import Workload, optimizer, trainer, workload
+from benchmarks.workload import WIDTH, Workload, height_for, optimizer, trainer, workload
 
 BAGS, LENGTH = 4096, 20
+WIDTHS = [4, 12, 24, 50, WIDTH, 72, 100, 200, 300, 512]
 
 
 def by_hand(ids, table, offsets):
@@ -45,7 +47,7 @@ def forward(table, batches, offsets):
     expected = [table[batches[0, a:b]].sum(0) for a, b in itertools.pairwise(offsets)]
     for who, call in calls.items():
         np.testing.assert_allclose(call(), expected, atol=1e-4, err_msg=who)
-    return measure.race(calls)
+    return measure.race(calls, 0.05, 5)
 
 
 def adagrad(data):
@@ -73,17 +75,31 @@ def views():
         yield target(f"reading the view `{label}`, time over jnp", times[0] / times[1], at_most=1.2)
 
 
-def main():
-    table, batches, y, _ = workload(count=BAGS * LENGTH)
+def bags(width, ids="zipf"):
+    table, batches, y, _ = workload(height_for(width), width, BAGS * LENGTH, ids)
     sizes = np.random.default_rng(0).multinomial(BAGS * LENGTH, [1 / BAGS] * BAGS)
-    offsets = np.concatenate([[0], np.cumsum(sizes)]).astype(np.int32)
-    reads = forward(table, batches, offsets)
-    steps = adagrad(Workload(table, batches, y[:BAGS], offsets))
-    rows = [[who, reads[who], steps.get(who)] for who in reads]
-    measure.table("Bags (ms)", ["", "Forward", "Adagrad step"], rows)
+    return Workload(
+        table, batches, y[:BAGS], np.concatenate([[0], np.cumsum(sizes)], dtype="int32")
+    )
+
+
+def main():
+    reads = {}
+    for width, ids in zip(WIDTHS, itertools.cycle(["zipf", "uniform"])):
+        data = bags(width, ids)
+        reads[width, ids] = forward(data.table, data.batches, data.offsets)
+    names = list(reads[WIDTH, "zipf"])
+    rows = [[*shape, *times.values()] for shape, times in reads.items()]
+    measure.table("Bags, forward (ms)", ["Width", "Ids", *names], rows)
+    steps = adagrad(bags(WIDTH))
+    measure.table("Bags, Adagrad step (ms)", list(steps), [steps.values()])
     goals = []
-    if "PyTorch" in reads:
-        for name, times, goal in [("forward", reads, 1), ("step", steps, 2)]:
-            ratio = times["PyTorch"] / times["jaxops"]
-            goals.append(target(f"{name}, speed over PyTorch", ratio, at_least=goal))
+    if "PyTorch" in names:
+        ratios = [times["PyTorch"] / times["jaxops"] for times in reads.values()]
+        mean = statistics.geometric_mean(ratios)
+        goals = [
+            target("forward, least speed over PyTorch", min(ratios), at_least=1),
+            target("forward, speed over PyTorch, geometric mean", mean, at_least=1.25),
+            target("step, speed over PyTorch", steps["PyTorch"] / steps["jaxops"], at_least=2),
+        ]
     measure.targets([*goals, *views()])

@@ -179,7 +179,7 @@ def main():
     measure.targets(
         [
             target("Distance", max(own for _, own in distances.values()), at_most=1e-3),
-            target("Time over lazy Adam", ours / plain["lazy Adam"], at_most=1.8),
+            target("Time over lazy Adam", ours / plain["lazy Adam"], at_most=1.7),
             target("Speed over dense optax", plain["dense optax"] / ours, at_least=25),
             target("Time after 1,000,000 missed steps", long_lag / ours, at_most=1),
         ]

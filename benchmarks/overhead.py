@@ -9,7 +9,7 @@ import numpy as np
 import jaxops
 from benchmarks import measure
 from benchmarks.measure import target
-from benchmarks.workload import optimizer, training_step, workload
+from benchmarks.workload import lookup_loss, optimizer, training_step, workload
 
 
 def eager():
@@ -43,6 +43,22 @@ def eager():
         yield target(name, times[0] / times[1], at_most=1)
 
 
+def eager_maps():
+    """What the guard on ``jax.tree.map`` adds, on two gradients of the reference step."""
+    table, batches, y, _ = workload()
+    grad = jax.jit(jaxops.grad(lookup_loss))
+    sparse = [grad(table, ids, y) for ids in batches[:2]]
+    plain = [(g.rows, g.value) for g in sparse]
+    maps = {"stack": lambda *xs: jnp.stack(xs), "choose": lambda x, y: jnp.where(False, x, y)}
+    for name, f in maps.items():
+        calls = [
+            lambda f=f, trees=trees: jax.block_until_ready(jax.tree.map(f, *trees))
+            for trees in (sparse, plain)
+        ]
+        times = measure.race(dict(enumerate(calls)), 0.05)
+        yield target(f"eager map, {name}, time over plain arrays", times[0] / times[1], at_most=2)
+
+
 def long_run():
     table, batches, y, _ = workload(height=100_000, count=1024)
     opt, compiles = optimizer("adam"), []
@@ -66,4 +82,4 @@ def long_run():
 
 
 def main():
-    measure.targets([*long_run(), *eager()])
+    measure.targets([*long_run(), *eager(), *eager_maps()])

@@ -1,10 +1,10 @@
-"""The reference step beside its peers, at three widths."""
+"""The reference step beside its peers, with each optimizer."""
 
 import functools
 
 from benchmarks import by_hand, measure, oracle, peers
 from benchmarks.measure import target
-from benchmarks.workload import RATES, WIDTH, dense_trainer, optimizer, trainer, workload
+from benchmarks.workload import RATES, dense_trainer, optimizer, trainer, workload
 
 PLAIN = "jaxops without kernels"
 # The speed over a peer to reach, at the reference width.
@@ -21,7 +21,7 @@ def with_reader(stepper):
     return stepper, lambda: stepper.state[0]
 
 
-def check_and_race(name, data, contenders):
+def check_and_race(name, data, contenders, **rounds):
     """The time of each contender, which is a step and a reader of its table, or None."""
     contenders = {who: calls for who, calls in contenders.items() if calls}
     expected = functools.cache(functools.partial(oracle.expected_rows, name, data))
@@ -31,7 +31,7 @@ def check_and_race(name, data, contenders):
             dense=is_adam and who == "dense optax", steps_ahead=is_adam and who == "Paddle"
         )
         oracle.check(who, step, read, data.table, expected(**quirks))
-    return measure.race({who: step for who, (step, _) in contenders.items()})
+    return measure.race({who: step for who, (step, _) in contenders.items()}, **rounds)
 
 
 def best_by_hand():
@@ -42,20 +42,18 @@ def best_by_hand():
     return min(times, key=times.get)
 
 
-def compare(name, width, form):
-    data = workload(width=width)
-    ours = trainer(optimizer(name), data)
+def compare(name, form):
+    data = workload()
     contenders = {
-        "jaxops": with_reader(ours),
+        "jaxops": with_reader(trainer(optimizer(name), data)),
         PLAIN: with_reader(trainer(optimizer(name), data, backend="xla")),
         "PyTorch": peers.pytorch(name, data),
         "FBGEMM": peers.fbgemm(name, data),
+        "Paddle": peers.paddle(name, data),
         "JAX by hand": name == "adam" and with_reader(by_hand.adam(form, data)),
+        "dense optax": name == "adam" and with_reader(dense_trainer(name, data)),
     }
-    if width == WIDTH:
-        contenders["Paddle"] = peers.paddle(name, data)
-        contenders["dense optax"] = name == "adam" and with_reader(dense_trainer(name, data))
-    return check_and_race(name, data, contenders), ours.temp_bytes / data.y.nbytes
+    return check_and_race(name, data, contenders, rounds=5)
 
 
 def beside_dense_optax():
@@ -66,21 +64,16 @@ def beside_dense_optax():
 
 def main():
     form, goals = best_by_hand(), []
-    for width in (WIDTH, 16, 256):
-        results = {name: compare(name, width, form) for name in RATES}
-        everyone = dict.fromkeys(who for times, _ in results.values() for who in times)
-        rows = [[who, *(times.get(who) for times, _ in results.values())] for who in everyone]
-        measure.table(f"Step at width {width} (ms)", ["", *results], rows)
-        for name, (times, temporaries) in results.items() if width == WIDTH else ():
-            for who in filter(times.get, GOALS[name]):
-                ratio = times[who] / times["jaxops"]
-                goals.append(target(f"{name}, speed over {who}", ratio, at_least=GOALS[name][who]))
-            goals.append(
-                target(f"{name}, temporaries over looked-up bytes", temporaries, at_most=3)
-            )
-            if name == "adam":
-                ratio = times["JAX by hand"] / times[PLAIN]
-                goals.append(target("adam without kernels, speed over by hand", ratio, at_least=1))
+    results = {name: compare(name, form) for name in RATES}
+    everyone = dict.fromkeys(who for times in results.values() for who in times)
+    rows = [[who, *(times.get(who) for times in results.values())] for who in everyone]
+    measure.table("Step (ms)", ["", *results], rows)
+    for name, times in results.items():
+        for who in filter(times.get, GOALS[name]):
+            ratio = times[who] / times["jaxops"]
+            goals.append(target(f"{name}, speed over {who}", ratio, at_least=GOALS[name][who]))
+    ratio = results["adam"]["JAX by hand"] / results["adam"][PLAIN]
+    goals.append(target("adam without kernels, speed over by hand", ratio, at_least=1))
     kept = measure.in_fresh_process(beside_dense_optax, environment=KEEP_MEMORY)
     measure.table("Adam without page faults (ms)", list(kept), [kept.values()])
     measure.targets(goals)

@@ -1,8 +1,5 @@
-"""Many tables of bags, as in a recommender, and the time until a first step has run."""
+"""Many tables of bags, as in a recommender."""
 
-import time
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,7 +12,6 @@ from benchmarks.workload import (
     random_table,
     squared_error,
     trainer,
-    workload,
 )
 
 TABLES, BAGS, LENGTH, WIDTH = 26, 2048, 5, 32
@@ -37,22 +33,6 @@ def loss(tables, ids, y):
 def our_step(data):
     """Each table's ids are an array of their own, as FBGEMM's are one flat array."""
     return trainer(optimizer("adagrad"), data._replace(batches=map(list, data.batches)), loss)
-
-
-def first_step_seconds(count):
-    """Tracing, importing llvmlite, compiling the kernels and the program, and one step."""
-    step = our_step(many_tables(count))
-    start = time.perf_counter()
-    step()
-    return step.compile_seconds + time.perf_counter() - start
-
-
-def kernel_seconds():
-    """What the first compilation of the reference Adam step takes more than a second one."""
-    data = workload(height=100_000)
-    jax.jit(jnp.sin)(1.0)  # XLA's own first compilation is slow too
-    first, second = (trainer(optimizer("adam"), data).compile_seconds for _ in range(2))
-    return first - second
 
 
 def race():
@@ -77,9 +57,4 @@ def main():
     measure.table(f"{TABLES} tables of bags, Adagrad (ms)", list(times), [times.values()])
     if "FBGEMM" in times:
         goals.append(target("speed over FBGEMM", times["FBGEMM"] / times["jaxops"], at_least=2))
-    for count, goal in {TABLES: 8, 4 * TABLES: 16}.items():
-        seconds = measure.in_fresh_process(first_step_seconds, count)
-        goals.append(target(f"first step with {count} tables (s)", seconds, at_most=goal))
-    seconds = measure.in_fresh_process(kernel_seconds)
-    goals.append(target("compiling the kernels of the reference step (s)", seconds, at_most=4))
     measure.targets(goals)

@@ -32,6 +32,11 @@ def random_table(rng, height, width, dtype=np.float32):
     return np.resize(block, (height, width))
 
 
+def height_for(width):
+    """A million rows, or fewer if that would make a table larger than the reference one."""
+    return min(HEIGHT, HEIGHT * WIDTH // width)
+
+
 def workload(height=HEIGHT, width=WIDTH, count=COUNT, ids="zipf", dtype=np.float32):
     rng = np.random.default_rng(0)
     batches = {
