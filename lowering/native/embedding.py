@@ -8,14 +8,11 @@ import numpy as np
 from jaxops._base.dtypes import past_end_value, saturate_to_int32
 from jaxops._base.log_codes import padded_dictionary
 from jaxops._base.target import Target
-from jaxops.lowering.native.runtime.bands import Band, fill, load, prefetch, store
+from jaxops.lowering.native.runtime.bands import Band, fill, load, lookahead, prefetch, store
 from jaxops.lowering.native.runtime.buffers import Buffer
 from jaxops.lowering.native.runtime.builder import Int, either, loop, minimum, where
 from jaxops.lowering.native.runtime.decoding import Decoder
 from jaxops.lowering.native.runtime.launch import Matrix, Words, launch
-
-# How many ids ahead a row is fetched.
-LOOKAHEAD = 16
 
 
 def _lookup_kernel(
@@ -32,7 +29,7 @@ def _lookup_kernel(
 ) -> None:
     padding_idx, decode, whole_row = padding[0], Decoder(entries), Band.row(width, out.dtype)
     for slot in loop(start, stop):
-        row, next_row = ids[slot], ids[minimum(slot + LOOKAHEAD, ids.size - 1)]
+        row, next_row = ids[slot], ids[minimum(slot + lookahead(table, width), ids.size - 1)]
         with either(row.is_index_of(table.rows) & (row != padding_idx)) as (then, otherwise):
             with then:
                 for band in whole_row.split(4 * whole_row.lanes):

@@ -6,9 +6,16 @@ import jax
 
 from jaxops._base.dtypes import accumulator_dtype, saturate_to_int32
 from jaxops._base.target import Target
-from jaxops.lowering.native.embedding import LOOKAHEAD
 from jaxops.lowering.native.runtime import vectors
-from jaxops.lowering.native.runtime.bands import Band, Lanes, Total, load, prefetch, store
+from jaxops.lowering.native.runtime.bands import (
+    Band,
+    Lanes,
+    Total,
+    load,
+    lookahead,
+    prefetch,
+    store,
+)
 from jaxops.lowering.native.runtime.buffers import Buffer
 from jaxops.lowering.native.runtime.builder import (
     Int,
@@ -72,7 +79,7 @@ def _pool_kernel(
         for member in loop(first, end):
             row = member if ids is None else ids[member]
             if ids is not None:
-                prefetch(table, ids[minimum(member + LOOKAHEAD, members - 1)], band)
+                prefetch(table, ids[minimum(member + lookahead(table, width), members - 1)], band)
             with either(row.is_index_of(table.rows) & (row != padding_idx)) as (then, otherwise):
                 with then:
                     weight = None if weights is None else weights.read(member)

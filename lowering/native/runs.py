@@ -12,7 +12,16 @@ from jaxops._base.row_program import Arrays
 from jaxops._base.summation import Summation
 from jaxops._base.target import Target
 from jaxops.lowering.native.runtime import vectors
-from jaxops.lowering.native.runtime.bands import Band, Lanes, Total, fill, load, prefetch, store
+from jaxops.lowering.native.runtime.bands import (
+    Band,
+    Lanes,
+    Total,
+    fill,
+    load,
+    lookahead,
+    prefetch,
+    store,
+)
 from jaxops.lowering.native.runtime.buffers import Buffer
 from jaxops.lowering.native.runtime.builder import (
     Bool,
@@ -29,8 +38,6 @@ from jaxops.lowering.native.runtime.launch import Matrix, Words, launch
 from jaxops.lowering.native.runtime.row_code import WIDEST_WHOLE_ROW, RowCode
 from jaxops.lowering.native.runtime.row_function import RowFunction
 
-# How many terms, or rows of the state, are fetched ahead.
-_LOOKAHEAD = 8
 # Most runs are short, so wider bands would only take longer to compile.
 _SUMMED_COLUMNS = 96
 
@@ -79,7 +86,8 @@ def _summing_kernel(
         total = Total(band, sums.dtype, 0.0)
         position.set(first)
         with do_while(lambda: is_in_run(position, slot)):
-            term, ahead = order[position.get()], order[minimum(position.get() + _LOOKAHEAD, last)]
+            term = order[position.get()]
+            ahead = order[minimum(position.get() + lookahead(values, code.width), last)]
             prefetch(values, ahead if picks is None else picks[ahead], band)
             pick = term if picks is None else minimum(maximum(picks[term], 0), values.rows - 1)
             weight = (
@@ -104,7 +112,7 @@ def _summing_kernel(
             for band in section.split(_SUMMED_COLUMNS):
                 store(sums, 0, band.within(section), sum_run(first, slot, band))
             with when(rows[slot].is_index_of(height)):
-                apply(slot, section, partial(summed, section), _LOOKAHEAD)
+                apply(slot, section, partial(summed, section))
 
 
 def _merged_kernel(
@@ -127,7 +135,7 @@ def _merged_kernel(
     for slot in loop(start, stop):
         with when(rows[slot].is_index_of(height)):
             gradient = partial(load, values, minimum(slot, values.rows - 1))
-            apply(slot, apply.whole_row, gradient, _LOOKAHEAD)
+            apply(slot, apply.whole_row, gradient)
 
 
 def apply_to_runs(

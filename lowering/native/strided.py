@@ -48,13 +48,13 @@ class _Pattern(NamedTuple):
 
     Attributes:
         cell: The moves that write one cell.
-        group: How many cells of a line are written for each prefetch.
-        merged: One move for a whole group, if its elements are neighbours.
+        group: The moves that write several cells of a line, for which one prefetch will do.
+        group_size: How many cells those are.
     """
 
     cell: tuple[_Move, ...]
-    group: int
-    merged: _Move | None
+    group: tuple[_Move, ...]
+    group_size: int
 
 
 def _clip(axes: Buffer, axis: Int, starts: Buffer | None) -> tuple[Int, Int, Int]:
@@ -90,25 +90,19 @@ def _write_kernel(
 
     def write_moves(moves: tuple[_Move, ...], to: Int, source: Int) -> None:
         for move in moves:
-            found = value.read(source + move.value_offset, 1 if move.repeats else move.size)
-            x.write(
-                to + move.offset, vectors.spread(found, vectors.lanes_for(move.size)), move.size
-            )
+            found = value.read(source, 1 if move.repeats else move.size, move.value_offset)
+            x.write(to, vectors.spread(found, vectors.lanes_for(move.size)), move.size, move.offset)
 
     def write_group(to: Int, source: Int) -> None:
         x.prefetch(to + ahead)
         value.prefetch(source + value_ahead)
-        if pattern.merged:
-            write_moves((pattern.merged,), to, source)
-        else:
-            for i in range(pattern.group):
-                write_moves(pattern.cell, to + i * stride, source + i * value_stride)
+        write_moves(pattern.group, to, source)
 
     def write_line(to: Int, source: Int, count: Int) -> None:
-        with either(count >= pattern.group) as (then, otherwise):
+        with either(count >= pattern.group_size) as (then, otherwise):
             with then:
-                last = count - pattern.group  # This group may overlap the one before.
-                for i in loop(0, last, pattern.group):
+                last = count - pattern.group_size  # This group may overlap the one before.
+                for i in loop(0, last, pattern.group_size):
                     write_group(to + i * stride, source + i * value_stride)
                 write_group(to + last * stride, source + last * value_stride)
             with otherwise:
@@ -144,36 +138,37 @@ def _write_kernel(
                 )
 
 
-def _neighbours(axis: Axis, count: int) -> _Move | None:
-    """One move for ``count`` positions of an axis, if one will do."""
-    is_dense = axis.stride == 1 and axis.value_stride in (0, 1)
-    return _Move(size=count, repeats=axis.value_stride == 0) if is_dense else None
+def _along(axis: Axis, cell: tuple[_Move, ...], count: int) -> tuple[_Move, ...]:
+    """The moves for ``count`` cells along an axis."""
+    if cell == (_Move(),) and axis.stride == 1 and axis.value_stride in (0, 1):
+        return (_Move(size=count, repeats=axis.value_stride == 0),)
+    return tuple(
+        move._replace(
+            offset=move.offset + i * axis.stride,
+            value_offset=move.value_offset + i * axis.value_stride,
+        )
+        for i in range(count)
+        for move in cell
+    )
 
 
 def _unrolled(walk: Walk, itemsize: int) -> tuple[list[Axis], _Pattern]:
     """The axes that are left to loop over, of which there are at least two, and the pattern."""
     axes, per_line = list(walk.axes), CACHE_LINE // itemsize
     cell: tuple[_Move, ...] = (_Move(),)
-    while len(axes) > 1 and not (axis := axes[-1]).traced:
-        if cell == (_Move(),) and axis.size <= per_line and (move := _neighbours(axis, axis.size)):
-            cell = (move,)
-        elif axis.size * len(cell) <= _MOST_MOVES:
-            cell = tuple(
-                move._replace(
-                    offset=move.offset + i * axis.stride,
-                    value_offset=move.value_offset + i * axis.value_stride,
-                )
-                for i in range(axis.size)
-                for move in cell
-            )
-        else:
+    while len(axes) > 1 and not axes[-1].traced and axes[-1].size <= per_line:
+        larger = _along(axes[-1], cell, axes[-1].size)
+        if len(larger) > _MOST_MOVES:
             break
+        cell = larger
         axes.pop()
+
+    columns = axes[-1]
+    size = max(1, per_line // max(1, abs(columns.stride)))
+    if len(_along(columns, cell, size)) > 1:
+        size = min(size, columns.size, _MOST_MOVES // len(cell))
     axes = [Axis(1, 0, 0), *axes] if len(axes) == 1 else axes
-    if cell == (_Move(),) and (merged := _neighbours(axes[-1], per_line)):
-        return axes, _Pattern(cell, per_line, merged)
-    group = min(per_line // max(1, abs(axes[-1].stride)), _MOST_MOVES // len(cell), axes[-1].size)
-    return axes, _Pattern(cell, max(1, group), None)
+    return axes, _Pattern(cell, _along(columns, cell, size), size)
 
 
 def _lookahead(lines: Axis, columns: Axis, itemsize: int) -> tuple[int, int]:

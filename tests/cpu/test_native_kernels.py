@@ -20,12 +20,20 @@ pytestmark = pytest.mark.usefixtures("native")
 exhaustive = pytest.mark.exhaustive
 
 TOLERANCE = {"float32": 1e-4, "float64": 1e-11, "bfloat16": 2e-2, "float16": 2e-3}
-# Several bands with a masked last one; then one band, full or masked, in the other dtypes.
+# Several bands and a short last vector; then other dtypes, and other ways of cutting a row.
 ROWS = [
     (131, "float32"),
     *(
         pytest.param(*row, marks=exhaustive)
-        for row in [(64, "bfloat16"), (12, "float16"), (1, "float64"), (70, "float64")]
+        for row in [
+            (64, "bfloat16"),
+            (12, "float16"),
+            (1, "float64"),
+            (70, "float64"),
+            (7, "float32"),
+            (47, "bfloat16"),
+            (815, "float32"),
+        ]
     ),
 ]
 HEIGHT = 500
@@ -179,6 +187,42 @@ def test_updates_in_every_dtype(name, width, dtype, x64):
     check_updates(OPTIMIZERS[name], width, dtype)
 
 
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [
+        ("rowwise_adagrad", 3),
+        *(
+            pytest.param(*x, marks=exhaustive)
+            for x in [("adamw", 8300), ("rowwise_adagrad", 4096), ("adam per row", 23), ("odd", 15)]
+        ),
+    ],
+)
+def test_updates_of_narrow_and_wide_rows(name, width):
+    check_updates(OPTIMIZERS[name], width, "float32")
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1"])
+def test_exponentials_are_within_two_units_in_the_last_place(name):
+    magnitudes = np.concatenate([np.geomspace(1e-30, 200, 30_000), np.linspace(0, 89, 30_000)])
+    x = np.float32(
+        [*magnitudes, *-magnitudes, np.inf, -np.inf, np.nan, 88.72, 88.73, 3e38, -3e38, 0]
+    )
+    x = x.reshape(-1, 8)
+    opt = optim.lazy(optax.stateless_with_tree_map(lambda g, _: getattr(jnp, name)(g)))
+    grad = SelectedRows(np.arange(len(x)), len(x), x)
+    found = np.asarray(opt.update(grad, optax.EmptyState())[0].value)
+    with np.errstate(all="ignore"):
+        expected = np.float32(getattr(np, name)(np.float64(x)))
+    np.testing.assert_allclose(found, expected, rtol=2**-22, atol=np.finfo(np.float32).tiny)
+
+
+@pytest.mark.parametrize("size", [1, 5, 64, 127, 100_001])
+def test_decoding_reaches_the_last_code(size):
+    rng = np.random.default_rng(size)
+    codes, dictionary = rng.integers(-128, 128, size, np.int8), normal(rng, 128)
+    same_bits(jaxops.dequantize_log(codes, dictionary), oracles.dequantize(codes, dictionary))
+
+
 @pytest.mark.parametrize("weighted", [False, pytest.param(True, marks=exhaustive)])
 def test_the_backward_pass_of_a_bag_has_no_row_for_each_id(weighted):
     rng, opt = np.random.default_rng(0), optim.sgd(0.5)
@@ -211,6 +255,19 @@ def test_random_assignments(seed):
         same_bits(jaxops.setitem(x, index, value), expected)
         written = DenseTensor.from_array(x).transpose().set(index[::-1], value.T)
         same_bits(written.holder, expected.ravel())
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype"),
+    [(3, "float32"), *(pytest.param(*x, marks=exhaustive) for x in [(2, "int16"), (4, "uint8")])],
+)
+def test_assignments_with_a_short_innermost_axis(channels, dtype):
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 100, (40, 61, 67, channels)).astype(dtype)
+    for index in np.s_[:, ::2, ::2], np.s_[..., ::-1], np.s_[..., 1:], np.s_[:, :, 3:5, ::2]:
+        for shape in x[index].shape, x[index].shape[-1:], ():
+            value = rng.integers(100, 200, shape).astype(dtype)
+            same_bits(jaxops.setitem(x, index, value), oracles.assign(x, index, value))
 
 
 @pytest.mark.parametrize("axis", range(3))

@@ -15,6 +15,8 @@ from jaxops.lowering.native.runtime import vectors
 from jaxops.lowering.native.runtime.buffers import CACHE_LINE, Buffer, check_range
 from jaxops.lowering.native.runtime.builder import Int, allocate, builder, loop
 
+_BYTES_AHEAD = 2**14
+
 Combine = Callable[[ir.Value, ir.Value], ir.Value]
 
 
@@ -89,14 +91,14 @@ def _first_index(buffer: Buffer, row: Int | int, band: Band) -> Int:
 
 def load(buffer: Buffer, row: Int | int, band: Band) -> Lanes:
     first = _first_index(buffer, row, band)
-    return Lanes(buffer.dtype, [buffer.read(first + i, count) for i, count in band.pieces])
+    return Lanes(buffer.dtype, [buffer.read(first, count, i) for i, count in band.pieces])
 
 
 def store(buffer: Buffer, row: Int | int, band: Band, lanes: Lanes) -> None:
     """Write the lanes bit for bit if they have the buffer's dtype, and round them if not."""
     first = _first_index(buffer, row, band)
     for (i, count), x in zip(band.pieces, lanes.astype(buffer.dtype).vectors):
-        buffer.write(first + i, x, count)
+        buffer.write(first, x, count, i)
 
 
 def fill(buffer: Buffer, row: Int, band: Band, element: ir.Value) -> None:
@@ -104,6 +106,11 @@ def fill(buffer: Buffer, row: Int, band: Band, element: ir.Value) -> None:
     for part in band.split(4 * band.lanes):
         spread = [vectors.spread(element, vectors.lanes_for(count)) for _, count in part.pieces]
         store(buffer, row, part, Lanes(buffer.dtype, spread))
+
+
+def lookahead(buffer: Buffer, width: int) -> int:
+    """How many rows ahead to fetch: enough to hide a miss, and few enough to stay in the cache."""
+    return min(max(_BYTES_AHEAD // (width * buffer.dtype.itemsize), 8), 48)
 
 
 def prefetch(buffer: Buffer, row: Int, band: Band) -> None:

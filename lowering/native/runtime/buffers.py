@@ -47,9 +47,13 @@ class Buffer:
         address = on_stack(-(-size * dtype.itemsize // 8))
         return Buffer(dtype, address, Int.of(1), Int.of(size), Int.of(size))
 
-    def _pointer(self, index: Int | int, count: int) -> ir.Value:
-        check_range(index, count, self.size)
-        return pointer_to(self.address, vectors.memory_type(self.dtype), index)
+    def _pointer(self, index: Int | int, count: int, offset: int = 0) -> ir.Value:
+        """An offset is added last, so that LLVM lets neighbouring accesses share a register."""
+        if checks_bounds():
+            check_range(index + offset, count, self.size)
+        element = vectors.memory_type(self.dtype)
+        first = pointer_to(self.address, element, index)
+        return builder().gep(first, [WORD(offset)], source_etype=element) if offset else first
 
     def __getitem__(self, index: Int | int) -> Int:
         element = builder().load(self._pointer(index, 1), typ=vectors.memory_type(self.dtype))
@@ -59,15 +63,17 @@ class Buffer:
         element = builder().trunc(as_word(x), vectors.memory_type(self.dtype))
         builder().store(element, self._pointer(index, 1))
 
-    def read(self, index: Int | int, count: int = 1) -> ir.Value:
+    def read(self, index: Int | int, count: int = 1, offset: int = 0) -> ir.Value:
         """A vector in memory form, with zeros after the elements, up to a power of two."""
         kind = ir.VectorType(vectors.memory_type(self.dtype), count)
-        x = builder().load(self._pointer(index, count), typ=kind, align=1)
+        x = builder().load(self._pointer(index, count, offset), typ=kind, align=1)
         return vectors.resized(x, count, vectors.lanes_for(count))
 
-    def write(self, index: Int | int, x: ir.Value, count: int = 1) -> None:
+    def write(self, index: Int | int, x: ir.Value, count: int = 1, offset: int = 0) -> None:
         """The first ``count`` lanes of a vector in memory form."""
-        builder().store(vectors.resized(x, count, count), self._pointer(index, count), align=1)
+        builder().store(
+            vectors.resized(x, count, count), self._pointer(index, count, offset), align=1
+        )
 
     def prefetch(self, index: Int) -> None:
         """Start to fetch an element. This is only a hint, so the element need not exist."""

@@ -33,13 +33,14 @@ class Decoder:
 
     def _decode(self, dictionary: Buffer, codes: ir.Value) -> ir.Value:
         emit, bits = builder(), ir.IntType(8 * dictionary.dtype.itemsize)
-        codes = emit.zext(codes, vectors.retyped(codes, bits))
-        indices = emit.and_(codes, constant_like(codes, LEVELS - 1))
-        signs = emit.shl(emit.xor(codes, indices), constant_like(codes, bits.width - 8))
+        codes = emit.sext(codes, vectors.retyped(codes, bits))
         if self._registers and codes.type.count > 4:
-            magnitudes = _permute(self._registers, indices)
+            count, lanes = codes.type.count, self._registers[0].type.count
+            found = _permute(self._registers, resized(codes, count, lanes))
+            magnitudes = resized(found, count, count)
         else:
-            magnitudes = _load_each(dictionary, indices)
+            magnitudes = _load_each(dictionary, emit.and_(codes, constant_like(codes, LEVELS - 1)))
+        signs = emit.and_(codes, constant_like(codes, -(2 ** (bits.width - 1))))
         return bitcast(emit.xor(magnitudes, signs), vectors.memory_type(dictionary.dtype))
 
 
@@ -52,14 +53,13 @@ def _load_each(dictionary: Buffer, indices: ir.Value) -> ir.Value:
     return result
 
 
-def _permute(registers: list[ir.Value], indices: ir.Value) -> ir.Value:
-    """One instruction indexes two registers."""
-    element, count, lanes = indices.type.element, indices.type.count, registers[0].type.count
-    name = f"llvm.x86.avx512.vpermi2var.{'hi' if element.width == 16 else 'd'}.512"
-    indices = found = resized(indices, count, lanes)
-    for first in range(0, len(registers), 2):
-        low, high = (bitcast(x, element) for x in registers[first : first + 2])
-        pair = call_named(name, indices.type, [low, indices, high])
-        reaches_pair = vectors.compare(">=", indices, constant_like(indices, first * lanes))
-        found = builder().select(reaches_pair, pair, found) if first else pair
-    return resized(found, count, count)
+def _permute(registers: list[ir.Value], codes: ir.Value) -> ir.Value:
+    """One instruction indexes two registers by the low bits. Each further bit picks a half."""
+    element, half = codes.type.element, len(registers) // 2
+    if half == 1:
+        name = f"llvm.x86.avx512.vpermi2var.{'hi' if element.width == 16 else 'd'}.512"
+        low, high = (bitcast(x, element) for x in registers)
+        return call_named(name, codes.type, [low, codes, high])
+    bit = builder().and_(codes, constant_like(codes, half * codes.type.count))
+    low, high = _permute(registers[:half], codes), _permute(registers[half:], codes)
+    return builder().select(vectors.compare("==", bit, constant_like(bit, 0)), low, high)

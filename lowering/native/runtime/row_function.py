@@ -59,12 +59,12 @@ class RowFunction:
         self._shared = dict(enumerate(shared, 1 + len(self._tables)))
         self._row_number = 1 + len(self._tables) + len(shared)
         self._column_number = self._row_number + 1
-        results = [self._uncast(number) for number in code.results]
-        self._update_result = None if update is None else results.pop(0)
-        self._state_results = dict(enumerate(results, 1))
+        self._results = [self._uncast(number) for number in code.results]
+        new_state = dict(enumerate(self._results[update is not None :], 1))
+        self._row_results = {i: x for i, x in new_state.items() if self._is_row(i)}
+        self._number_results = {i: x for i, x in new_state.items() if not self._is_row(i)}
 
-        wanted = {*results, *([] if self._update_result is None else [self._update_result])}
-        self._live = self._needed(wanted, {})
+        self._live = self._needed(self._results, {})
         self._for_all_rows: Known = {
             number: vectors.to_working(x.read(0), x.dtype)
             for number, x in self._shared.items()
@@ -73,7 +73,7 @@ class RowFunction:
         self._evaluate(self._at(Level.CALL), self._for_all_rows)
 
         later = (self._values[i] for i in self._live if self._values[i].level > Level.ROW)
-        used_later = wanted.union(*(value.operands for value in later))
+        used_later = set(self._results).union(*(value.operands for value in later))
         self._batch = {
             number: Buffer.scratch(accumulator_dtype(self._values[number].dtype), _LANES)
             for number in self._at(Level.ROW)
@@ -81,15 +81,12 @@ class RowFunction:
         }
         self._batch_start = Variable(-_LANES)
 
-    def __call__(
-        self, slot: Int, section: Band, gradient: Callable[[Band], Lanes], lookahead: int
-    ) -> None:
+    def __call__(self, slot: Int, section: Band, gradient: Callable[[Band], Lanes]) -> None:
         """Write a section of the slot's update and of its row's state.
 
-        Unless the code is elementwise, the section must be the whole row. The same columns are
-        fetched for the slot that is ``lookahead`` further on.
+        Unless the code is elementwise, the section must be the whole row.
         """
-        row, next_row = self._rows[slot], self._row_near(slot + lookahead)
+        row = self._rows[slot]
         numbers = self._for_all_rows | self._numbers_of(slot)
 
         def elements(wanted: Iterable[int], band: Band) -> Known:
@@ -102,27 +99,25 @@ class RowFunction:
             else:
                 self._evaluate([number], numbers)
 
-        sinks = [
-            (self._tables[i], row, x) for i, x in self._state_results.items() if self._is_row(i)
-        ]
-        if self._update is not None and self._update_result is not None:
-            sinks.append((self._update, slot, self._update_result))
+        sinks = [(self._tables[i], row, x) for i, x in self._row_results.items()]
+        if self._update is not None:
+            sinks.append((self._update, slot, self._results[0]))
+        tables = [x for number, x in self._tables.items() if self._is_row(number)]
+        if tables:
+            next_row = self._row_near(
+                slot + bands.lookahead(tables[0], section.row_width * len(tables))
+            )
         for band in section.split(_LANES):
-            for number, table in self._tables.items():
-                if self._is_row(number):
-                    bands.prefetch(table, next_row, band)
+            for table in tables:
+                bands.prefetch(table, next_row, band)
             known = elements([result for *_, result in sinks], band)
             for buffer, at, result in sinks:
                 x = vectors.spread(known[result], vectors.lanes_for(band.width))
-                bands.store(
-                    buffer, at, band, Lanes(buffer.dtype, [vectors.to_memory(x, buffer.dtype)])
-                )
-        for number, result in self._state_results.items():
-            if not self._is_row(number):
-                table = self._tables[number]
-                table.write(
-                    row, vectors.to_memory(self._evaluate([result], numbers)[result], table.dtype)
-                )
+                stored = Lanes(buffer.dtype, [vectors.to_memory(x, buffer.dtype)])
+                bands.store(buffer, at, band, stored)
+        for number, result in self._number_results.items():
+            table = self._tables[number]
+            table.write(row, vectors.to_memory(numbers[result], table.dtype))
 
     def _uncast(self, number: int) -> int:
         """A result has the dtype of its buffer, so storing it does a last cast anyway."""
