@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -60,6 +61,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker("native")
         if "nnx" in item.fixturenames or item.name.startswith("jaxops.nnx."):
             item.add_marker("nnx")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Spares each garbage collection a walk over all that has been imported.
 
 
 def pytest_runtest_setup(item):
