@@ -22,6 +22,7 @@ from losses import (
     random_loss,
     score,
 )
+from passes import first_by_default
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_any_other_use_gives_the_dense_gradient(name):
     )
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", first_by_default(range(16), 4))
 def test_random_losses(seed):
     rng, uses = np.random.default_rng(seed), set()
     params = {"a": TABLE, "b": normal(rng, 6, 3), "scale": np.float32(0.7)}

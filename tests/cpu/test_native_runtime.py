@@ -195,13 +195,11 @@ print(any(hits), *results)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("features", ["", "-avx512f"], ids=["this processor", "no AVX-512"])
-def test_no_kernel_leaves_its_buffers(features):
-    """The tests of bad ids, offsets and starts, with every access checked."""
-    if features and platform.machine() != "x86_64":
-        pytest.skip("not an x86 processor")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="not an x86 processor")
+def test_no_kernel_leaves_its_buffers_without_avx512():
+    """CI checks every access of all native tests, but only with the processor's widest vectors."""
     command = [sys.executable, "-m", "pytest", "-q", "tests/cpu/test_native_kernels.py"]
-    env = os.environ | {"JAXOPS_CHECK_BOUNDS": "1", "JAXOPS_CPU_FEATURES": features}
+    env = os.environ | {"JAXOPS_CHECK_BOUNDS": "1", "JAXOPS_CPU_FEATURES": "-avx512f"}
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=env)
     assert result.returncode == 0, result.stdout
 

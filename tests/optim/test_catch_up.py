@@ -115,6 +115,7 @@ def test_the_kernels_follow_optax(name, backend):
     check_against(dense, ours, batches(60))
 
 
+@pytest.mark.exhaustive
 def test_the_native_kernels_take_every_row_program(native):
     ours, dense = both("adamw, masked")
     check_against(dense, ours, batches(60))

@@ -10,6 +10,7 @@ import jaxops
 from harness import same_bits
 from jaxops import SelectedRows, optim
 from jaxops._base import rounding
+from passes import first_by_default
 
 HEIGHT, WIDTH, STEPS = 24, 128, 150
 DTYPES = ["bfloat16", "float16"]
@@ -66,7 +67,7 @@ def mean_movement(name, dtype, **options):
     return np.float64(table).mean() - 1
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", first_by_default(DTYPES))
 @pytest.mark.parametrize("name", QUICK)
 def test_every_back_end_trains(name, dtype, backend):
     np.testing.assert_allclose(mean_movement(name, dtype), mean_movement(name, "float32"), 0.03)

@@ -17,7 +17,12 @@ MARKS = {
 BACKENDS = [pytest.param(name, marks=marks) for name, marks in MARKS.items()]
 
 
-def first_by_default(cases):
-    """Some cases, or their names, all but the first marked as exhaustive."""
-    first, *rest = cases
-    return [first, *(pytest.param(case, marks=pytest.mark.exhaustive) for case in rest)]
+def first_by_default(cases, count=1):
+    """Some cases, or their names, all but the first ``count`` marked as exhaustive."""
+    cases = list(cases)
+    return cases[:count] + [pytest.param(x, marks=pytest.mark.exhaustive) for x in cases[count:]]
+
+
+def on_both_jaxes(*values):
+    """A case that is exhaustive, and that CI runs on the newest JAX as well as the oldest."""
+    return pytest.param(*values, marks=[pytest.mark.exhaustive, pytest.mark.both_jaxes])

@@ -11,6 +11,7 @@ from dense_runs import HEIGHT, WIDTH, batches, distance
 from dense_steps import make_nnx_step
 from harness import close, same_bits, trees_close
 from jaxops import optim
+from passes import first_by_default
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 pytestmark = pytest.mark.nnx
@@ -59,7 +60,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", first_by_default(RUNS))
 def test_it_trains_as_dense_optax(name):
     opt, dense_opt, wrt = RUNS[name]
     dense, _, dense_losses = trained(make_nnx_step(loss_fn), dense_opt, 30, wrt)

@@ -16,6 +16,7 @@ import oracles
 from benchmarks.traffic import collective_bytes
 from harness import close, normal, trees_close
 from jaxops import SelectedRows, optim
+from passes import on_both_jaxes
 from steps import OPTIMIZERS, step_of
 
 KINDS = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
@@ -83,16 +84,24 @@ def on_one_device(name, loss):
     return train(EVERY_OPTIMIZER[name], loss)
 
 
-@kinds
-@pytest.mark.parametrize("layout", LAYOUTS)
+def by_default(names, *quick):
+    """Each name on each kind of mesh. All but the ``quick`` pairs are exhaustive."""
+    pairs = [(name, kind) for name in names for kind in KINDS]
+    return [pair if pair in quick else on_both_jaxes(*pair) for pair in pairs]
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind"), by_default(LAYOUTS, ("rows", "auto"), ("data and model", "explicit"))
+)
 def test_every_layout_equals_one_device(layout, kind):
     shape, *specs = LAYOUTS[layout]
     result = train(OPTIMIZERS["adam"], loss, make_mesh(shape, kind), *specs)
     trees_close(result, on_one_device("adam", loss), 1e-4)
 
 
-@kinds
-@pytest.mark.parametrize("name", EVERY_OPTIMIZER)
+@pytest.mark.parametrize(
+    ("name", "kind"), by_default(EVERY_OPTIMIZER, ("adam", "auto"), ("catch up", "explicit"))
+)
 def test_every_optimizer_equals_one_device(name, kind):
     result = train(EVERY_OPTIMIZER[name], simple_loss, make_mesh((2, 2), kind), P("x", "y"), P("x"))
     trees_close(result, on_one_device(name, simple_loss), 1e-4)
@@ -155,10 +164,10 @@ def indexing_loss(params, ids):
 @pytest.mark.parametrize(
     ("layout", "kind", "name", "loss"),
     [
-        *((layout, kind, "adam", loss) for layout in LAYOUTS for kind in KINDS),
+        *(on_both_jaxes(layout, kind, "adam", loss) for layout in LAYOUTS for kind in KINDS),
         *((layout, "auto", "sgd", indexing_loss) for layout in ("data", "rows")),
         *(("rows", kind, "accumulate", simple_loss) for kind in KINDS),
-        *(("rows", kind, "catch up", simple_loss) for kind in KINDS),
+        *(on_both_jaxes("rows", kind, "catch up", simple_loss) for kind in KINDS),
         ("rows and columns", "explicit", "rowwise_adagrad", simple_loss),
     ],
 )
