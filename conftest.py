@@ -22,18 +22,14 @@ collect_ignore = ["jaxops/training/nnx_step.py", "jaxops/training/nnx_transform.
 
 # The tests run thousands of tiny programs once each, so their time goes to compiling. These options
 # of XLA shorten it. To test at users' settings, run with an empty XLA_FLAGS.
-HASTY = "XLA_FLAGS" not in os.environ and not os.path.exists("/dev/nvidiactl")
 SKIP_LLVM_OPTIMIZER = "--xla_backend_optimization_level=0"
 # JAX 0.10 still has XLA's older code generator, which takes less than half the time.
-OLD_GENERATOR = {
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_llvm_disable_expensive_passes": True,
-}
-USES_OLD_GENERATOR = HASTY and jax.__version_info__ < (0, 11)
+OLD_GENERATOR = "--xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
+USERS_GENERATOR = {"xla_cpu_use_fusion_emitters": True, "xla_llvm_disable_expensive_passes": False}
 
-if HASTY:
-    flags = [f"--{name}={str(value).lower()}" for name, value in OLD_GENERATOR.items()]
-    os.environ["XLA_FLAGS"] = " ".join([SKIP_LLVM_OPTIMIZER, *flags * USES_OLD_GENERATOR])
+if not os.path.exists("/dev/nvidiactl"):
+    generator = OLD_GENERATOR if jax.__version_info__ < (0, 11) else ""
+    os.environ.setdefault("XLA_FLAGS", f"{SKIP_LLVM_OPTIMIZER} {generator}")
 
 # Test files, workers and runs share what they compile.
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).with_name(".jax_cache")))
@@ -43,12 +39,11 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 @pytest.fixture(autouse=True)
 def _read_the_programs_that_users_get(monkeypatch):
     """Who calls ``compile()`` reads the program, and the generator changes its copies and loops."""
-    if USES_OLD_GENERATOR:
+    if OLD_GENERATOR in os.environ.get("XLA_FLAGS", ""):
         compile_ = jax.stages.Lowered.compile
-        defaults = {name: not value for name, value in OLD_GENERATOR.items()}
 
         def compile_as_users_do(lowered, compiler_options=None, **kwargs):
-            return compile_(lowered, defaults | (compiler_options or {}), **kwargs)
+            return compile_(lowered, USERS_GENERATOR | (compiler_options or {}), **kwargs)
 
         monkeypatch.setattr(jax.stages.Lowered, "compile", compile_as_users_do)
 

@@ -14,7 +14,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 import jaxops
 from harness import close, trees_close
 from jaxops import SelectedRows, optim
-from passes import first_by_default
+from passes import first_by_default, on_both_jaxes
 from step_cost import compile_step, copies_of, passes_of_a_step
 from steps import OPTIMIZERS, regression, step_of
 
@@ -201,7 +201,7 @@ def test_the_reference_step_copies_no_table_and_needs_little_memory(name):
 
 @pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("slots", first_by_default([4096, 64]))
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [jnp.float32, on_both_jaxes(jnp.bfloat16)])
 @pytest.mark.parametrize("name", ["sgd", "adam", "accumulate"])
 def test_tables_that_depend_on_each_other_are_not_copied(name, dtype, slots):
     table = jax.ShapeDtypeStruct((2_000_000, 64), dtype)
