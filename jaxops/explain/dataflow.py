@@ -14,7 +14,7 @@ Vertex = TypeVar("Vertex")
 
 
 @dataclass(eq=False)
-class Value:
+class StepValue:
     """An array in the step.
 
     Attributes:
@@ -41,9 +41,9 @@ class Operation:
     """
 
     calls: tuple[JaxprEqn, ...]
-    operands: Sequence[Value]
+    operands: Sequence[StepValue]
     accesses: Sequence[Access]
-    results: Sequence[Value]
+    results: Sequence[StepValue]
     order: int
 
     @property
@@ -75,7 +75,7 @@ class Use(NamedTuple):
     position: int
 
     @property
-    def operand(self) -> Value:
+    def operand(self) -> StepValue:
         return self.operation.operands[self.position]
 
     @property
@@ -83,7 +83,7 @@ class Use(NamedTuple):
         return self.operation.accesses[self.position]
 
     @property
-    def successor(self) -> Value | None:
+    def successor(self) -> StepValue | None:
         """The result that takes over the operand's buffer, if one does."""
         result = self.access.result
         return None if result is None else self.operation.results[result]
@@ -106,14 +106,16 @@ class Dataflow:
         self._keep_what_is_needed()
 
     def _add_jaxpr(
-        self, closed: jaxprs.AnyJaxpr, inputs: Sequence[Value], calls: tuple[JaxprEqn, ...]
-    ) -> list[Value]:
-        def add(_: int, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        self, closed: jaxprs.AnyJaxpr, inputs: Sequence[StepValue], calls: tuple[JaxprEqn, ...]
+    ) -> list[StepValue]:
+        def add(_: int, eqn: JaxprEqn, operands: list[StepValue]) -> list[StepValue]:
             return self._add_equation((*calls, eqn), operands)
 
         return jaxprs.interpret(closed, inputs, add, constant=lambda atom, _: _values([atom])[0])
 
-    def _add_equation(self, calls: tuple[JaxprEqn, ...], operands: list[Value]) -> list[Value]:
+    def _add_equation(
+        self, calls: tuple[JaxprEqn, ...], operands: list[StepValue]
+    ) -> list[StepValue]:
         eqn = calls[-1]
         primitive, params = eqn.primitive, eqn.params
         if (body := jaxprs.callee(eqn)) is not None:
@@ -138,7 +140,7 @@ class Dataflow:
         return results
 
     def _add_scan(
-        self, calls: tuple[JaxprEqn, ...], operands: list[Value], results: list[Value]
+        self, calls: tuple[JaxprEqn, ...], operands: list[StepValue], results: list[StepValue]
     ) -> None:
         body = calls[-1].params["jaxpr"]
         roles = control_flow.scan_roles(calls[-1])
@@ -153,7 +155,7 @@ class Dataflow:
         self._link(calls, outputs[count:], results[count:], in_place=False)
 
     def _add_while(
-        self, calls: tuple[JaxprEqn, ...], operands: list[Value], results: list[Value]
+        self, calls: tuple[JaxprEqn, ...], operands: list[StepValue], results: list[StepValue]
     ) -> None:
         params = calls[-1].params
         tested = params["cond_nconsts"]
@@ -168,11 +170,11 @@ class Dataflow:
     def _link(
         self,
         calls: tuple[JaxprEqn, ...],
-        sources: Sequence[Value],
-        targets: Sequence[Value],
+        sources: Sequence[StepValue],
+        targets: Sequence[StepValue],
         *,
         in_place: bool = True,
-        decided_by: Sequence[Value] = (),
+        decided_by: Sequence[StepValue] = (),
     ) -> None:
         whole = Access(Touch.WHOLE)
         touches = [Access(Touch.NOTHING, 0) if in_place else whole, *(whole for _ in decided_by)]
@@ -182,9 +184,9 @@ class Dataflow:
     def _add(
         self,
         calls: tuple[JaxprEqn, ...],
-        operands: Sequence[Value],
+        operands: Sequence[StepValue],
         touches: Sequence[Access],
-        results: Sequence[Value],
+        results: Sequence[StepValue],
     ) -> Operation:
         operation = Operation(calls, operands, touches, results, len(self.operations))
         self.operations.append(operation)
@@ -193,7 +195,7 @@ class Dataflow:
         return operation
 
     def _keep_what_is_needed(self) -> None:
-        def needs(value: Value) -> Iterable[Value]:
+        def needs(value: StepValue) -> Iterable[StepValue]:
             for maker in value.makers:
                 if maker.primitive in HANDED_ON:
                     yield maker.operands[maker.results.index(value)]
@@ -223,22 +225,22 @@ def reachable(
     return found
 
 
-def uses_of(values: Iterable[Value]) -> list[Use]:
+def uses_of(values: Iterable[StepValue]) -> list[Use]:
     """In the order of the step."""
     uses = (use for x in values for use in x.uses)
     return sorted(uses, key=lambda use: (use.operation.order, use.position))
 
 
-def versions_of(value: Value) -> set[Value]:
+def versions_of(value: StepValue) -> set[StepValue]:
     """A value, and those that take over its buffer as it is handed on and written to."""
     return reachable([value], lambda x: filter(None, (use.successor for use in x.uses)))
 
 
-def is_filled(value: Value) -> bool:
+def is_filled(value: StepValue) -> bool:
     """Whether an array is filled with one number, as zeros are."""
     sources = reachable([value], lambda x: (y for maker in x.makers for y in maker.operands))
     return all(x.makers or not x.shape for x in sources)
 
 
-def _values(atoms: Sequence[Var | Literal]) -> list[Value]:
-    return [Value(getattr(x.aval, "shape", ())) for x in atoms]
+def _values(atoms: Sequence[Var | Literal]) -> list[StepValue]:
+    return [StepValue(getattr(x.aval, "shape", ())) for x in atoms]

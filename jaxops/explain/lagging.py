@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from jaxops._jax import primitives, scopes
 from jaxops.explain.accesses import Touch
-from jaxops.explain.dataflow import Operation, Value, reachable, uses_of
+from jaxops.explain.dataflow import Operation, StepValue, reachable, uses_of
 from jaxops.explain.evidence import Evidence
 from jaxops.explain.report import Finding
 from jaxops.explain.tables import Table, descendants
@@ -60,7 +60,7 @@ def _applies_lagging_updates(addition: Operation) -> bool:
     else:
         values = addition.operands[1]
 
-    def sources(x: Value) -> Iterator[Value]:
+    def sources(x: StepValue) -> Iterator[StepValue]:
         makers = (maker for maker in x.makers if maker.primitive is not fence_p)
         return (y for maker in makers for y in maker.operands if y.shape == values.shape)
 

@@ -7,8 +7,8 @@ from jaxops.autodiff import stacks
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import (
     Operation,
+    StepValue,
     Use,
-    Value,
     is_filled,
     reachable,
     uses_of,
@@ -147,7 +147,7 @@ def _dense_gradient_makers(evidence: Evidence, table: Table) -> list[Operation]:
     return [] if reached.isdisjoint(descendants([table.value])) and table.output is None else makers
 
 
-def _stored_versions(evidence: Evidence, table: Table) -> set[Value]:
+def _stored_versions(evidence: Evidence, table: Table) -> set[StepValue]:
     """The versions of all the arguments in the table's family."""
     return {y for x in evidence.flow.inputs if x in table.family for y in versions_of(x)}
 
@@ -173,7 +173,7 @@ def _kind(evidence: Evidence, use: Use) -> str:
 def _ends_in_lookups(use: Use) -> bool:
     """Whether some rows of its results are looked up, and only a backward pass needs the others."""
 
-    def rows(x: Use) -> list[Value]:
+    def rows(x: Use) -> list[StepValue]:
         return same_rows(x) or projected_rows(x)
 
     def forward_uses(x: Use) -> Iterator[Use]:
@@ -183,7 +183,7 @@ def _ends_in_lookups(use: Use) -> bool:
     return bool(ends) and all(x.access.touch is Touch.READ for x in ends)
 
 
-def _blends(evidence: Evidence, use: Use, results: set[Value]) -> bool:
+def _blends(evidence: Evidence, use: Use, results: set[StepValue]) -> bool:
     """Whether another argument of the same shape flows into the results."""
     others = (x for x in evidence.tables.values() if use.operand not in x.versions)
     shape = use.operand.shape

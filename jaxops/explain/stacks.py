@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from jaxops._jax import kinds, primitives
 from jaxops.autodiff.stacks import is_stacked_lookup
 from jaxops.explain.accesses import Touch
-from jaxops.explain.dataflow import Operation, Use, Value, is_filled, reachable, uses_of
+from jaxops.explain.dataflow import Operation, StepValue, Use, is_filled, reachable, uses_of
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
 
@@ -13,7 +13,7 @@ from jaxops.primitives.embedding_bag import embedding_bag_p
 _CUTS = kinds.named("slice dynamic_slice scan split unstack")
 
 
-def stacked_lookups(stack: Value, versions: Iterable[Value]) -> list[Use]:
+def stacked_lookups(stack: StepValue, versions: Iterable[StepValue]) -> list[Use]:
     """Such as ``stack[level, ids]``, ``stack[level][ids]``, and a lookup that is mapped over it."""
     if len(stack.shape) < 2:
         return []
@@ -21,7 +21,7 @@ def stacked_lookups(stack: Value, versions: Iterable[Value]) -> list[Use]:
     return [x for x in reads if x.access.elements is not None and _is_stacked(x, stack)]
 
 
-def _parts(value: Value) -> Iterator[Value]:
+def _parts(value: StepValue) -> Iterator[StepValue]:
     for use in value.uses:
         if use.successor is not None:
             yield use.successor
@@ -40,7 +40,7 @@ def _keeps_values(operation: Operation) -> bool:
     return operation.primitive is primitives.convert_element_type_p
 
 
-def _is_stacked(lookup: Use, stack: Value) -> bool:
+def _is_stacked(lookup: Use, stack: StepValue) -> bool:
     eqn, shape = lookup.operation.calls[-1], lookup.operand.shape
     if len(shape) < len(stack.shape) and shape[0] != stack.shape[0]:
         # The first axis is gone, unless it has been cut short and a unit axis dropped.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from jaxops._jax import kinds, primitives
 from jaxops.explain.accesses import Touch
-from jaxops.explain.dataflow import Dataflow, Use, Value, reachable, uses_of, versions_of
+from jaxops.explain.dataflow import Dataflow, StepValue, Use, reachable, uses_of, versions_of
 from jaxops.explain.stacks import stacked_lookups
 
 # Ids that choose more than this share of an array cost about as much as a pass over it.
@@ -34,9 +34,9 @@ class Table:
     """
 
     number: int
-    value: Value
-    versions: set[Value]
-    family: set[Value]
+    value: StepValue
+    versions: set[StepValue]
+    family: set[StepValue]
     output: int | None
 
 
@@ -46,7 +46,7 @@ def find_tables(flow: Dataflow) -> dict[int, Table]:
     outputs = _replacements(flow, versions)
     trained = {x for i in outputs for x in versions[i]}
     relatives = _relatives(flow, trained)
-    families: dict[Value, set[Value]] = {}
+    families: dict[StepValue, set[StepValue]] = {}
     candidates = []
     for i, value in enumerate(flow.inputs):
         if value not in families:
@@ -63,7 +63,7 @@ def lookups_in_stack(table: Table) -> list[Use]:
     return lookups if _are_small([x.access.elements for x in lookups]) else []
 
 
-def same_rows(use: Use) -> list[Value]:
+def same_rows(use: Use) -> list[StepValue]:
     """The results of an operation that have a row for each row of this operand."""
     if use.successor is not None:
         return [use.successor]
@@ -74,20 +74,20 @@ def same_rows(use: Use) -> list[Value]:
         return []
     resizes = operation.primitive in _RESIZING
 
-    def is_as_tall(x: Value) -> bool:
+    def is_as_tall(x: StepValue) -> bool:
         return height / 2 < x.shape[0] < 2 * height if resizes else x.shape[0] == height > 1
 
     return [x for x in operation.results if x.shape and is_as_tall(x)]
 
 
-def projected_rows(use: Use) -> list[Value]:
+def projected_rows(use: Use) -> list[StepValue]:
     """The result of ``operand @ matrix``, if this is such a use."""
     if use.operation.primitive is not primitives.dot_general_p or use.position != 0:
         return []
     return [x for x in use.operation.results if x.shape[:1] == use.operand.shape[:1]]
 
 
-def descendants(values: Iterable[Value]) -> set[Value]:
+def descendants(values: Iterable[StepValue]) -> set[StepValue]:
     """``values``, and what is computed from them row for row."""
     return reachable(values, lambda x: (y for use in x.uses for y in same_rows(use)))
 
@@ -102,7 +102,7 @@ def _changes_first_axis(use: Use) -> bool:
     return any(x.touch in (Touch.READ, Touch.WRITE) for x in operation.accesses if x.elements)
 
 
-def _replacements(flow: Dataflow, versions: list[set[Value]]) -> dict[int, int]:
+def _replacements(flow: Dataflow, versions: list[set[StepValue]]) -> dict[int, int]:
     """For each input that the step returns, changed or not, the position of that output."""
     found: dict[int, int] = {}
     free = dict(enumerate(flow.outputs))
@@ -118,7 +118,7 @@ def _replacements(flow: Dataflow, versions: list[set[Value]]) -> dict[int, int]:
     return found
 
 
-def _relatives(flow: Dataflow, trained: set[Value]) -> dict[Value, list[Value]]:
+def _relatives(flow: Dataflow, trained: set[StepValue]) -> dict[StepValue, list[StepValue]]:
     relatives = collections.defaultdict(list)
     for use in uses_of({x for operation in flow.operations for x in operation.operands}):
         is_projected = use.operand in trained and _projects_rows(use)
@@ -151,7 +151,7 @@ def _is_table(table: Table) -> bool:
     return _are_small(reads)
 
 
-def _follows(table: Table, stacks: set[Value]) -> bool:
+def _follows(table: Table, stacks: set[StepValue]) -> bool:
     """Whether it is one of some stacks of tables, or state for one."""
     return table.output is not None and not table.family.isdisjoint(stacks)
 
