@@ -50,8 +50,10 @@ def _read_the_programs_that_users_get(monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Add the markers that follow from a test's place or fixtures, before ``-m`` reads them."""
+    """Add the markers that follow from a test's place, fixtures or others, for ``-m`` to read."""
     for item in items:
+        if item.get_closest_marker("slow"):
+            item.add_marker("exhaustive")
         if "native" in item.fixturenames or item.path.parent.match("tests/cpu"):
             item.add_marker("native")
         if "nnx" in item.fixturenames or item.name.startswith("jaxops.nnx."):

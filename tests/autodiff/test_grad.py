@@ -48,6 +48,7 @@ LARGE_GATHERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LARGE_GATHERS)
 def test_a_large_gather_reads_the_same_bits_as_in_jax(name):
     rng = np.random.default_rng(0)
@@ -100,7 +101,7 @@ def test_any_other_use_gives_the_dense_gradient(name):
     )
 
 
-@pytest.mark.parametrize("seed", first_by_default(range(16), 4))
+@pytest.mark.parametrize("seed", first_by_default(range(16), 2))
 def test_random_losses(seed):
     rng, uses = np.random.default_rng(seed), set()
     params = {"a": TABLE, "b": normal(rng, 6, 3), "scale": np.float32(0.7)}

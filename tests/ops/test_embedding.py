@@ -121,6 +121,7 @@ def test_a_table_too_high_for_int32_is_refused():
         jax.eval_shape(embedding, np.zeros(1, int), jax.ShapeDtypeStruct((2**31, 1), "int8"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", [(), (0,), (3,), (2, 3)])
 @pytest.mark.parametrize("shape", [(), (0,), (2, 1)])
 def test_ranks_and_empty_arrays(shape, row, backend):
@@ -158,6 +159,7 @@ def test_derivatives_of_repeated_rows(backend):
     close(jax.hessian(lambda w: (embedding(ids, w) ** 2).sum())(w), np.diag([2, 0, 0, 4]))
 
 
+@pytest.mark.slow
 def test_last_row_of_a_table_past_two_gibibytes():
     height = 2**24 + 1
     table = jax.jit(lambda: jaxops.setitem(jnp.zeros((height, 128), jnp.int8), -1, 5))()

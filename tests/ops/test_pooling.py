@@ -15,6 +15,7 @@ modes = pytest.mark.parametrize("mode", ["sum", "mean", "sqrtn", "max"])
 TABLE = np.float32([1, 2, 4, 8])
 
 
+@pytest.mark.slow
 def test_recorded_sequence_pools(backend, x64):
     for case in recorded.load("sequence_pool"):
 
@@ -58,6 +59,7 @@ def test_outer_levels_survive_and_new_offsets_do_not_recompile():
 
 @modes
 @pytest.mark.parametrize(("count", "bags", "row"), [(70, 5, (3,)), (9, 12, ()), (40, 9, (2, 65))])
+@pytest.mark.slow
 def test_random_bags_agree_with_a_loop(mode, count, bags, row, backend):
     rng = np.random.default_rng(count)
 
@@ -138,6 +140,7 @@ def test_traced_starts_past_the_ids_and_offsets_that_begin_late():
     close(bag(np.arange(4), TABLE, np.array([1, 3])), [6])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])
 def test_integers_do_not_wrap(dtype):
     top, ids = np.iinfo(dtype).max, jnp.array([[0, 1, -1], [0, 0, 2], [0, 3, 1]])

@@ -254,6 +254,7 @@ def test_a_donated_array_is_not_copied_and_no_mask_is_baked_in(shape, index, dty
     assert len(lowered.as_text()) < 20_000
 
 
+@pytest.mark.slow
 def test_positions_past_two_to_the_31():
     size = 2**31 + 11
 

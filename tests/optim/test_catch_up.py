@@ -191,6 +191,7 @@ def test_any_schedule_follows_optax(kind, name):
     assert distance(found, expected, optax.tree.zeros_like(first)) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_constant_decay_that_is_stronger_than_the_fading_of_momentum(backend):
     options = dict(learning_rate=0.1, weight_decay=12.0)
     check_against(optax.adamw(**options), optim.adamw(**options, catch_up=True), batches(60))

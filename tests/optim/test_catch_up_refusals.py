@@ -62,6 +62,7 @@ def test_changing_the_updates_after_a_wrapper(name):
             trace_update(optax.chain(AROUND[name], change))
 
 
+@pytest.mark.slow
 def test_a_function_that_was_compiled_for_gradients_does_not_change_updates():
     halve, updates = jax.jit(lambda x: x / 2), ADAM.update(GRADIENT, ADAM.init(TABLE))[0]
     halve(GRADIENT), halve(optax.tree.zeros_like(GRADIENT))
@@ -111,6 +112,7 @@ def test_a_state_in_which_nothing_lags(function, state):
         function(TABLE, state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("opt", "function"), [(ADAM, optim.catch_up), (optim.param_ema(0.5), optim.averaged)]
 )

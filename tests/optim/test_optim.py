@@ -65,6 +65,7 @@ def check_trajectory(case, catch_up=False):
     close(tables, expected, 1e-5 if table.dtype == np.float32 else 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["optimizers", "optimizers_divergent"])
 def test_recorded_trajectories(file, backend, x64):
     for case in recorded.load(file):
@@ -155,6 +156,7 @@ def test_rowwise_adagrad(backend):
         close(state[0].sum_of_squares[name], total)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slots", [4096, 4097, 33_000])
 @pytest.mark.parametrize("height", [300, 100_000])
 def test_batches_large_enough_to_be_chunked(slots, height):

@@ -80,6 +80,7 @@ def test_every_optimizer_trains(name):
     np.testing.assert_allclose([mean_movement(name, x) for x in DTYPES], expected, 0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QUICK)
 def test_a_table_with_a_dense_gradient_trains(name):
     found, expected = (mean_movement(name, x, sparse=False) for x in ("bfloat16", "float32"))
@@ -99,6 +100,7 @@ def test_a_gradient_that_never_changes_moves_every_element(opt):
     assert (np.delete(table, 1, 0) == 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adam", "sgd", "rmsprop"])
 def test_few_distinct_ids_in_a_large_batch_whose_first_row_is_masked(name):
     ids = np.random.default_rng(0).integers(0, 20, (100, 1024), np.int32)
@@ -110,6 +112,7 @@ def test_few_distinct_ids_in_a_large_batch_whose_first_row_is_masked(name):
     np.testing.assert_allclose(1 - np.float32(found[:20]).mean(), 1 - expected[:20].mean(), 0.08)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", [True, False])
 @pytest.mark.parametrize("opt", [optim.adam(1e-4), optim.adagrad(2e-3)], ids=["adam", "adagrad"])
 def test_a_few_elements_go_on_moving_after_a_step_that_changed_none(opt, sparse):
@@ -120,6 +123,7 @@ def test_a_few_elements_go_on_moving_after_a_step_that_changed_none(opt, sparse)
     np.testing.assert_allclose(1 - np.float32(found).mean(), 1 - expected.mean(), 0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", ["float32", "bfloat16"])
 def test_adagrad_goes_on_slowing_down_whatever_its_state_is_stored_in(stored):
     opt, table = optim.adagrad(0.01, 0.0), jnp.zeros((4, 256), "bfloat16")

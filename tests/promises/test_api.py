@@ -74,4 +74,8 @@ def test_every_code_block_runs(page, monkeypatch):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         else:
-            assert (page.name, language) in [("README.md", "sh"), ("api.md", "pycon")]
+            assert (page.name, language) in [
+                ("README.md", "sh"),
+                ("api.md", "pycon"),
+                ("architecture.md", "text"),
+            ]

@@ -101,6 +101,7 @@ def test_training_continues_bit_for_bit_from_orbax(opt, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["msgpack", "npz", "orbax", "pickle"])
 def test_an_average_that_was_stored_without_last_seen_trains_on(kind):
     params, state = start(AVERAGED)
@@ -135,6 +136,7 @@ def test_orbax_restores_a_gradient_into_another(tmp_path):
     same_bits(restore(tmp_path / "saved", {"g": target})["g"].to_dense(), saved.to_dense())
 
 
+@pytest.mark.slow
 def test_two_processes_train_a_table_that_one_restores(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -165,6 +167,7 @@ def test_the_committed_pickle_opens_whole():
     assert stored["meta"] == jaxops.DenseTensorMeta((2, 3), "float32", strides=(1, 2), offset=1)
 
 
+@pytest.mark.slow
 def test_the_pickle_of_format_2_opens_whole():
     stored = pickle.loads(PICKLED_2.read_bytes())["trees"]
     params, state = stored["averaged ftrl"]
@@ -174,6 +177,7 @@ def test_the_pickle_of_format_2_opens_whole():
     trees_close(stored, {name: current[name] for name in stored}, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through_orbax", [False, True])
 @pytest.mark.parametrize(
     ("name", "opt"),

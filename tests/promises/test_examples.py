@@ -24,6 +24,7 @@ def run(example, monkeypatch, capsys, *args):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_word2vec_learns_which_words_go_together(tmp_path, monkeypatch, capsys):
     rng, topics = np.random.default_rng(0), [[a + b for b in "abcdefgh"] for a in "xyz"]
     lines = [" ".join(rng.choice(topics[i % 3], 30)) for i in range(300)]

@@ -47,6 +47,7 @@ def clip(x):
     return jnp.clip(x, -0.7, 0.7) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_map_that_leaves_integers_alone(name, jit):

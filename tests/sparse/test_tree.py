@@ -116,6 +116,7 @@ MOVES = {
 }
 
 
+@pytest.mark.slow
 @eagerly_and_under_jit
 @pytest.mark.parametrize("name", MOVES)
 def test_moving_the_leaves_gives_the_dense_result(name, jit):

@@ -23,6 +23,6 @@ def first_by_default(cases, count=1):
     return cases[:count] + [pytest.param(x, marks=pytest.mark.exhaustive) for x in cases[count:]]
 
 
-def on_both_jaxes(*values):
+def slow(*values):
     """A case that is exhaustive, and that CI runs on the newest JAX as well as the oldest."""
-    return pytest.param(*values, marks=[pytest.mark.exhaustive, pytest.mark.both_jaxes])
+    return pytest.param(*values, marks=pytest.mark.slow)

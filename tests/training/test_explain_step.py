@@ -649,6 +649,7 @@ def test_a_table_whose_rows_the_gradient_never_reads(opt):
     assert "dense gradient" in repr(jaxops.explain_step(step)(table, opt.init(table), IDS))
 
 
+@pytest.mark.slow
 def test_a_notebook_is_told_the_cell(tmp_path):
     cells = [
         "import jax, jaxops\ndef loss(t):\n    return (t**2).sum() + t[jax.numpy.arange(9)].sum()",

@@ -42,6 +42,7 @@ def test_an_unchanged_model_trains_as_with_dense_adamw():
     assert distance(jax.jit(optim.catch_up)(params, state)[0], expected, first) < 1e-3
 
 
+@pytest.mark.slow
 def test_an_equinox_model_with_leaves_that_are_not_arrays():
     def make():
         key = jax.random.key(0)
@@ -126,6 +127,7 @@ def test_it_passes_sparse_on():
     trees_close(step(*args), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["auto", "xla"])
 def test_catching_up_copies_no_table_and_needs_little_memory(backend):
     table, y = (jax.ShapeDtypeStruct((n, 64), np.float32) for n in (1_000_000, 16_384))

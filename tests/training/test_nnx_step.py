@@ -73,6 +73,7 @@ def test_it_trains_as_dense_optax(name):
     trees_close((nnx.state(model, others), losses), (nnx.state(dense, others), dense_losses), 1e-4)
 
 
+@pytest.mark.slow
 def test_the_optimizer_gets_the_loss_and_objects_in_the_batch_are_updated():
     def noisy_loss(model, ids, y, rngs, metric):
         loss = loss_fn(model, ids, y + rngs.normal(y.shape))

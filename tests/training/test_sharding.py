@@ -16,7 +16,7 @@ import oracles
 from benchmarks.traffic import collective_bytes
 from harness import close, normal, trees_close
 from jaxops import SelectedRows, optim
-from passes import on_both_jaxes
+from passes import slow
 from steps import OPTIMIZERS, step_of
 
 KINDS = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
@@ -87,7 +87,7 @@ def on_one_device(name, loss):
 def by_default(names, *quick):
     """Each name on each kind of mesh. All but the ``quick`` pairs are exhaustive."""
     pairs = [(name, kind) for name in names for kind in KINDS]
-    return [pair if pair in quick else on_both_jaxes(*pair) for pair in pairs]
+    return [pair if pair in quick else slow(*pair) for pair in pairs]
 
 
 @pytest.mark.parametrize(
@@ -130,6 +130,7 @@ def test_a_height_that_the_mesh_does_not_divide_works_inside_jit():
     trees_close(jax.jit(sharded_step)(params), jax.jit(step)(params))
 
 
+@pytest.mark.slow
 def test_kernels_run_on_each_shard():
     with jaxops.backend("interpret"):
         result = train(OPTIMIZERS["adam"], loss, make_mesh((4, 1), "explicit"), P("x"), P("x"))
@@ -164,10 +165,10 @@ def indexing_loss(params, ids):
 @pytest.mark.parametrize(
     ("layout", "kind", "name", "loss"),
     [
-        *(on_both_jaxes(layout, kind, "adam", loss) for layout in LAYOUTS for kind in KINDS),
+        *(slow(layout, kind, "adam", loss) for layout in LAYOUTS for kind in KINDS),
         *((layout, "auto", "sgd", indexing_loss) for layout in ("data", "rows")),
         *(("rows", kind, "accumulate", simple_loss) for kind in KINDS),
-        *(on_both_jaxes("rows", kind, "catch up", simple_loss) for kind in KINDS),
+        *(slow("rows", kind, "catch up", simple_loss) for kind in KINDS),
         ("rows and columns", "explicit", "rowwise_adagrad", simple_loss),
     ],
 )
@@ -254,6 +255,7 @@ def test_other_operators_keep_the_sharding_and_add_no_collective(kind):
     close(across, oracles.assign(x, np.s_[1::3], 0))
 
 
+@pytest.mark.slow
 @kinds
 def test_plain_jax_grad_of_a_sharded_table(kind):
     mesh = make_mesh((4, 1), kind)

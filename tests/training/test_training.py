@@ -14,7 +14,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 import jaxops
 from harness import close, trees_close
 from jaxops import SelectedRows, optim
-from passes import first_by_default, on_both_jaxes
+from passes import first_by_default, slow
 from step_cost import compile_step, copies_of, passes_of_a_step
 from steps import OPTIMIZERS, regression, step_of
 
@@ -75,6 +75,7 @@ def test_micro_batches_are_averaged_in_bounded_storage():
     assert train(opt, *[[0, 2]] * 7)[1].values.shape == (2, 2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", [True, False])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_stochastic_rounding_keeps_small_steps(dtype, sparse):
@@ -201,7 +202,7 @@ def test_the_reference_step_copies_no_table_and_needs_little_memory(name):
 
 @pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("slots", first_by_default([4096, 64]))
-@pytest.mark.parametrize("dtype", [jnp.float32, on_both_jaxes(jnp.bfloat16)])
+@pytest.mark.parametrize("dtype", [jnp.float32, slow(jnp.bfloat16)])
 @pytest.mark.parametrize("name", ["sgd", "adam", "accumulate"])
 def test_tables_that_depend_on_each_other_are_not_copied(name, dtype, slots):
     table = jax.ShapeDtypeStruct((2_000_000, 64), dtype)
@@ -227,6 +228,7 @@ AFTER_THE_UPDATE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AFTER_THE_UPDATE)
 @pytest.mark.parametrize("form", ["jit", "dead code kept", "vmap"])
 def test_a_kernel_writes_the_table_only_if_the_update_is_added_to_it(name, form):
