@@ -20,7 +20,7 @@ from jaxops.lowering.native.runtime import ffi
 
 # A kernel takes some tens of milliseconds to compile. A smaller call gains too little to repay that
 # in a training run, or, outside `jit`, in a few hundred calls.
-_LEAST_ELEMENTS, _LEAST_EAGER_ELEMENTS = 2**14, 2**20
+_LEAST_ELEMENTS, _LEAST_EAGER_ELEMENTS = 2**12, 2**16
 # A table of this size fits the first-level cache.
 _CACHED_ELEMENTS = 2**13
 # Sorting a row takes XLA about as long as moving this many elements.

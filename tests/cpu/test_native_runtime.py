@@ -118,8 +118,8 @@ def test_python_threads_compile_and_call_at_once():
 
 def test_a_small_call_does_not_import_llvmlite():
     script = """
-jaxops.embedding(ids[:5000], table) + jaxops.SelectedRows(ids[:9], 5000, table[:9])
-jax.jit(jaxops.embedding)(ids[:100], table)
+jaxops.embedding(ids[:500], table) + jaxops.SelectedRows(ids[:9], 500, table[:9])
+jax.jit(jaxops.embedding)(ids[:50], table)
 print("llvmlite" in sys.modules)
 jaxops.embedding(ids, table)
 print("llvmlite" in sys.modules)
