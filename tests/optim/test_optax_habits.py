@@ -80,7 +80,7 @@ def test_what_would_train_wrongly_or_slowly_is_refused(tx, remedy):
 @pytest.mark.exhaustive
 def test_labels_and_masks_from_a_function(build, function, model):
     params, grads = model
-    with pytest.raises(TypeError, match=r"on the parameters once.*jaxops\.optim\.lazy"):
+    with pytest.raises(TypeError, match=r"jaxops\.optim\.lazy.*on the parameters once"):
         train(build(optim, function), params, grads)
     expected = train(build(optax, function), params, densified(grads))
     for remedy in (build(optim, function(params)), optim.lazy(build(optim, function))):
