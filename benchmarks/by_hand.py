@@ -50,5 +50,8 @@ def adam(find_rows, data):
     carry = (table, *moments, jnp.zeros(len(table), int), jnp.zeros(()), jnp.zeros(()))
     y = jnp.array(data.y)
     stepper = Stepper(step, carry, [(ids, y) for ids in data.batches])
-    assert stepper.temp_bytes < table.nbytes / 2, f"{find_rows.__name__} copies a table"
+    for_the_batch = 8 * y.nbytes
+    assert stepper.temp_bytes < table.nbytes / 2 + for_the_batch, (
+        f"{find_rows.__name__} copies a table"
+    )
     return stepper

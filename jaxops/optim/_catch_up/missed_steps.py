@@ -227,13 +227,16 @@ def _over_root(
         x.astype(square.dtype) for x in (constants.inside_root, constants.outside_root)
     )
     divisor = jnp.sqrt(square + inside) + outside
-    share_of_eps = (jnp.sqrt(inside) + outside) / divisor
-    # The two sums differ in sign only if the rate changed its own. Each is right at one extreme.
+    eps = jnp.sqrt(inside) + outside
+    # The two sums differ in sign only if the rate changed its own. Each is right at one extreme,
+    # and the share of `eps` in the divisor goes between them. All is over one denominator, because
+    # a division costs a kernel as much as all the rest.
     without_eps = jnp.where(mean < 0, -plain, plain)
-    weight = per_row(without_eps.astype(square.dtype), square.ndim)
-    weight += _times(share_of_eps, plain - without_eps)
-    curvature = _times(share_of_eps * (1 - share_of_eps), spread)
-    return mu.astype(square.dtype) * weight / (divisor * (1 + curvature))
+    shift = per_row((plain - without_eps).astype(square.dtype), square.ndim) * eps
+    numerator = _times(divisor, without_eps) + shift
+    denominator = divisor * divisor + _times(divisor - eps, spread * eps.astype(spread.dtype))
+    least = jnp.finfo(square.dtype).tiny
+    return mu.astype(square.dtype) * (numerator / jnp.maximum(denominator, least))
 
 
 def _spread(constants: Constants, first: jax.Array, lag: jax.Array) -> jax.Array:
