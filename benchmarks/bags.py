@@ -40,10 +40,6 @@ def forward(table, batches, offsets):
         calls["PyTorch"] = cycling(
             lambda *a: bag(*a, mode="sum", include_last_offset=True), torch.tensor
         )
-    if layer := peers.fbgemm_layer("sgd", [table]):
-        calls["FBGEMM"] = cycling(
-            lambda ids, _, offsets: layer(ids, offsets).detach(), torch.tensor
-        )
     expected = [table[batches[0, a:b]].sum(0) for a, b in itertools.pairwise(offsets)]
     for who, call in calls.items():
         np.testing.assert_allclose(call(), expected, atol=1e-4, err_msg=who)

@@ -20,7 +20,7 @@ from jaxops._jax import jaxprs, kinds, primitives, tracers
 from jaxops._jax.jaxprs import array_type
 from jaxops._jax.pytrees import PyTree
 
-_SAMPLED_VALUES = 256
+_SAMPLED_VALUES = 64
 
 
 class Leaves(NamedTuple):
@@ -52,6 +52,9 @@ def origin(new: Leaves, sources: Sequence[Leaves], height: int) -> Origin:
         return Origin.MOVED  # These were not row numbers to begin with.
     if not jnp.issubdtype(new.rows.dtype, jnp.integer):
         return Origin.COMPUTED
+    if all(_is_readable(x) for leaves in (new, *sources) for x in leaves):
+        new, *sources = (Leaves(*map(np.asarray, x)) for x in (new, *sources))
+        return _concrete_origin(new, sources, height)
     rows, value = map(tracers.innermost, new)
     old = [Leaves(*map(tracers.innermost, leaves)) for leaves in sources]
     if isinstance(rows, jax.core.Tracer):
@@ -61,10 +64,6 @@ def origin(new: Leaves, sources: Sequence[Leaves], height: int) -> Origin:
         return found
     if not all(map(_is_readable, (rows, *(x.rows for x in old)))):
         return Origin.MOVED
-    leaves = [*new, *(x for source in sources for x in source)]
-    if all(map(_is_readable, leaves)):
-        new, *sources = (Leaves(*map(np.asarray, x)) for x in (new, *sources))
-        return _concrete_origin(new, sources, height)
     # Under an eager `vmap` or `shard_map`, the axes of the rows need not line up with the values'.
     rows, *old_rows = jax.device_get([rows, *(x.rows for x in old)])
     if not rows.any():
@@ -120,14 +119,16 @@ def _has_only_old_examples(new: Leaves, sources: Sequence[Leaves]) -> bool:
     if not slots or any(x.rows.size % slots or x.value.size % slots for x in (new, *sources)):
         return False
 
-    def examples(x: Leaves) -> list[tuple[bytes, bytes]]:
+    def examples(x: Leaves) -> list[Leaves]:
         rows = x.rows.reshape(-1, slots)
         values = x.value.reshape(len(rows), x.value.size // max(len(rows), 1))
-        sample = values[:, :: values.shape[1] // _SAMPLED_VALUES | 1]
-        return [(row.tobytes(), value.tobytes()) for row, value in zip(rows, sample)]
+        return list(map(Leaves, rows, values[:, :: values.shape[1] // _SAMPLED_VALUES | 1]))
+
+    def is_same(a: Leaves, b: Leaves) -> bool:
+        return a.value.tobytes() == b.value.tobytes() and np.array_equal(a.rows, b.rows)
 
     known = [example for old in sources for example in examples(old)]
-    return all(example in known for example in examples(new))
+    return all(any(is_same(x, old) for old in known) for x in examples(new))
 
 
 def _is_placeholder(x: Leaves, height: int) -> bool:

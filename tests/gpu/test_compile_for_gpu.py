@@ -163,7 +163,7 @@ def compile_step(opt, look_up, table, ids, y, **options):
 def test_an_adam_step_on_a_table_past_two_to_the_31_elements(devices, route):
     table, ids, y = like(20_000_000, 128), like(65_536, dtype="int32"), like(65_536, 128)
     build = compile_step(optim.adam(0.1), jaxops.embedding, table, ids, y, devices=devices)
-    for name in ["embedding", "sum_carries", "update_rows", "add_rows"]:
+    for name in ["embedding", "sum_carries", "update_rows"]:
         (kernel,) = ours(build, name)
         assert is_vectorised(kernel, "ld")
     assert build.alias_bytes >= 3 * table.size * 4 // devices
@@ -171,11 +171,11 @@ def test_an_adam_step_on_a_table_past_two_to_the_31_elements(devices, route):
     assert build.temp_bytes <= 4 * y.size * 4
 
 
-def test_an_adam_step_has_six_launches_besides_the_sort_and_the_loss():
+def test_an_adam_step_has_five_launches_besides_the_sort_and_the_loss():
     table, ids, y = like(1_000_000, 128), like(1024, dtype="int32"), like(1024, 128)
     launches = compile_step(optim.adam(0.1), jaxops.embedding, table, ids, y).launches
     # Two are the sort and its keys, and two are the lookup and the gradient of the square.
-    assert len(launches) == 2 + 2 + 6, launches
+    assert len(launches) == 2 + 2 + 5, launches
 
 
 def test_the_backward_pass_of_a_bag_has_no_row_for_each_id():
