@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 docs = Path(__file__).parents[1] / "docs"
-table = (docs / "benchmarks.md").read_text("utf-8").split("### Width 64 (ms)\n\n")[1]
+table = (docs / "benchmarks.md").read_text("utf-8").split("### The reference step (ms)\n\n")[1]
 rows = [line.split("|") for line in table.split("\n\n")[0].splitlines()[2:]]
 # The same algorithm only, on the newest JAX, whose figure is the second in a cell.
 lazy_adam = [row for row in rows if row[4].strip() and "dense" not in row[1]]

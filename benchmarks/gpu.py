@@ -213,8 +213,8 @@ def traffic(name, measured, batch):
     tables, count = batch.shape
     distinct, megabytes = sum(len(np.unique(ids)) for ids in batch), 4 * WIDTH / 1e6
     # For each id: the lookup reads and writes, the loss reads, and the update reads and writes.
-    # For each distinct row: two moments are read and written, and adding reads two and writes one.
-    moved = 5 * batch.size + 2 * count + 7 * distinct
+    # For each distinct row: the table and its two moments are read and written.
+    moved = 5 * batch.size + 2 * count + 6 * distinct
     # One fused pass would read y, and read and write each distinct row of the three arrays.
     least = count + 6 * distinct
     counts = len(measured.launches), round(moved * megabytes), round(least * megabytes)
