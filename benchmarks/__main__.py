@@ -18,6 +18,7 @@ ON_CPU = [
     "bags",
     "models",
     "traffic",
+    "exchange",
     "overhead",
     "files",
 ]
@@ -34,8 +35,8 @@ if len(names) > 1:
 else:
     if names != ["gpu"]:
         os.environ["JAX_PLATFORMS"] = "cpu"
-    if names == ["traffic"]:
-        os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+    if names in (["traffic"], ["exchange"]):
+        os.environ["JAX_NUM_CPU_DEVICES"] = "16"
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     machine = importlib.import_module("benchmarks.measure").describe_machine()
     print(f"\n## {names[0]}\n\n{machine}", flush=True)

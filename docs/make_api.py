@@ -12,7 +12,13 @@ PINNED = Path(__file__).parents[1] / "tests" / "data" / "public_api.txt"
 
 # The page's sections, for the names at the top level. Each public sub-module adds its own.
 TOPICS = {
-    "Lookups": ["embedding", "embedding_bag", "embedding_grad_sparse", "hash_ids"],
+    "Lookups": [
+        "embedding",
+        "embedding_bag",
+        "embedding_grad_sparse",
+        "hash_ids",
+        "sharded_lookups",
+    ],
     "Gradients": ["grad", "value_and_grad", "explain_grad", "psum", "pmean"],
     "Training steps": ["make_step", "explain_step", "apply_updates", "rows_read"],
     "Row-sparse values": [

@@ -4,6 +4,7 @@ from jaxops import eqx, linen, nnx, optim, tree
 from jaxops._frontend import pickles as _pickles
 from jaxops.autodiff.grad import explain_grad, grad, value_and_grad
 from jaxops.autodiff.rows_read import rows_read
+from jaxops.autodiff.sharded_lookups import sharded_lookups
 from jaxops.explain.step import explain_step
 from jaxops.ops.dequantize_log import dequantize_log
 from jaxops.ops.embedding import embedding
@@ -59,6 +60,7 @@ __all__ = [
     "set_value",
     "set_value_with_tensor",
     "setitem",
+    "sharded_lookups",
     "share_data",
     "tree",
     "value_and_grad",

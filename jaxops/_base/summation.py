@@ -69,6 +69,11 @@ class Summation(NamedTuple):
     def run_of_each_slot(self) -> jax.Array:
         return scatter_set(jnp.zeros_like(self.run), self.order, self.run)
 
+    def run_of_first_slots(self) -> jax.Array:
+        """The same for the first slot of each run, and -1 for the others."""
+        starts_run = jnp.diff(self.run, prepend=-1) != 0
+        return self._replace(run=jnp.where(starts_run, self.run, -1)).run_of_each_slot()
+
 
 class Sums(NamedTuple):
     """Distinct rows and their sums, which a kernel can work out on its way.
@@ -82,3 +87,9 @@ class Sums(NamedTuple):
     rows: jax.Array
     values: jax.Array
     summation: Summation | None
+
+
+class Scattered(Sums):
+    """Slots that stay on the devices that made them, unsorted and unsummed, with no summation."""
+
+    __slots__ = ()

@@ -1,8 +1,10 @@
 """Reading and building the sharding that a JAX type carries."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, PartitionSpec
@@ -66,6 +68,11 @@ def reshard(x: jax.Array, axes: Spec) -> jax.Array:
     return jax.sharding.reshard(x, jax.NamedSharding(mesh_of(x), PartitionSpec(*axes)))
 
 
+def split_like(x: jax.Array, other: jax.Array, axes: Spec) -> jax.Array:
+    """``x`` on the explicit mesh of ``other``, split by ``axes``."""
+    return jax.sharding.reshard(x, jax.NamedSharding(mesh_of(other), PartitionSpec(*axes)))
+
+
 def place_like(x: jax.Array, other: jax.Array) -> jax.Array:
     """``x`` on the explicit mesh of ``other``, and split as it is."""
     sharding = aval(other).sharding
@@ -95,6 +102,33 @@ def to_current_mesh(x: jax.Array) -> jax.Array:
 def unsplit(x: jax.Array, leading: int = 1) -> jax.Array:
     """``x`` with its leading axes whole on every device of its explicit mesh."""
     return reshard(x, (None,) * leading + spec(x)[leading:])
+
+
+def device_count(x: jax.Array, axes: MeshAxes) -> int:
+    """How many devices lie along these axes of the mesh of ``x``."""
+    return math.prod(mesh_of(x).shape[name] for name in names([axes]))
+
+
+def divides(x: jax.Array, axes: MeshAxes, length: Dim) -> bool:
+    """Whether there are such axes in the mesh of ``x``, and they can split ``length`` evenly."""
+    if axes is None or not isinstance(length, int) or length == 0:
+        return False
+    return length % device_count(x, axes) == 0
+
+
+def flatten_split(x: jax.Array, rank: int, axes: MeshAxes) -> jax.Array:
+    """``x`` with one axis for its first ``rank``, one of which ``axes`` split. Nothing moves."""
+    x = jnp.moveaxis(x, spec(x).index(axes), 0)
+    x = reshard(x, (axes, *(None,) * (rank - 1), *spec(x)[rank:]))
+    return x.reshape(math.prod(x.shape[:rank]), *x.shape[rank:])
+
+
+def join_within_shards(arrays: Sequence[jax.Array]) -> jax.Array:
+    """Concatenate what each device has of arrays that are split alike, so that nothing moves."""
+    axes = spec(arrays[0])
+    devices = device_count(arrays[0], axes[0])
+    by_device = [reshard(x, axes).reshape(devices, len(x) // devices, *x.shape[1:]) for x in arrays]
+    return jnp.concatenate(by_device, 1).reshape(sum(map(len, arrays)), *arrays[0].shape[1:])
 
 
 def varying(*operands: PyTree) -> frozenset[str]:

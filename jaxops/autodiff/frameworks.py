@@ -7,6 +7,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -162,3 +163,9 @@ def _leaves_without_gradient(
             if not is_accepted:
                 kind = type(leaf).__name__ if dtype is None else dtype
                 yield f"a leaf of type {kind} at {jax.tree_util.keystr(path) or 'its root'}"
+
+
+def nnx_of(model: object) -> ModuleType | None:
+    """The module ``flax.nnx``, if ``model`` is one of its models."""
+    is_model = isinstance(model, _loaded_classes("flax.nnx", "Module"))
+    return sys.modules["flax.nnx"] if is_model else None

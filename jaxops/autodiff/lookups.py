@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.sharding import NamedSharding, explicit_axes
+from jax.sharding import PartitionSpec as P
 
 from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.rows import gradient_rows, is_live, names_row, without_padding
@@ -16,8 +19,9 @@ from jaxops._base.summation import Slots, Terms
 from jaxops._jax import jaxprs, primitives, sharding
 from jaxops._jax.jaxprs import array_type
 from jaxops._jax.pytrees import PyTree, SameTree
+from jaxops.ops._sharded_bags import pool_bags
 from jaxops.primitives.core import backend, batching
-from jaxops.primitives.embedding import embedding_p
+from jaxops.primitives.embedding import embedding_p, goes_to_owners
 from jaxops.primitives.embedding_bag import embedding_bag_p, sparse_gradient
 
 # The dtypes that the loss casts a table to before it reads it, in order.
@@ -158,29 +162,66 @@ def _read_gather(eqn: JaxprEqn, casts: Casts, table: jax.Array, indices: jax.Arr
     """A gather that equals `embedding` becomes one, to get its kernels."""
     height, fill = table.shape[0], eqn.params["fill_value"]
     fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    has_own_fill = fill is not None and not math.isnan(abs(fill))
-    if has_own_fill and fills and casts:  # The table's own dtype may not hold the fill value.
+    if _has_own_fill(eqn) and fills and casts:  # The table's own dtype may not hold the fill value.
         plain = eqn.replace(params=eqn.params | {"fill_value": 0})
         found = _read_then_cast(plain, casts, table, indices)
         inside = _gathered_rows(eqn, height, indices, clip=False) < height
         inside = lax.broadcast_in_dim(inside, found.shape, result_axes(eqn, range(inside.ndim)))
         return jnp.where(sharding.reshard(inside, sharding.spec(found)), found, fill)
-    row_axes = eqn.params["dimension_numbers"].offset_dims
-    rows_come_last = row_axes[:1] in ((), (indices.ndim - 1,))
     on_mesh = not all(array_type(x).sharding.mesh.empty for x in eqn.invars)
-    if has_own_fill or on_mesh or not rows_come_last:
+    if not _is_plain_gather(eqn) or (on_mesh and not goes_to_owners(indices, table)):
         return _read_then_cast(eqn, casts, table, indices)
-    if isinstance(indices, jax.core.Tracer):
+    if isinstance(indices, jax.core.Tracer) and not on_mesh:
         # For `checkify`, which checks the indices of gathers. Nothing uses it, so it never runs.
         jaxprs.rebind(eqn, [table, indices])
     rows = _gathered_rows(eqn, height, indices, clip=not fills)
     found = embedding_p(rows, table, None, padding_idx=-1, nan_past_end=True)
+    result = array_type(eqn.outvars[0])
+    return cast(sharding.reshard(found.reshape(result.shape), sharding.spec(result)), casts)
+
+
+def read_from_owners(
+    split: NamedSharding, rule: LookupRule, eqn: JaxprEqn, casts: Casts, *operands: jax.Array
+) -> jax.Array:
+    """``rule.read`` amid automatic axes, for a table that was ``split`` over explicit ones.
+
+    The lookup goes back to those axes, with its ids split as the rows are, if it can.
+    """
+    table, params, read = operands[rule.table_position], eqn.params, None
+    if eqn.primitive is primitives.gather_p and _is_plain_gather(eqn):
+        clip = params["mode"] != lax.GatherScatterMode.FILL_OR_DROP
+        ids = _gathered_rows(eqn, table.shape[0], operands[1], clip=clip).ravel()
+        read = partial(embedding_p, padding_idx=-1, nan_past_end=True)
+        arguments: PyTree = (ids, table, None)
+    elif "call" in params and not params["call"].levels:
+        arguments = params["call"].operands.unflatten(operands)
+        own = {name: x for name, x in params.items() if name != "call"}
+        read = partial(embedding_p if eqn.primitive is embedding_p.primitive else pool_bags, **own)
+    axis, mesh = split.spec[0], split.mesh
+    devices = math.prod(mesh.shape[name] for name in sharding.names([axis]))
+    is_cast_then_pooled = casts and eqn.primitive is embedding_bag_p.primitive
+    if read is None or is_cast_then_pooled or not arguments[0].ndim or len(arguments[0]) % devices:
+        return rule.read(eqn, casts, *operands)
+    specs = [P(axis), split.spec, *(None if x is None else P() for x in arguments[2:])]
+    found = explicit_axes(read, axes=mesh.explicit_axes, in_sharding=tuple(specs))(*arguments)
     return cast(found.reshape(array_type(eqn.outvars[0]).shape), casts)
+
+
+def _is_plain_gather(eqn: JaxprEqn) -> bool:
+    """Whether it fills with NaN, and has the axes of its ids first, as `embedding` does."""
+    row_axes = eqn.params["dimension_numbers"].offset_dims
+    rows_come_last = row_axes[:1] in ((), (array_type(eqn.invars[1]).ndim - 1,))
+    return rows_come_last and not _has_own_fill(eqn)
+
+
+def _has_own_fill(eqn: JaxprEqn) -> bool:
+    fill = eqn.params["fill_value"]
+    return fill is not None and not math.isnan(abs(fill))
 
 
 def _gathered_rows(eqn: JaxprEqn, height: int, indices: jax.Array, *, clip: bool) -> jax.Array:
     """The row of each slice. Without ``clip``, the height for one out of range on any axis."""
-    indices = saturate_to_int32(sharding.unsplit(indices, indices.ndim))
+    indices = saturate_to_int32(indices)
     axes = eqn.params["dimension_numbers"].start_index_map
     starts = {axis: indices[..., i] for i, axis in enumerate(axes)}
     rows = starts.pop(0)
@@ -199,7 +240,9 @@ def _gather_gradient(
     clip = eqn.params["mode"] == lax.GatherScatterMode.CLIP
     rows = _gathered_rows(eqn, table.shape[0], indices, clip=clip)
     order = (*result_axes(eqn, range(rows.ndim)), *eqn.params["dimension_numbers"].offset_dims)
-    value = sharding.unsplit(ct.transpose(order), rows.ndim)
+    value = ct.transpose(order)
+    if not goes_to_owners(rows, table):
+        rows, value = sharding.unsplit(rows, rows.ndim), sharding.unsplit(value, rows.ndim)
     return rows, Terms(value.reshape(rows.shape + table.shape[1:]))
 
 

@@ -39,11 +39,13 @@ class DeferredTable:
         array: The table.
         gate: If the table stands broadcast to leading axes, which of the copies have a gradient.
         casts: The dtypes to cast it to, in order.
+        split: Under `sharded_lookups`, how an explicit mesh split it.
     """
 
     array: jax.Array
     gate: jax.Array | None = None
     casts: tuple[np.dtype, ...] = field(default=(), metadata={"static": True})
+    split: jax.NamedSharding | None = field(default=None, metadata={"static": True})
 
 
 # What a variable holds. A scalar or a Ref passes for an array.
@@ -134,7 +136,10 @@ def _look_up(
     position = lookup.rule.table_position
     table = cast(DeferredTable, operands[position])
     arrays = [table.array if i == position else materialize(x) for i, x in enumerate(operands)]
-    found = lookup.rule.read(lookup.eqn, table.casts, *arrays)
+    if table.split is None:
+        found = lookup.rule.read(lookup.eqn, table.casts, *arrays)
+    else:
+        found = lookups.read_from_owners(table.split, lookup.rule, lookup.eqn, table.casts, *arrays)
     if table.gate is not None:  # An enclosing derivative sees the table, and must see the gate.
         found = _gated(found, table.gate, lookups.result_axes(lookup.eqn, lookup.batch_axes))
     found = checkpoint_name(found, _LOOKED_UP)

@@ -15,6 +15,7 @@ from jaxops._jax import sharding
 from jaxops._jax.control_flow import Scan
 from jaxops.autodiff.plan import Lookup, Nested, Plan
 from jaxops.autodiff.rewrite import PerLookup, Record
+from jaxops.primitives.embedding import goes_to_owners, read_rows
 from jaxops.sparse.selected_rows import SelectedRows, from_slots
 
 
@@ -34,7 +35,7 @@ def slots_by_table(
     """The slots of all the lookups of each table, with their duplicates not yet summed."""
     parts: dict[int, list[Slots]] = {leaf: [] for leaf in tables}
     for leaf, slots in _slots_of_lookups(plan, records, cotangents, tables, scan_depth=0):
-        parts[leaf].append(_flatten(*slots))
+        parts[leaf].append(_flatten_for(tables[leaf], *slots))
     return {leaf: _slots_of_table(table, parts[leaf]) for leaf, table in tables.items()}
 
 
@@ -45,7 +46,20 @@ def _slots_of_table(table: jax.Array, parts: list[Slots]) -> Slots:
     # Such slots are summed first, and rounded once.
     dtype = functools.reduce(_holding_both, (x.values.dtype for _, x in parts), table.dtype)
     parts = [(rows, _cast_terms(terms, dtype)) for rows, terms in parts]
-    return _join([_gather_replicas(table, *slots) for slots in parts])
+    if any(goes_to_owners(rows, table) for rows, _ in parts):
+        rows, values = zip(*(_spread_out(table, *slots) for slots in parts if slots[0].size))
+        return sharding.join_within_shards(rows), Terms(sharding.join_within_shards(values))
+    joined, terms = _join([_gather_replicas(table, *slots) for slots in parts])
+    return sharding.unsplit(joined), terms
+
+
+def _spread_out(table: jax.Array, rows: jax.Array, terms: Terms) -> tuple[jax.Array, jax.Array]:
+    """A row and a value for each slot, split as the table is."""
+    axes, values = sharding.spec(table), terms.expand(read_rows).astype(terms.values.dtype)
+    if spare := -rows.size % sharding.device_count(table, axes[0]):
+        rows = jnp.pad(sharding.unsplit(rows), (0, spare), constant_values=-1)
+        values = jnp.pad(sharding.unsplit(values), [(0, spare)] + [(0, 0)] * (values.ndim - 1))
+    return sharding.split_like(rows, table, axes[:1]), sharding.split_like(values, table, axes)
 
 
 def _cast_terms(terms: Terms, dtype: jnp.dtype) -> Terms:
@@ -102,6 +116,17 @@ def _gather_replicas(table: jax.Array, rows: jax.Array, terms: Terms) -> Slots:
         gather = functools.partial(lax.all_gather, axis_name=replicated, to="invarying")
         return _flatten(*jax.tree.map(gather, slots))
     return slots
+
+
+def _flatten_for(table: jax.Array, rows: jax.Array, terms: Terms) -> Slots:
+    """`_flatten`, but slots that can go to the owners of their rows stay on their devices."""
+    if terms.picks is not None or not goes_to_owners(rows, table):
+        return _flatten(rows, terms)
+    axis = sharding.spec(table)[0]
+    columns = sharding.without(sharding.spec(table)[1:], sharding.spec(rows))
+    values = sharding.split_like(terms.values, rows, sharding.spec(rows) + columns)
+    flat = functools.partial(sharding.flatten_split, rank=rows.ndim, axes=axis)
+    return flat(rows), Terms(flat(values))
 
 
 def _flatten(rows: jax.Array, terms: Terms) -> Slots:

@@ -16,6 +16,7 @@ from jaxops.primitives.get_slice import get_slice_p
 from jaxops.primitives.read_view import read_view_p
 from jaxops.primitives.set_value import set_value_p
 from jaxops.primitives.share_data import share_data_p
+from jaxops.primitives.update_owners import update_owners_p
 from jaxops.primitives.update_rows import update_rows_p
 from jaxops.primitives.write_view import write_view_p
 
@@ -82,7 +83,7 @@ def _partial_accesses(eqn: JaxprEqn) -> dict[int, Access]:
         return {1: _by_ids(eqn, Touch.READ, table=1, ids=0)}
     if primitive is add_rows_p.primitive:
         return {0: _by_ids(eqn, Touch.WRITE, table=0, ids=1, result=0)}
-    if primitive is update_rows_p.primitive:
+    if primitive in (update_rows_p.primitive, update_owners_p.primitive):
         (positions,) = eqn.params["call"].operands.unflatten(range(len(eqn.invars)))
         written = enumerate(positions.state, start=len(eqn.outvars) - len(positions.state))
         found = {i: _by_ids(eqn, Touch.WRITE, table=i, ids=0, result=n) for n, i in written}

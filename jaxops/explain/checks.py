@@ -9,6 +9,7 @@ from jaxops.explain.lagging import holds_row_marks, stale_read
 from jaxops.explain.passes import dense_gradient, passed_over, trained_stack
 from jaxops.explain.report import Finding
 from jaxops.explain.tables import Table
+from jaxops.explain.traffic import global_batch
 
 Check: TypeAlias = Callable[[Evidence, Table], Iterator[Finding]]
 # By the position of the table among the arguments.
@@ -37,8 +38,10 @@ def costs(evidence: Evidence) -> FindingsByTable:
 
 
 def mistakes(evidence: Evidence) -> FindingsByTable:
-    """What costs nothing, but changes the result of training."""
-    return {i: _run(evidence, table, stale_read) for i, table in evidence.tables.items()}
+    """What is no pass over a table, but changes the result, or grows with the devices."""
+    return {
+        i: _run(evidence, table, stale_read, global_batch) for i, table in evidence.tables.items()
+    }
 
 
 def _run(evidence: Evidence, table: Table, *checks: Check) -> tuple[Finding, ...]:

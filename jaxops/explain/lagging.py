@@ -10,6 +10,7 @@ from jaxops.explain.report import Finding
 from jaxops.explain.tables import Table, descendants
 from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.fence import fence_p
+from jaxops.primitives.update_owners import update_owners_p
 from jaxops.primitives.update_rows import update_rows_p
 
 
@@ -53,7 +54,7 @@ def _applies_lagging_updates(addition: Operation) -> bool:
     """Whether the values that are added to a table come from the optimizer that lets it lag."""
     if addition.primitive is add_rows_p.primitive:
         values = addition.operands[2]
-    elif addition.primitive is not update_rows_p.primitive:
+    elif addition.primitive not in (update_rows_p.primitive, update_owners_p.primitive):
         return False
     elif addition.is_within(scopes.LAGGING_UPDATE):
         return True

@@ -13,8 +13,8 @@ from jaxops._frontend.arguments import as_array, as_ids
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
 from jaxops._jax import sharding
 from jaxops._jax.shapes import Dim
+from jaxops.ops._sharded_bags import pool_bags
 from jaxops.primitives.embedding import embedding_p
-from jaxops.primitives.embedding_bag import embedding_bag_p
 from jaxops.tables.weights import TableInput, as_table
 from jaxops.tensor.dense_tensor import DenseTensor
 from jaxops.tensor.lod import as_offsets, is_known
@@ -87,16 +87,14 @@ def embedding_bag(
     if offsets is None:
         offsets = as_offsets(op, "offsets", lod[-1], ids.size, exact=False) if lod else None
     elif include_last_offset:
-        offsets = as_offsets(op, "offsets", offsets, ids.size, exact=False)
+        offsets = sharding.unsplit(as_offsets(op, "offsets", offsets, ids.size, exact=False))
         _warn_of_ids_left_out(ids, offsets, padding_idx)
     else:
         offsets = _with_last_offset(op, offsets, ids.size)
     if dictionary is None and (dtype := _pooled_dtype(table, weights, mode)) != table.dtype:
         ids, table = _widened_rows(ids, table, dtype, padding_idx)
         padding_idx = -1
-    return embedding_bag_p(
-        ids, table, offsets, weights, dictionary, mode=mode, padding_idx=padding_idx
-    )
+    return pool_bags(ids, table, offsets, weights, dictionary, mode=mode, padding_idx=padding_idx)
 
 
 def _pooled_dtype(table: jax.Array, weights: jax.Array | None, mode: str) -> np.dtype:
@@ -123,7 +121,7 @@ def _with_last_offset(op: str, starts: IntegerInput, total: Dim) -> jax.Array:
         raise ValueError(f"{op}: offsets must be a vector, got shape {array.shape}")
     if array.size != 0:
         as_offsets(op, "offsets", starts, total, exact=False)
-    return jnp.pad(saturate_to_int32(array), (0, 1), constant_values=total)
+    return jnp.pad(sharding.unsplit(saturate_to_int32(array)), (0, 1), constant_values=total)
 
 
 def _warn_of_ids_left_out(ids: jax.Array, offsets: jax.Array, padding_idx: int) -> None:

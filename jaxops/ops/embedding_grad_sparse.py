@@ -76,9 +76,7 @@ def embedding_grad_sparse(
 def _summed_into_first_slots(rows: jax.Array, value: jax.Array, height: int) -> jax.Array:
     _, summation = plan_sums(rows, Terms(value), height, rows.size)
     sums = merge_selected_rows_p(value, summation, slots=rows.size)
-    starts_run = jnp.diff(summation.run, prepend=-1) != 0
-    only_starts = summation._replace(run=jnp.where(starts_run, summation.run, -1))
-    return read_rows(sums, only_starts.run_of_each_slot())
+    return read_rows(sums, summation.run_of_first_slots())
 
 
 def _table_type(op: str, weight: Any) -> ShapeAndDtype:

@@ -17,6 +17,7 @@ from jaxops.sparse.selected_rows import (
     unsummed,
     wide_sums,
 )
+from jaxops.sparse.sums import is_scattered
 
 Gradient: TypeAlias = jax.Array | SelectedRows
 
@@ -55,7 +56,8 @@ class Store(NamedTuple):
         if is_unused:
             rows = jnp.zeros((capacity, 0), jnp.int32)
             store = Store(rows, jnp.zeros((capacity, 0, *g.shape[1:]), g.dtype))
-        return store._padded(max(g.rows.shape[0], store.rows.shape[1], 1), g.height)
+        store = store._padded(max(g.rows.shape[0], store.rows.shape[1], 1), g.height)
+        return store._split_like(g)
 
     def add(self, g: Gradient, index: jax.Array, skip: jax.Array | None) -> "Store":
         """Record ``g`` as micro-batch number ``index``. If ``skip``, that number comes again."""
@@ -63,8 +65,9 @@ class Store(NamedTuple):
             total = jnp.where(index == 0, 0, self.values) + jnp.asarray(g, self.values.dtype)
             return Store(self.rows, total if skip is None else jnp.where(skip, self.values, total))
         g = unsummed(g)
-        new = Store(sharding.unsplit(g.rows)[None], sharding.unsplit(g.value)[None])
-        new = new._padded(self.rows.shape[1], g.height)
+        new = (
+            Store(g.rows[None], g.value[None])._padded(self.rows.shape[1], g.height)._split_like(g)
+        )
         rows, values = map(sharding.place_like, self, new)
         bits = lax.dynamic_update_slice_in_dim(to_bits(values), to_bits(new.values), index, 0)
         rows = lax.dynamic_update_slice_in_dim(rows, new.rows, index, 0)
@@ -82,12 +85,25 @@ class Store(NamedTuple):
         rows, dtype = self.rows, like.dtype
         if not isinstance(count, int):  # The later ones are left from a longer step.
             rows = jnp.where(lax.broadcasted_iota(jnp.int32, rows.shape, 0) < count, rows, -1)
-        values = self.values.reshape(rows.size, *like.shape[1:])
-        return map_values(divide, wide_sums(assemble(rows.reshape(rows.size), like.height, values)))
+        if (axis := sharding.spec(rows)[1]) is None:
+            rows, values = rows.reshape(rows.size), self.values.reshape(rows.size, *like.shape[1:])
+        else:
+            rows, values = (sharding.flatten_split(x, 2, axis) for x in (rows, self.values))
+        return map_values(divide, wide_sums(assemble(rows, like.height, values)))
+
+    def _split_like(self, g: SelectedRows) -> "Store":
+        """Slots that are scattered over a mesh stay on their devices."""
+        (axis,) = sharding.spec(g.rows)
+        if not (
+            is_scattered(g.rows, g.height) and sharding.divides(g.rows, axis, self.rows.shape[1])
+        ):
+            return Store(*(sharding.unsplit(x, 2) for x in self))
+        axes = (None, axis, *sharding.without(sharding.spec(g.value)[1:], (axis,)))
+        return Store(*(sharding.split_like(x, g.rows, axes[: x.ndim]) for x in self))
 
     def _padded(self, slots: int, height: int) -> "Store":
         if self.rows.shape[1] == slots:
             return self
         widths = [(0, 0), (0, slots - self.rows.shape[1]), *[(0, 0)] * (self.values.ndim - 2)]
-        rows = jnp.pad(self.rows, widths[:2], constant_values=height)
-        return Store(rows, jnp.pad(self.values, widths))
+        rows = jnp.pad(sharding.unsplit(self.rows, 2), widths[:2], constant_values=height)
+        return Store(rows, jnp.pad(sharding.unsplit(self.values, 2), widths))

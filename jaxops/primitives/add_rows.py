@@ -9,18 +9,21 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import ad
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
-from jaxops._base.dtypes import saturate_to_int32
+from jaxops._base.dtypes import accumulator_dtype, saturate_to_int32
+from jaxops._base.summation import Terms
 from jaxops._jax.extending import MaybeLinear
 from jaxops._jax.sharding import per_shard, spec
-from jaxops.primitives import embedding
+from jaxops.primitives import embedding, exchange, merge_selected_rows
 from jaxops.primitives.core import shards
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
+from jaxops.primitives.find_runs import plan_sums
 
 
 def add_to_zeros(zeros: jax.Array, rows: jax.Array, value: jax.Array) -> jax.Array:
@@ -57,14 +60,28 @@ def _add_rows_shard_rule(
     value: jax.Array,
     **params: bool,
 ) -> jax.Array:
-    """Every shard sees all the slots, and adds those of the rows that it holds."""
+    """Unless the slots can go to their owners, every shard sees all, and adds those of its rows."""
     row_axis, *columns = spec(table)
+    whole = P(*spec(table))
+
+    def to_owners(table: jax.Array, rows: jax.Array, value: jax.Array) -> jax.Array:
+        rows, height = saturate_to_int32(rows), table.shape[0] * lax.axis_size(row_axis)
+        distinct, summation = plan_sums(rows, Terms(value), height, rows.size)
+        wide = value.astype(accumulator_dtype(table.dtype))
+        sums = merge_selected_rows.merge_selected_rows_p(wide, summation, slots=rows.size)
+
+        def serve(own: exchange.Round, table: jax.Array) -> jax.Array:
+            return local(table, own.asked, own.send(sums), **params | {"merged": False})
+
+        return exchange.in_rounds(distinct, row_axis, table.shape[0], serve, table)
+
+    if embedding.goes_to_owners(rows, table):
+        return per_shard(to_owners, mesh, (whole, P(row_axis), whole), whole)(table, rows, value)
 
     def body(table: jax.Array, rows: jax.Array, value: jax.Array) -> jax.Array:
         rows = shards.local_rows(saturate_to_int32(rows), table.shape[0], row_axis)
         return local(table, rows, value, **params)
 
-    whole = P(*spec(table))
     return per_shard(body, mesh, (whole, P(), P(None, *columns)), whole)(table, rows, value)
 
 

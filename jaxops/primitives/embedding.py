@@ -1,8 +1,10 @@
 """Reading rows of a table. Its transpose is `add_rows`."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import ad
@@ -10,19 +12,29 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from jaxops._base import checks
+from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.log_codes import decode
-from jaxops._base.rows import gradient_rows, masked
-from jaxops._jax.sharding import per_shard, result_type, spec, without
-from jaxops.primitives import add_rows
+from jaxops._base.rows import gradient_rows, masked, without_padding
+from jaxops._base.summation import Terms
+from jaxops._jax.sharding import MeshAxes, per_shard, result_type, spec, without
+from jaxops.primitives import add_rows, exchange
 from jaxops.primitives.core import shards
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
 from jaxops.primitives.embedding_grad_sparse import gradient_slots
+from jaxops.primitives.find_runs import plan_sums
 
 
 def read_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
     """``table[rows]``, with zeros for a row out of range."""
     return embedding_p(rows, table, None, padding_idx=-1, nan_past_end=False)
+
+
+def goes_to_owners(ids: jax.Array | ShapedArray, table: jax.Array | ShapedArray) -> bool:
+    """Whether the devices that split a table's rows split these ids too."""
+    axis = spec(table)[0]
+    sizes_are_known = all(isinstance(size, int) for size in (ids.size, table.size))
+    return axis is not None and axis in spec(ids) and sizes_are_known and ids.size * table.size > 0
 
 
 def _embedding_abstract_eval(
@@ -75,22 +87,47 @@ def _embedding_shard_rule(
     dictionary: jax.Array | None,
     **params: int,
 ) -> jax.Array:
-    """Each shard reads the rows that it holds and zeros for the others, and these are summed."""
+    """Unless the ids can go to their owners, each shard reads what it holds of all the ids."""
     row_axis, *columns = spec(table)
+    if goes_to_owners(ids, table):
+        batch = without(spec(ids), tuple(columns))
+        from_owners = partial(_read_from_owners, local, row_axis, params)
+        in_specs = (P(*batch), P(*spec(table)), P())
+        return per_shard(from_owners, mesh, in_specs, P(*batch, *columns))(ids, table, dictionary)
     batch = without(spec(ids), spec(table))
-    # Where the same devices split the batch and the rows, each needs only its part of the sum.
-    scatters = row_axis is not None and spec(ids)[:1] == (row_axis,) and table.dtype != bool
-    result = (row_axis, *batch[1:]) if scatters else batch
 
     def body(ids: jax.Array, table: jax.Array, dictionary: jax.Array | None) -> jax.Array:
         ids = shards.local_ids(ids, table.shape[0], row_axis, params["padding_idx"])
         found = local(ids, table, dictionary, **params | {"padding_idx": -1})
-        if scatters:
-            return lax.psum_scatter(found, row_axis, tiled=True)
         return shards.combine(found, row_axis)
 
     in_specs = (P(*batch), P(*spec(table)), P())
-    return per_shard(body, mesh, in_specs, P(*result, *columns))(ids, table, dictionary)
+    return per_shard(body, mesh, in_specs, P(*batch, *columns))(ids, table, dictionary)
+
+
+def _read_from_owners(
+    local: Callable[..., jax.Array],
+    axis: MeshAxes,
+    params: dict[str, int],
+    ids: jax.Array,
+    table: jax.Array,
+    dictionary: jax.Array | None,
+) -> jax.Array:
+    """Fetch each distinct row of this device's ids once, and look the ids up among those."""
+    shard_height = table.shape[0]
+    flat = without_padding(saturate_to_int32(ids), params["padding_idx"]).ravel()
+    rows, summation = plan_sums(flat, Terms(flat), shard_height * lax.axis_size(axis), flat.size)
+
+    def serve(own: "exchange.Round", found: jax.Array) -> jax.Array:
+        answers = local(own.asked, table, dictionary, padding_idx=-1, nan_past_end=False)
+        return own.reply(answers, found)
+
+    dtype = (table if dictionary is None else dictionary).dtype
+    nothing = jnp.zeros((flat.size, *table.shape[1:]), dtype)
+    found = exchange.in_rounds(rows, axis, shard_height, serve, nothing)
+    # The run of an id that is past the table is past these rows.
+    slots = jnp.where(flat >= 0, summation.run_of_each_slot(), -1).reshape(ids.shape)
+    return local(slots, found, None, **params | {"padding_idx": -1})
 
 
 embedding_p = define(

@@ -12,10 +12,9 @@ from jax.sharding import PartitionSpec as P
 from jaxops._base.rows import masked
 from jaxops._base.summation import Summation, Terms
 from jaxops._jax.sharding import per_shard, result_type, spec
-from jaxops.primitives.add_rows import add_to_zeros
+from jaxops.primitives import add_rows, embedding
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
-from jaxops.primitives.embedding import read_rows
 
 
 def _merge_selected_rows_abstract_eval(
@@ -36,7 +35,9 @@ def _merge_selected_rows_reference(
     """The form that is differentiable in the weights too."""
     live = summation.run_of_each_slot() < slots
     # Masking before the product keeps a NaN in an empty slot out of the weights' derivative.
-    terms = summation.terms(values).expand(lambda x, picks: masked(live, read_rows(x, picks)))
+    terms = summation.terms(values).expand(
+        lambda x, picks: masked(live, embedding.read_rows(x, picks))
+    )
     plain = Summation(summation.order, summation.run)
     return merge_selected_rows_p(terms, plain, slots=slots).astype(values.dtype)
 
@@ -44,9 +45,13 @@ def _merge_selected_rows_reference(
 def _merge_selected_rows_transpose(
     ct: jax.Array, values: ad.UndefinedPrimal, summation: Summation, *, slots: int
 ) -> tuple[jax.Array, Summation]:
-    values_ct = Terms(ct, summation.run_of_each_slot(), summation.weights).expand(read_rows)
+    values_ct = Terms(ct, summation.run_of_each_slot(), summation.weights).expand(
+        embedding.read_rows
+    )
     if summation.picks is not None:
-        values_ct = add_to_zeros(ad.zeros_like_aval(values.aval), summation.picks, values_ct)
+        values_ct = add_rows.add_to_zeros(
+            ad.zeros_like_aval(values.aval), summation.picks, values_ct
+        )
     return values_ct.astype(ct.dtype), jax.tree.map(lambda _: None, summation)
 
 

@@ -19,7 +19,7 @@ from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.rounding import Places, checksum
 from jaxops._base.row_program import Arrays, RowOperands, RowProgram
 from jaxops._base.rows import is_live, masked, scatter_set, take
-from jaxops._base.summation import Sums
+from jaxops._base.summation import Scattered, Sums
 from jaxops._jax.extending import register_dce_rule
 from jaxops._jax.sharding import aval, per_shard, result_type, spec, vary_over, varying
 from jaxops.primitives.core import shards
@@ -30,11 +30,6 @@ from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
 
 # How much of an array enters the seed for stochastic rounding.
 _SAMPLED_ELEMENTS = 4096
-
-
-def run_program(program: RowProgram, operands: RowOperands, height: int) -> Arrays:
-    """Bind the primitive. Its results are a tuple, even if there is only one."""
-    return tuple(jax.tree.leaves(update_rows_p(operands, height=height, program=program)))
 
 
 def with_seed(operands: RowOperands, height: int, *others: jax.Array) -> RowOperands:
@@ -50,7 +45,8 @@ def with_seed(operands: RowOperands, height: int, *others: jax.Array) -> RowOper
         """Evenly spaced rows from the first ``count``."""
         return read_rows(x, jnp.arange(size, dtype=jnp.int32) * ((count + size - 1) // size))
 
-    some = sample(rows, is_live(rows, height).sum(dtype=jnp.int32))
+    is_merged = not isinstance(operands.grad, Scattered)
+    some = sample(rows, is_live(rows, height).sum(dtype=jnp.int32) if is_merged else rows.size)
     narrow = [x for x in operands.state[1:] if is_narrow_float(x.dtype)]
     arrays = [read_rows(x, some) if x.ndim else x for x in (*operands.state[:1], *narrow, *others)]
     numbers = jax.lax.stop_gradient([some, sample(values, values.shape[0]), *arrays])

@@ -15,10 +15,10 @@ from jax.extend.core import JaxprEqn
 
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.row_program import Arrays, RowOperands, RowProgram
-from jaxops._base.summation import Sums
+from jaxops._base.summation import Scattered, Sums
 from jaxops._jax.extending import register_dce_rule
 from jaxops._jax.sharding import aval
-from jaxops.primitives import update_rows
+from jaxops.primitives import update_owners, update_rows
 from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import Implementation
@@ -30,13 +30,14 @@ def add_stochastically(table: jax.Array, update: Sums) -> jax.Array:
         update = update._replace(values=update.values.astype(jnp.float32))
     program = RowProgram.passing_on(table.dtype).writing_table(was_read=False).without_update()
     operands = update_rows.with_seed(RowOperands(update, state=(table,)), table.shape[0])
-    return update_rows.run_program(program, operands, table.shape[0])[0]
+    return update_owners.run_program(program, operands, table.shape[0])[0]
 
 
 def _update_table_abstract_eval(
     operands: RowOperands, table: jax.Array, *, program: RowProgram, reads_table: bool
 ) -> tuple[ShapedArray, ...]:
-    results = update_rows.result_types(operands, height=table.shape[0], program=program)
+    op = update_owners.operator_for(operands)
+    results = op.abstract_eval(operands, height=table.shape[0], program=program)
     return *results, aval(table).update(weak_type=False)
 
 
@@ -44,11 +45,12 @@ def _in_two_passes(
     operands: RowOperands, table: jax.Array, *, program: RowProgram, reads_table: bool, **_: object
 ) -> Arrays:
     operands = _reading(operands, table) if reads_table else operands
-    update, *state = update_rows.run_program(program, operands, table.shape[0])
-    rows = operands.grad.rows
+    update, *state = update_owners.run_program(program, operands, table.shape[0])
+    steps = operands.grad._replace(values=update, summation=None)
     if is_narrow_float(table.dtype):
-        return update, *state, add_stochastically(table, Sums(rows, update, None))
-    return update, *state, add_rows_p(table, rows, update, merged=True, onto_zeros=False)
+        return update, *state, add_stochastically(table, steps)
+    merged = not isinstance(steps, Scattered)
+    return update, *state, add_rows_p(table, steps.rows, update, merged=merged, onto_zeros=False)
 
 
 def _reading(operands: RowOperands, table: jax.Array) -> RowOperands:
@@ -76,7 +78,7 @@ def _choose_form(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn 
     levels = tuple(tuple(level[i] for i in positions) for level in call.levels)
     height = aval(eqn.invars[table].aval).shape[sum(level[table] for level in call.levels)]
     plain = eqn.replace(
-        primitive=update_rows.update_rows_p.primitive,
+        primitive=update_owners.operator_for(operands).primitive,
         invars=[eqn.invars[i] for i in positions],
         outvars=results,
         params=dict(
@@ -92,5 +94,6 @@ update_table_p = define(
     abstract_eval=_update_table_abstract_eval,
     implementations=(Implementation("xla", lambda request: _in_two_passes),),
     reference=_in_two_passes,
+    shard=lambda local, mesh, *operands, **params: _in_two_passes(*operands, **params),
 )
 register_dce_rule(update_table_p.primitive, _choose_form)

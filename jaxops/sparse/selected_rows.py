@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._base.checks import check_height
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float, saturate_to_int32
 from jaxops._base.rows import is_live, masked
-from jaxops._base.summation import Slots, Sums, Terms
+from jaxops._base.summation import Scattered, Slots, Sums, Terms
 from jaxops._frontend import display, x64
 from jaxops._frontend.arguments import as_array, as_ids, as_int, unwrapped
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
@@ -26,7 +26,7 @@ from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
 from jaxops.primitives.update_table import add_stochastically
 from jaxops.sparse import map_guard
 from jaxops.sparse.roles import Role, Structure, refuse_change_of_final_update
-from jaxops.sparse.sums import merged_leaves, planned, unmerged_leaves
+from jaxops.sparse.sums import is_scattered, merged_leaves, planned, unmerged_leaves
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO
@@ -204,9 +204,13 @@ class SelectedRows:
         """Sum duplicate rows, in float32 or wider.
 
         Returns:
-            The same array in as many slots: rows ascending and distinct, then empty slots.
+            The same array in as many slots: rows ascending and distinct, then empty slots. Slots
+            that are split over a mesh stay in place instead, with each row in the first of its own.
         """
         x = check_sparse("merge_selected_rows", self)
+        if not x._merged and is_scattered(x.rows, x.height):
+            rows, value = merged_leaves(sums_of(x), x.height, x.rows.size)
+            return assemble(rows, x.height, value, merged=True, role=x._role)
 
         def merge(rows: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]:
             merged, summation = plan_sums(rows, Terms(value), x.height, rows.size)
@@ -365,7 +369,8 @@ def check_sparse(op: str, x: object) -> SelectedRows:
             f"{op}: the rows of a SelectedRows must be integers, got {dtype}. Like jax.tree.map, "
             f"code that flattens it computes on its rows as well as its values. {map_guard.REMEDY}"
         )
-    return x if x._merged else with_role(SelectedRows(x.rows, x.height, x.value), x._role)
+    is_ours = x._merged or x._added is not None
+    return x if is_ours else with_role(SelectedRows(x.rows, x.height, x.value), x._role)
 
 
 def over_batch(fun: Callable[..., PyTree], x: SelectedRows) -> Callable[..., PyTree]:
@@ -400,7 +405,7 @@ def sums_of(x: SelectedRows) -> Sums:
     """The cheapest form of the distinct rows and their sums. ``x`` has no batch axes."""
     if x._sums is not None:
         return x._sums
-    if x._merged:
+    if x._merged and not is_scattered(x.rows, x.height):
         return Sums(x.rows, x.value, None)
     return planned(x.rows, Terms(x.value), x.height)
 
@@ -444,11 +449,19 @@ def concatenate(parts: list[SelectedRows]) -> SelectedRows:
             raise ValueError(
                 f"add: both SelectedRows must have one shape, got {first.shape} and {part.shape}"
             )
+    role = max(x._role for x in parts)
+    splits = {(sharding.spec(x.rows), sharding.spec(x.value)[:1]) for x in parts}
+    if splits == {(sharding.spec(first.rows),) * 2} and all(
+        is_scattered(x.rows, x.height) for x in parts
+    ):
+        rows = sharding.join_within_shards([x.rows for x in parts])
+        value = sharding.join_within_shards([x.value for x in parts])
+        return assemble(rows, first.height, value, role=role)
     axis = first.rows.ndim - 1
     axes = (*sharding.spec(first.value)[:axis], None, *sharding.spec(first.value)[axis + 1 :])
     rows = jnp.concatenate([sharding.reshard(x.rows, axes[: axis + 1]) for x in parts], axis)
     value = jnp.concatenate([sharding.reshard(x.value, axes) for x in parts], axis)
-    return assemble(rows, first.height, value, role=max(x._role for x in parts))
+    return assemble(rows, first.height, value, role=role)
 
 
 def _negated(x: SelectedRows | ArrayInput, beside: SelectedRows | ArrayInput) -> PyTree:
@@ -478,7 +491,7 @@ def _add_to_dense(dense: jax.Array, x: SelectedRows) -> jax.Array:
     if x._role is not Role.PLAIN and is_narrow_float(dense.dtype):
         return over_batch(lambda table, x: add_stochastically(table, sums_of(x)), x)(dense, x)
     rows, value, summation = x._sums or (x.rows, x.value, None)
-    if summation is not None:
+    if summation is not None or isinstance(x._sums, Scattered):
         x = unsummed(x)
         rows, value = x.rows, x.value
     return over_batch(partial(add_rows_p, merged=x._merged, onto_zeros=False), x)(

@@ -1,17 +1,33 @@
 """`Sums`, the form of a gradient that costs nothing to make, and the leaves that it stands for."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 
+from jaxops._base.row_program import RowOperands, RowProgram
 from jaxops._base.rows import is_live, masked
-from jaxops._base.summation import Sums, Terms, most_distinct_rows
+from jaxops._base.summation import Scattered, Sums, Terms, most_distinct_rows
+from jaxops._jax import sharding
 from jaxops.primitives.embedding import read_rows
 from jaxops.primitives.find_runs import plan_sums
 from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
+from jaxops.primitives.update_owners import run_program
+
+
+def is_scattered(rows: jax.Array, height: int) -> bool:
+    """Whether slots are split over devices that could each own as many rows as the next."""
+    return (
+        rows.ndim == 1 and rows.size != 0 and sharding.divides(rows, sharding.spec(rows)[0], height)
+    )
 
 
 def planned(rows: jax.Array, terms: Terms, height: int) -> Sums:
-    """Sort the slots, but do not sum them yet."""
+    """Sort the slots, but do not sum them yet. Those that are scattered stay as they are."""
+    if is_scattered(rows, height) and terms.picks is None and terms.weights is None:
+        (axis,) = sharding.spec(rows)
+        columns = sharding.without(sharding.spec(terms.values)[1:], (axis,))
+        return Scattered(rows, sharding.split_like(terms.values, rows, (axis, *columns)), None)
     distinct, summation = plan_sums(rows, terms, height, most_distinct_rows(rows.size, height))
     return Sums(distinct, terms.values, summation)
 
@@ -19,6 +35,9 @@ def planned(rows: jax.Array, terms: Terms, height: int) -> Sums:
 def merged_leaves(sums: Sums, height: int, slots: int) -> tuple[jax.Array, jax.Array]:
     """The distinct rows and their values, padded to so many slots."""
     rows, value, summation = sums
+    if isinstance(sums, Scattered):
+        counts = _summed_by_owners(Scattered(rows, jnp.ones_like(rows), None), height)
+        return jnp.where(counts > 0, rows, height), _summed_by_owners(sums, height)
     if summation is not None:
         value = merge_selected_rows_p(value, summation, slots=rows.size)
     if slots == rows.size:
@@ -28,11 +47,18 @@ def merged_leaves(sums: Sums, height: int, slots: int) -> tuple[jax.Array, jax.A
     return jnp.pad(rows, spare, constant_values=height), value
 
 
+def _summed_by_owners(slots: Scattered, height: int) -> jax.Array:
+    """The sum of each row, in the first of its slots."""
+    program = replace(RowProgram.passing_on(slots.values.dtype), rounds=False)
+    return run_program(program, RowOperands(slots), height)[0]
+
+
 def unmerged_leaves(sums: Sums, height: int) -> tuple[jax.Array, jax.Array] | None:
     """A row and a value for each term, with no sort. None if the terms are already summed."""
-    _, values, summation = sums
-    if summation is None or summation.rows is None:
+    rows, value, summation = sums
+    if summation is not None and summation.rows is not None:
+        rows, value = summation.rows, summation.terms(value).expand(read_rows).astype(value.dtype)
+    elif not isinstance(sums, Scattered):
         return None
-    live = is_live(summation.rows, height)
-    value = summation.terms(values).expand(read_rows).astype(values.dtype)
-    return jnp.where(live, summation.rows, height), masked(live, value)
+    live = is_live(rows, height)
+    return jnp.where(live, rows, height), masked(live, value)

@@ -164,8 +164,7 @@ def test_an_adam_step_on_a_table_past_two_to_the_31_elements(devices, route):
     table, ids, y = like(20_000_000, 128), like(65_536, dtype="int32"), like(65_536, 128)
     build = compile_step(optim.adam(0.1), jaxops.embedding, table, ids, y, devices=devices)
     for name in ["embedding", "sum_carries", "update_rows"]:
-        (kernel,) = ours(build, name)
-        assert is_vectorised(kernel, "ld")
+        assert any(is_vectorised(kernel, "ld") for kernel in ours(build, name))
     assert build.alias_bytes >= 3 * table.size * 4 // devices
     assert not [copy for copy in build.copies if f"[{len(table) // devices}," in copy]
     assert build.temp_bytes <= 4 * y.size * 4

@@ -10,6 +10,7 @@ import optax
 from jax.tree_util import keystr
 
 from jaxops._base.dtypes import saturate_to_int32
+from jaxops._base.rows import per_row
 from jaxops._base.summation import Terms, most_distinct_rows
 from jaxops._frontend.arguments import as_ids
 from jaxops._jax import scopes, sharding
@@ -30,6 +31,7 @@ from jaxops.optim._trees import (
     states_within,
     tracked_params,
 )
+from jaxops.primitives.embedding import goes_to_owners
 from jaxops.primitives.find_runs import plan_sums
 from jaxops.sparse.selected_rows import SelectedRows, assemble
 
@@ -199,6 +201,10 @@ def _zero_gradient(param: jax.Array, rows: PyTree, path: KeyPath) -> jax.Array |
         raise ValueError(f"catch_up: {name} must be None, because that parameter is a scalar")
     height, *row_shape = param.shape
     rows = jnp.asarray(as_ids("catch_up", name, rows, height))
+    if goes_to_owners(rows, param):
+        rows = saturate_to_int32(sharding.flatten_split(rows, rows.ndim, sharding.spec(param)[0]))
+        zeros = per_row(jnp.zeros_like(rows, param.dtype), param.ndim)
+        return assemble(rows, height, jnp.broadcast_to(zeros, (rows.size, *row_shape)))
     rows = saturate_to_int32(sharding.unsplit(rows, rows.ndim).ravel())
     slots = most_distinct_rows(rows.size, height)
     distinct, _ = plan_sums(rows, Terms(rows), height, slots)

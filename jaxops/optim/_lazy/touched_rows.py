@@ -15,7 +15,7 @@ from jax.extend.core import Literal
 
 from jaxops._base.dtypes import is_narrow_float
 from jaxops._base.row_program import Arrays, RowOperands, RowProgram, Source
-from jaxops._base.summation import Sums
+from jaxops._base.summation import Scattered, Sums
 from jaxops._jax import jaxprs, sharding
 from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.optim._lazy.precision import step_counts
@@ -23,9 +23,10 @@ from jaxops.optim._lazy.row_tracing import ProgramBuilder, RowValue, Value, comp
 from jaxops.optim._lazy.tables import Table, find_tables
 from jaxops.optim._trees import params_of, replace_leaves
 from jaxops.primitives.ordering import order_after
-from jaxops.primitives.update_rows import run_program, with_seed
+from jaxops.primitives.update_owners import run_program
+from jaxops.primitives.update_rows import with_seed
 from jaxops.primitives.update_table import update_table_p
-from jaxops.sparse.selected_rows import SelectedRows, from_sums, is_sparse, sums_of
+from jaxops.sparse.selected_rows import SelectedRows, assemble, from_sums, is_sparse, sums_of
 
 
 class _Result(NamedTuple):
@@ -139,7 +140,10 @@ def _step(
         values, *state = run_program(program, operands, g.height)
     if not program.update_reads_gradient:
         values = order_after(values, sums.rows, sums.values)
-    result = from_sums(Sums(sums.rows, values, None), g.height, g.rows.size, dtype)
+    if isinstance(sums, Scattered):
+        result = assemble(sums.rows, g.height, values)
+    else:
+        result = from_sums(Sums(sums.rows, values, None), g.height, g.rows.size, dtype)
     result._added = added
     return result, tuple(state)
 
@@ -147,11 +151,15 @@ def _step(
 def _can_add_as_it_goes(param: jax.Array, program: RowProgram, operands: RowOperands) -> bool:
     """Whether the kernel that makes the update may offer to write the table too."""
     types = [jax.typeof(x) for x in jax.tree.leaves((param, operands))]
+    is_split_alike = isinstance(operands.grad, Scattered) and all(
+        sharding.spec(x) == sharding.spec(param)[: x.ndim]
+        for x in (operands.grad.rows, *operands.state, *operands.read)
+    )
     return (
         isinstance(param, jax.core.Tracer)
         and param.dtype == program.update_dtype
         and program.update_reads_gradient
-        and all(x.sharding.mesh.empty for x in types)
+        and (is_split_alike or all(x.sharding.mesh.empty for x in types))
         and not any(is_symbolic_dim(size) for x in types for size in x.shape)
         and not any(x is param for x in (*operands.state, *operands.read[1:]))
     )
