@@ -26,6 +26,7 @@ class Target:
         symbolic: Whether any dimension is symbolic.
         exporting: Whether this is for ``jax.export``, which takes only stable operations.
         eager: Whether the call is outside ``jit``, where it may well run only once.
+        offloaded: Whether it is a part for the host in a program for another platform.
     """
 
     platform: str | None = None
@@ -35,6 +36,7 @@ class Target:
     symbolic: bool = False
     exporting: bool = False
     eager: bool = False
+    offloaded: bool = False
 
     @property
     def cpu(self) -> bool:

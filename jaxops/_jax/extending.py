@@ -52,3 +52,8 @@ def device_count(ctx: mlir.LoweringRuleContext) -> int:
 
 def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
+
+
+def module_platforms(ctx: mlir.LoweringRuleContext) -> Sequence[str]:
+    """What the whole program is for. A part under ``compute_on`` may be lowered for another."""
+    return ctx.module_context.platforms

@@ -21,10 +21,10 @@ def load_paddle(path: str | os.PathLike[str], *, keep_name_table: bool = False) 
             maps the other keys to the internal names by which an optimizer's state knows them.
 
     Returns:
-        For a pickle, its dict or list, with a NumPy array for each tensor and uint16 read as
-        bfloat16. For a stream, a `DenseTensor` with its LoD or a `SelectedRows`, and for several
-        streams in one file a list of them. Those hold JAX arrays, so without x64 their 64-bit
-        elements are narrowed to 32 bits.
+        For a pickle, its dict or list, with a NumPy array for each tensor. A tensor's uint16 is
+        bfloat16, and a NumPy array that was saved beside tensors keeps its dtype. For a stream, a
+        `DenseTensor` with its LoD or a `SelectedRows`, and for several streams in one file a list
+        of them. Those hold JAX arrays, so without x64 their 64-bit elements are narrowed.
 
     Raises:
         OSError: If the file cannot be opened.

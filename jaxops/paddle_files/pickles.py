@@ -2,15 +2,18 @@
 
 - A state dict gains a table that maps each key to its tensor's internal name.
 - Any other tensor is the pair ``(name, array)``.
-- bfloat16 is stored as uint16, and all uint16 is read as bfloat16.
+- bfloat16 is stored as uint16. Beside tensors that are marked in one of those ways, any other array
+  is NumPy's own, and stays uint16. In a file that marks none, every array is a tensor.
 - Under protocols 2 and 3, an array of 1 GiB or more in a state dict is flattened and split over
   several keys, and another table gives its shape and those keys.
 """
 
 import pickle
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, BinaryIO
 
+import jax
 import numpy as np
 
 from jaxops.paddle_files.arrays import BFLOAT16, as_storable
@@ -38,9 +41,14 @@ _SYMPTOMS = (
 
 def read_pickle(reader: Reader, *, keep_name_table: bool) -> object:
     try:
-        found = _with_arrays(unpickle(reader), {})
+        stored = unpickle(reader)
+        has_names = isinstance(stored, dict) and _NAME_TABLE in stored
+        all_are_tensors = not (has_names or _holds_named_tensor(stored, set()))
+        found = _with_arrays(stored, all_are_tensors, {})
         if isinstance(found, dict):
             _join_split_arrays(found)
+            for key in found.keys() & found.get(_NAME_TABLE, ()):
+                found[key] = _as_tensor(found[key])
             if not keep_name_table:
                 found.pop(_NAME_TABLE, None)
     except UnreadableError:
@@ -54,26 +62,48 @@ def write_pickle(file: BinaryIO, obj: object) -> None:
     stored = _as_stored("obj", obj)
     if isinstance(stored, dict) and _NAME_TABLE in stored:
         # Paddle fails on a name whose tensor has been removed.
-        names = stored[_NAME_TABLE]
-        stored[_NAME_TABLE] = {key: names[key] for key in names if key in stored}
+        names = {key: name for key, name in stored[_NAME_TABLE].items() if key in stored}
+        for key, item in stored.items():
+            if isinstance(item, np.ndarray) and item.dtype == np.uint16:
+                names.setdefault(key, str(key))
+            elif any(getattr(x, "dtype", None) == np.uint16 for x in jax.tree.leaves(item)):
+                raise ValueError(
+                    f"save_paddle: obj[{key!r}] holds bfloat16, which Paddle would read as uint16 "
+                    f"beside {_NAME_TABLE!r}. Move it to the top level, or remove that key."
+                )
+        stored[_NAME_TABLE] = names
     pickle.dump(stored, file, _PROTOCOL)
 
 
-def _with_arrays(x: object, done: dict[int, object]) -> object:
+def _holds_named_tensor(x: object, seen: set[int]) -> bool:
+    if not isinstance(x, dict | list | tuple | set | frozenset) or id(x) in seen:
+        return False
+    seen.add(id(x))
+    items = x.values() if isinstance(x, dict) else x
+    is_one = isinstance(x, tuple) and _is_named_tensor(x)
+    return is_one or any(_holds_named_tensor(item, seen) for item in items)
+
+
+def _as_tensor(x: object) -> object:
+    return x.view(BFLOAT16) if isinstance(x, np.ndarray) and x.dtype == np.uint16 else x
+
+
+def _with_arrays(x: object, all_are_tensors: bool, done: dict[int, object]) -> object:
     """``x`` with its arrays built. What the file holds once is built once, and kept in ``done``."""
     if isinstance(x, (*_PLAIN, bytes, bytearray, np.generic)):
         return x
     if id(x) in done:
         return done[id(x)]
     built: object
+    build = partial(_with_arrays, all_are_tensors=all_are_tensors, done=done)
     if isinstance(x, ArrayRecord):
-        array = x.build()
-        built = array.view(BFLOAT16) if array.dtype == np.uint16 else array
+        built = _as_tensor(x.build()) if all_are_tensors else x.build()
     elif isinstance(x, dict):
-        built = {_with_arrays(key, done): _with_arrays(item, done) for key, item in x.items()}
+        built = {build(key): build(item) for key, item in x.items()}
     elif isinstance(x, list | tuple | set | frozenset):
-        items = type(x)(_with_arrays(item, done) for item in x)
-        built = items[1] if isinstance(items, tuple) and _is_named_tensor(items) else items
+        items = type(x)(map(build, x))
+        is_tensor = isinstance(items, tuple) and _is_named_tensor(items)
+        built = _as_tensor(tuple(items)[1]) if is_tensor else items
     else:
         raise UnreadableError("it holds a class, a function or a dtype in place of a value")
     done[id(x)] = built
@@ -81,7 +111,7 @@ def _with_arrays(x: object, done: dict[int, object]) -> object:
 
 
 def _is_named_tensor(x: tuple[object, ...]) -> bool:
-    return len(x) == 2 and isinstance(x[0], str) and isinstance(x[1], np.ndarray)
+    return len(x) == 2 and isinstance(x[0], str) and isinstance(x[1], np.ndarray | ArrayRecord)
 
 
 def _join_split_arrays(state: dict[Any, Any]) -> None:

@@ -81,6 +81,8 @@ def find(request: Request) -> Answer:
 def _target_refusal(target: Target) -> str | None:
     if not target.cpu:
         return "the program is not being compiled for a CPU"
+    if target.offloaded:
+        return "an accelerator's plugin compiles its host code, and does not know the kernels"
     if target.symbolic:
         return "a shape is symbolic"
     if target.exporting:

@@ -1,5 +1,6 @@
 """Which calls get a GPU kernel, read from programs that are lowered for CUDA. This needs no GPU."""
 
+import inspect
 import warnings
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.experimental.compute_on import compute_on
 
 import jaxops
 from jaxops import optim
@@ -139,3 +141,16 @@ def test_export_uses_xla_and_pallas_needs_cuda():
     assert "triton" not in exported.mlir_module()
     with jaxops.backend("pallas"), pytest.raises(NotImplementedError, match="compiled for CUDA"):
         jax.jit(jaxops.embedding).trace(*args).lower(lowering_platforms=("cpu",))
+
+
+def test_the_host_part_of_a_cuda_program_calls_no_native_kernel():
+    """The CUDA plugin compiles it with an XLA:CPU of its own, which would abort on the name."""
+    if "out_memory_spaces" in inspect.signature(compute_on).parameters:
+        space = jax.memory.Space.Device
+        look_up = compute_on(jaxops.embedding, compute_type="device_host", out_memory_spaces=space)
+    else:
+        look_up = compute_on("device_host")(jax.jit(jaxops.embedding))
+    traced = jax.jit(lambda *a: look_up(*a) * 2).trace(like(3000, dtype="int32"), like(5000, 128))
+    for platform in ("cpu", "cuda"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert ("custom_call @jaxops_" in text) == (platform == "cpu")

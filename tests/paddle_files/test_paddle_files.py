@@ -298,3 +298,19 @@ class TestWithPaddle:
         save_paddle([2 * x.to_array() for x in load_paddle(weights)], weights)
         edited = paddle.jit.load(str(tmp_path / "model"))
         np.testing.assert_allclose(edited(inputs).numpy(), 2 * model(inputs).numpy(), 1e-6)
+
+
+def test_a_numpy_array_of_uint16_beside_tensors_is_not_bfloat16(tmp_path):
+    """Paddle 3.3.1 saved the first file from a dict of a tensor and ``np.uint16([0, 1, 2])``."""
+    assert_same(load_paddle(SAVED / "uint16_beside_tensors.pd")["ids"], np.uint16([0, 1, 2]))
+    bits = counting("bfloat16").view(np.uint16)
+    (tmp_path / "a").write_bytes(pickle.dumps({"w": bits, "ids": bits, NAME_TABLE: {"w": "w_0"}}))
+    found = load_paddle(tmp_path / "a")
+    assert (found["w"].dtype, found["ids"].dtype) == (jnp.bfloat16, np.uint16)
+
+
+def test_bfloat16_that_is_saved_beside_a_name_table_comes_back_or_is_refused(tmp_path):
+    save_paddle({"new": counting("bfloat16"), NAME_TABLE: {}}, tmp_path / "a")
+    assert_same(load_paddle(tmp_path / "a")["new"], counting("bfloat16"))
+    with pytest.raises(ValueError, match="would read as uint16"):
+        save_paddle({"new": [counting("bfloat16")], NAME_TABLE: {}}, tmp_path / "a")

@@ -77,6 +77,7 @@ def _target(ctx: mlir.LoweringRuleContext, platform: str | None, call: Call) -> 
         symbolic=any(is_symbolic_dim(size) for x in avals for size in x.shape),
         exporting=extending.is_exporting(ctx),
         eager=call.eager,
+        offloaded=platform is not None and platform not in extending.module_platforms(ctx),
     )
 
 
