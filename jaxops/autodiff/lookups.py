@@ -14,14 +14,14 @@ from jax.sharding import NamedSharding, explicit_axes
 from jax.sharding import PartitionSpec as P
 
 from jaxops._base.dtypes import saturate_to_int32
-from jaxops._base.rows import gradient_rows, is_live, names_row, without_padding
+from jaxops._base.rows import gradient_rows, is_live, names_row, per_row, without_padding
 from jaxops._base.summation import Slots, Terms
 from jaxops._jax import jaxprs, primitives, sharding
 from jaxops._jax.jaxprs import array_type
 from jaxops._jax.pytrees import PyTree, SameTree
 from jaxops.ops._sharded_bags import pool_bags
 from jaxops.primitives.core import backend, batching
-from jaxops.primitives.embedding import embedding_p, goes_to_owners
+from jaxops.primitives.embedding import embedding_p, goes_to_owners, read_rows
 from jaxops.primitives.embedding_bag import embedding_bag_p, sparse_gradient
 
 # The dtypes that the loss casts a table to before it reads it, in order.
@@ -189,7 +189,7 @@ def read_from_owners(
     """
     table, params, read = operands[rule.table_position], eqn.params, None
     if eqn.primitive is primitives.gather_p and _is_plain_gather(eqn):
-        clip = params["mode"] != lax.GatherScatterMode.FILL_OR_DROP
+        clip = params["mode"] == lax.GatherScatterMode.CLIP
         ids = _gathered_rows(eqn, table.shape[0], operands[1], clip=clip).ravel()
         read = partial(embedding_p, padding_idx=-1, nan_past_end=True)
         arguments: PyTree = (ids, table, None)
@@ -204,6 +204,13 @@ def read_from_owners(
         return rule.read(eqn, casts, *operands)
     specs = [P(axis), split.spec, *(None if x is None else P() for x in arguments[2:])]
     found = explicit_axes(read, axes=mesh.explicit_axes, in_sharding=tuple(specs))(*arguments)
+    if params.get("mode") == lax.GatherScatterMode.PROMISE_IN_BOUNDS:
+        # An id out of range reads the nearest row, but gives it no gradient.
+        height = table.shape[0]
+        first, last = read_rows(lax.stop_gradient(table), jnp.array([0, height - 1]))
+        is_low = _gathered_rows(eqn, height, operands[1], clip=True).ravel() == 0
+        nearest = jnp.where(per_row(is_low, found.ndim), first[None], last[None])
+        found = jnp.where(per_row(arguments[0] < height, found.ndim), found, nearest)
     return cast(found.reshape(array_type(eqn.outvars[0]).shape), casts)
 
 

@@ -32,6 +32,7 @@ def sharded_lookups(
     Args:
         fun: A function that ``jax.jit`` could trace. Its first argument holds the tables: a tree of
             parameters, a ``TrainState``, or an Equinox or NNX model. The others are the batch.
+            It must take every array that is on the mesh as an argument, and name no mesh axis.
 
     Returns:
         A function with the arguments and the results of ``fun``. A result whose first axis is as
@@ -39,6 +40,7 @@ def sharded_lookups(
 
     Raises:
         TypeError: If ``fun`` is not callable.
+        ValueError: From the returned function, if ``fun`` closes over an array on the mesh.
 
     Example:
         >>> look_up = jax.jit(jaxops.sharded_lookups(lambda table, ids: table[ids]))
@@ -96,7 +98,15 @@ def _with_automatic_axes(fun: Callable[..., PyTree], model: PyTree, batch: PyTre
                 *arrays.values()
             )
 
-    results = jax.eval_shape(lambda: automatic(flat, P()))
+    try:
+        results = jax.eval_shape(lambda: automatic(flat, P()))
+    except ValueError as error:
+        if "mesh" in str(error) or "PartitionSpec" in str(error):
+            error.add_note(
+                "sharded_lookups runs its function as on an automatic mesh. Pass it every array "
+                "that is on the mesh, such as the ids, as an argument, and give no out_sharding."
+            )
+        raise
     placements = jax.tree.map(lambda x: batch_axes.get(x.shape[:1], P()), results)
     return automatic(functools.partial(_reading_from_owners, flat, tables), placements)
 

@@ -8,7 +8,7 @@ from jaxops._jax import sharding
 from jaxops._jax.jaxprs import array_type
 from jaxops.explain.accesses import Touch
 from jaxops.explain.capture import Argument
-from jaxops.explain.dataflow import Operation, uses_of
+from jaxops.explain.dataflow import Operation, Use, uses_of
 from jaxops.explain.evidence import Evidence
 from jaxops.explain.report import Finding
 from jaxops.explain.tables import Table
@@ -26,12 +26,17 @@ def global_batch(evidence: Evidence, table: Table) -> Iterator[Finding]:
     batch = (x for x in arguments if x.number not in evidence.tables and not x.donated)
     if not _splits_rows(own) or not any(map(_splits_rows, batch)):
         return
-    by_ids = [
-        use.operation
-        for use in uses_of(table.versions)
-        if use.access.rows and (use.operation.is_in_loss or use.access.touch is Touch.WRITE)
-    ]
-    (axis, *_), culprit = sharding.spec(own.aval), next(filter(_sees_all_ids, by_ids), None)
+    axis = sharding.spec(own.aval)[0]
+
+    def is_for_the_batch(use: Use) -> bool:
+        """On an explicit mesh, a read of ids that every device has anyway exchanges none."""
+        operands = map(array_type, use.operation.calls[-1].invars)
+        ids_are_split = any(x.dtype.kind in "iu" and any(sharding.spec(x)) for x in operands)
+        is_read = use.operation.is_in_loss and (axis is None or ids_are_split)
+        return bool(use.access.rows) and (is_read or use.access.touch is Touch.WRITE)
+
+    by_ids = (use.operation for use in uses_of(table.versions) if is_for_the_batch(use))
+    culprit = next(filter(_sees_all_ids, by_ids), None)
     if culprit is not None and axis is None:
         yield Finding(
             _KIND,

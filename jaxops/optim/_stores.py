@@ -56,8 +56,10 @@ class Store(NamedTuple):
         if is_unused:
             rows = jnp.zeros((capacity, 0), jnp.int32)
             store = Store(rows, jnp.zeros((capacity, 0, *g.shape[1:]), g.dtype))
-        store = store._padded(max(g.rows.shape[0], store.rows.shape[1], 1), g.height)
-        return store._split_like(g)
+        slots = max(g.rows.shape[0], 1)
+        return (
+            store if slots <= store.rows.shape[1] else store._padded(slots, g.height)._split_like(g)
+        )
 
     def add(self, g: Gradient, index: jax.Array, skip: jax.Array | None) -> "Store":
         """Record ``g`` as micro-batch number ``index``. If ``skip``, that number comes again."""
@@ -65,9 +67,9 @@ class Store(NamedTuple):
             total = jnp.where(index == 0, 0, self.values) + jnp.asarray(g, self.values.dtype)
             return Store(self.rows, total if skip is None else jnp.where(skip, self.values, total))
         g = unsummed(g)
-        new = (
-            Store(g.rows[None], g.value[None])._padded(self.rows.shape[1], g.height)._split_like(g)
-        )
+        new = Store(g.rows[None], g.value[None])._padded(self.rows.shape[1], g.height)
+        is_split = any(sharding.spec(self.rows))
+        new = Store(*map(sharding.place_like, new, self)) if is_split else new._unsplit()
         rows, values = map(sharding.place_like, self, new)
         bits = lax.dynamic_update_slice_in_dim(to_bits(values), to_bits(new.values), index, 0)
         rows = lax.dynamic_update_slice_in_dim(rows, new.rows, index, 0)
@@ -97,9 +99,12 @@ class Store(NamedTuple):
         if not (
             is_scattered(g.rows, g.height) and sharding.divides(g.rows, axis, self.rows.shape[1])
         ):
-            return Store(*(sharding.unsplit(x, 2) for x in self))
+            return self._unsplit()
         axes = (None, axis, *sharding.without(sharding.spec(g.value)[1:], (axis,)))
         return Store(*(sharding.split_like(x, g.rows, axes[: x.ndim]) for x in self))
+
+    def _unsplit(self) -> "Store":
+        return Store(sharding.unsplit(self.rows, 2), sharding.unsplit(self.values, 2))
 
     def _padded(self, slots: int, height: int) -> "Store":
         if self.rows.shape[1] == slots:

@@ -273,9 +273,11 @@ def test_explain_step_tells_when_every_device_gets_the_whole_batch(kind, ids_axi
 
 
 @pytest.mark.slow
-def test_a_scan_carries_the_sharded_slots_of_accumulate():
+@pytest.mark.parametrize("is_split", [True, False])
+def test_a_scan_carries_the_slots_of_accumulate(is_split):
     def run(table, batches):
-        like = jax.eval_shape(jaxops.grad(one_feature), table, batches[0])
+        example = (table, batches[0]) if is_split else (TABLE, BATCHES[0])
+        like = jax.eval_shape(jaxops.grad(one_feature), *example)
         opt = optim.accumulate(optim.adagrad(0.1), 2, like=like)
         step = jaxops.make_step(one_feature, opt)
         return jax.lax.scan(
@@ -298,3 +300,20 @@ def test_a_step_on_ids_of_two_split_axes_has_a_derivative_in_its_rate():
     with on_mesh(2, 2):
         found = slope(0.1, *jax.device_put((TABLE, ids), P("x", "y")))
     np.testing.assert_allclose(found, slope(0.1, TABLE, ids), rtol=1e-3)
+
+
+def test_an_unchanged_lookup_out_of_range_reads_the_nearest_row_and_trains_none():
+    def loss(table, ids):
+        return (table[ids] ** 2).sum()
+
+    table, ids = jnp.arange(1.0, 9.0), jnp.array([1, 8, 100, -20])
+    expected = jax.value_and_grad(loss)(table, ids)
+    with on_mesh(4):
+        placed_table, placed_ids = jax.device_put((table, ids), P("x"))
+        value, g = jax.jit(jaxops.value_and_grad(jaxops.sharded_lookups(loss)))(
+            placed_table, placed_ids
+        )
+        with pytest.raises(ValueError, match="such as the ids, as an argument"):
+            jaxops.sharded_lookups(lambda table: loss(table, placed_ids))(placed_table)
+    trees_close((value, jax.device_get(g).to_dense()), expected)
+    assert [row for row in g.rows.tolist() if row < 8] == [1]
