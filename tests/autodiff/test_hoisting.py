@@ -107,7 +107,10 @@ def check(loss, params=PARAMS, ids=IDS, tolerance=1e-4):
     found, expected = results(params, ids)
     assert is_sparse(found[1]["table"])
     trees_close(densified(found), expected, tolerance)
-    assert set(tall_results(jax.make_jaxpr(ours)(params, ids).jaxpr)) <= {"stop_gradient"}
+    tall = set(tall_results(jax.make_jaxpr(ours)(params, ids).jaxpr)) - {"stop_gradient"}
+    if found[1]["table"].rows.size > HEIGHT:  # There can be only so many distinct rows.
+        tall -= {"jaxops_find_runs", "jaxops_merge_selected_rows"}
+    assert not tall
 
 
 @pytest.mark.parametrize("work", cases(WORK, MORE_WORK))

@@ -159,7 +159,7 @@ def _can_add_as_it_goes(param: jax.Array, program: RowProgram, operands: RowOper
         isinstance(param, jax.core.Tracer)
         and param.dtype == program.update_dtype
         and program.update_reads_gradient
-        and (is_split_alike or all(x.sharding.mesh.empty for x in types))
+        and (is_split_alike or all(x.sharding.mesh.size <= 1 for x in types))
         and not any(is_symbolic_dim(size) for x in types for size in x.shape)
         and not any(x is param for x in (*operands.state, *operands.read[1:]))
     )
