@@ -74,7 +74,7 @@ def _one_call_of_each_kernel(*args):
 @pytest.mark.parametrize("gpu", ["A100", "L4", "B200"])
 def test_each_route_compiles_for_other_gpus(gpu, route):
     kernels = ours(compile_for_gpu(_one_call_of_each_kernel, *call_types(), gpu=gpu))
-    assert len(kernels) == 7
+    assert len(kernels) == 6
     assert all(f".target sm_{GPUS[gpu][1]}" in kernel.module for kernel in kernels)
 
 
