@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._base import pooling
-from jaxops._base.dtypes import accumulator_dtype, saturate_to_int32
+from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.ragged import clean_offsets, mask_spoiled
 from jaxops._base.rows import masked, per_row, without_padding
 from jaxops._jax import sharding
@@ -50,9 +50,8 @@ def _pooled_lookups(
         bag = _bag_of_each_id(ids, offsets)
         ids = jnp.where(bag >= 0, ids, -1)
     found = embedding_p(ids, table, dictionary, padding_idx=-1, nan_past_end=True)
-    rows, counted = found.astype(accumulator_dtype(found.dtype)), ids >= 0
-    if weights is not None:
-        rows *= per_row(masked(counted, weights), rows.ndim).astype(rows.dtype)
+    counted = ids >= 0
+    rows = pooling.weigh(found, weights, counted)
     if offsets is None:
         total = _first_maximum(rows, counted) if mode == "max" else rows.sum(1)
         return pooling.finish(total, counted.sum(1, dtype=jnp.int32), mode).astype(found.dtype)
