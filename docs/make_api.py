@@ -17,6 +17,7 @@ TOPICS = {
         "embedding_bag",
         "embedding_grad_sparse",
         "hash_ids",
+        "Vocabulary",
         "sharded_lookups",
     ],
     "Gradients": ["grad", "value_and_grad", "explain_grad", "psum", "pmean"],

@@ -21,6 +21,7 @@ from jaxops.paddle_files.load import load_paddle
 from jaxops.paddle_files.save import save_paddle
 from jaxops.primitives.core.backend import backend
 from jaxops.sparse.selected_rows import SelectedRows
+from jaxops.tables.ids.vocabulary import Vocabulary
 from jaxops.tables.log_quantized import LogQuantized
 from jaxops.tensor.dense_tensor import DenseTensor
 from jaxops.tensor.meta import DenseTensorMeta
@@ -33,6 +34,7 @@ __all__ = [
     "DenseTensorMeta",
     "LogQuantized",
     "SelectedRows",
+    "Vocabulary",
     "apply_updates",
     "backend",
     "dequantize_log",
@@ -67,4 +69,5 @@ __all__ = [
 ]
 
 _pickles.store_as_members_of(__name__, DenseTensor, DenseTensorMeta, LogQuantized, SelectedRows)
+_pickles.store_as_members_of(__name__, Vocabulary)
 _pickles.answer_to_old_names()

@@ -4,8 +4,7 @@ Checkpoints depend on these rows, so the function must never change.
 """
 
 import hashlib
-from collections.abc import Sequence
-from typing import Any, SupportsIndex, TypeAlias, TypeVar, overload
+from typing import Any, SupportsIndex, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,9 @@ import numpy as np
 
 from jaxops._base.checks import MAX_HEIGHT, check_integer
 from jaxops._frontend.arguments import as_array, as_int, is_on_device
-from jaxops._frontend.input_types import HostArray
+from jaxops._frontend.raw_ids import HostIds
 from jaxops.tensor.dense_tensor import DenseTensor, tensor_like
 
-HostIds: TypeAlias = int | np.integer | str | bytes | HostArray | Sequence["HostIds"]
 # An array of uint32. The host and the device share the arithmetic.
 Words = TypeVar("Words", np.ndarray, jax.Array)
 

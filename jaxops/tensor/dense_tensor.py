@@ -29,6 +29,7 @@ from jaxops.tensor.meta import (
     view_of,
     with_view,
 )
+from jaxops.tensor.sequences import pack_integers
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -96,6 +97,40 @@ class DenseTensor(ArrayLikeTensor):
             is_ours = isinstance(x, DenseTensor) and x.shape == array.shape
             lod = x.lod if is_ours else paddle_tensors.lod_of(x)  # type: ignore[union-attr]
         return cls(array.ravel(), DenseTensorMeta(array.shape, array.dtype), lod)
+
+    @classmethod
+    def from_sequences(
+        cls,
+        sequences: Iterable[IntegerInput],
+        *,
+        capacity: SupportsIndex | None = None,
+        fill: SupportsIndex = -1,
+    ) -> "DenseTensor":
+        """Pack lists of ids end to end, on the host, with the LoD that tells them apart.
+
+        For strings, or ids too large for JAX, use `Vocabulary.assign_sequences`.
+
+        Args:
+            sequences: Lists or vectors of integers.
+            capacity: The length to pad to. Batches with one capacity and the same number of
+                sequences share a compiled step. The padding lies past the end of the LoD, so it
+                is in no sequence, and neither pooling nor a `Vocabulary` reads it.
+            fill: The id to pad with. `embedding` reads a negative one as no row.
+
+        Returns:
+            A vector with one LoD level, in int32, or int64 under x64. It is unsigned only if an id
+            needs that.
+
+        Raises:
+            TypeError: If a sequence is not one, or an id is traced or not an integer.
+            ValueError: If there are more ids than ``capacity``, or one does not fit the dtype.
+
+        Example:
+            >>> ids = jaxops.DenseTensor.from_sequences([[4, 5], [], [6]], capacity=5)
+            >>> ids.tolist(), ids.lod[0].tolist()
+            ([4, 5, 6, -1, -1], [0, 2, 2, 3])
+        """
+        return unchecked_tensor(*pack_integers("from_sequences", sequences, capacity, fill))
 
     @property
     def holder(self) -> jax.Array:

@@ -1,0 +1,1 @@
+"""The vocabulary, which gives ids rows on the host."""

@@ -1,0 +1,102 @@
+"""A hash table that NumPy searches and edits a batch at a time.
+
+Each bucket is a chain, so a removal leaves nothing behind and nothing is ever rehashed. Every loop
+takes one step along all the chains of a batch, and goes on with the few that are not finished.
+No result depends on which bucket an id is in.
+"""
+
+import secrets
+
+import numpy as np
+
+from jaxops._frontend.raw_ids import Keys, Kind
+
+_BUCKETS_FOR_EACH_ROW = 3
+_END = -1
+# Whoever chooses the ids cannot aim them at one bucket.
+_SALT = np.uint64(secrets.randbits(64))
+
+
+class Index:
+    """The id of each row, and the row of each id."""
+
+    def __init__(self, kind: Kind, capacity: int) -> None:
+        self.keys = Keys.blank(kind, capacity)
+        # The row that follows each row in its chain, and then the first row of each bucket.
+        self._links = np.full((1 + _BUCKETS_FOR_EACH_ROW) * capacity, _END, np.int32)
+
+    def find(self, keys: Keys) -> np.ndarray:
+        """The row of each id, or -1."""
+        found = self._links.take(self._heads(keys.codes)).astype(np.intp)
+        pending = (found != _END).nonzero()[0]
+        while pending.size:
+            rows = found.take(pending)
+            wrong = (~self.keys.take(rows).equals(keys.take(pending))).nonzero()[0]
+            pending, following = pending.take(wrong), self._links.take(rows.take(wrong))
+            found[pending] = following
+            pending = pending.compress(following != _END)
+        return found
+
+    def add(self, rows: np.ndarray, keys: Keys) -> None:
+        """Put ids that are distinct and absent in rows that are free."""
+        self.keys.put(rows, keys)
+        links, heads = self._links, self._heads(keys.codes)
+        while rows.size:
+            links[rows] = links.take(heads)
+            links[heads] = rows
+            # Of several rows for one bucket, one was written last. The others try again.
+            lost = (links.take(heads) != rows).nonzero()[0]
+            rows, heads = rows.take(lost), heads.take(lost)
+
+    def remove(self, rows: np.ndarray) -> None:
+        """Free rows that are distinct and in use."""
+        links, cursors = self._links, self._heads(self.keys.codes.take(rows))
+        if self.keys.kind is not Kind.INTEGERS:
+            self.keys.details[rows] = None
+        while rows.size:
+            met = links.take(cursors)
+            is_met = met == rows
+            done, rest = is_met.nonzero()[0], (~is_met).nonzero()[0]
+            links[cursors.take(done)] = links.take(rows.take(done))
+            rows, cursors, met = rows.take(rest), cursors.take(rest), met.take(rest)
+            # The cursors of one chain move together, and wait where a row has just been cut out.
+            cursors = np.where(links.take(cursors) == met, met, cursors)
+
+    def _heads(self, codes: np.ndarray) -> np.ndarray:
+        """Where in the links each id's chain starts."""
+        capacity = len(self.keys)
+        heads = _buckets(codes, _BUCKETS_FOR_EACH_ROW * capacity)
+        heads += capacity
+        return heads
+
+
+def distinct(keys: Keys) -> tuple[Keys, np.ndarray]:
+    """The distinct ids in order of appearance, and the place of each id among them."""
+    count = len(keys)
+    positions = np.arange(count)
+    firsts = np.empty(count, np.intp)
+    pending, rest = positions, keys
+    while pending.size:
+        buckets = _buckets(rest.codes, 4 * count)
+        earliest = np.empty(4 * count, np.intp)
+        earliest[buckets] = count
+        np.minimum.at(earliest, buckets, pending)
+        firsts[pending] = guesses = earliest.take(buckets)
+        pending = pending.compress(~keys.take(guesses).equals(rest))
+        rest = keys.take(pending)
+    kept = (firsts == positions).nonzero()[0]
+    places = np.empty(count, np.intp)
+    places[kept] = positions[: kept.size]
+    return keys.take(kept), places.take(firsts)
+
+
+def _buckets(codes: np.ndarray, count: int) -> np.ndarray:
+    """Numbers below ``count``, evenly spread whatever pattern the codes have."""
+    mixed = codes ^ _SALT
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    mixed ^= mixed >> np.uint64(32)
+    mixed *= np.uint64(0x94D049BB133111EB)
+    mixed >>= np.uint64(33)
+    mixed *= np.uint64(count)
+    mixed >>= np.uint64(31)
+    return mixed.view(np.int64)
