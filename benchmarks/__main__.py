@@ -21,6 +21,7 @@ ON_CPU = [
     "exchange",
     "overhead",
     "files",
+    "deltas",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

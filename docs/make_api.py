@@ -30,6 +30,7 @@ TOPICS = {
     ],
     "Slice assignment": ["setitem", "set_value", "set_value_with_tensor"],
     "Log quantization": ["quantize_log", "dequantize_log", "LogQuantized"],
+    "Shipping what changed": ["fingerprint", "changed_rows", "apply_delta"],
     "Dense tensors": ["DenseTensor", "DenseTensorMeta", "sequence_pool"],
     "Paddle's files": ["load_paddle", "save_paddle"],
     "Back ends": ["backend"],

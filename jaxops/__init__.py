@@ -21,6 +21,7 @@ from jaxops.paddle_files.load import load_paddle
 from jaxops.paddle_files.save import save_paddle
 from jaxops.primitives.core.backend import backend
 from jaxops.sparse.selected_rows import SelectedRows
+from jaxops.tables.deltas.chain import apply_delta, changed_rows, fingerprint
 from jaxops.tables.ids.vocabulary import Vocabulary
 from jaxops.tables.log_quantized import LogQuantized
 from jaxops.tensor.dense_tensor import DenseTensor
@@ -35,8 +36,10 @@ __all__ = [
     "LogQuantized",
     "SelectedRows",
     "Vocabulary",
+    "apply_delta",
     "apply_updates",
     "backend",
+    "changed_rows",
     "dequantize_log",
     "embedding",
     "embedding_bag",
@@ -44,6 +47,7 @@ __all__ = [
     "eqx",
     "explain_grad",
     "explain_step",
+    "fingerprint",
     "get_tensor_from_selected_rows",
     "grad",
     "hash_ids",

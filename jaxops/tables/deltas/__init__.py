@@ -1,0 +1,1 @@
+"""Shipping the rows of a tree that changed. `chain` has the public functions."""

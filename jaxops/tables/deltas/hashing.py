@@ -1,0 +1,118 @@
+"""The 64-bit hash of a row. Stored fingerprints and deltas depend on it, so it must never change.
+
+A row is a list of words: the bits of each element, in pieces of at most 32, the lowest first. Each
+word is scrambled with three odd keys that belong to its position, and the hash is the sums after
+the second and the third round, modulo 2^32. So:
+
+- each round is a bijection, and a change to one word always changes both sums;
+- the hashes of the parts of a row add up, however it is split among devices;
+- only 32-bit arithmetic is needed.
+
+The digest of an array is the sum of its rows' hashes, each times odd keys that belong to the row.
+"""
+
+import functools
+import math
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._base.dtypes import to_bits
+
+# An array of uint32. The host and the device share the arithmetic.
+Words = TypeVar("Words", np.ndarray, jax.Array)
+Pair = tuple[jax.Array, jax.Array]
+
+# The keys of a longer row would not stay in a cache, so they are made anew for each row.
+_MOST_KEPT_KEYS = 2**16
+
+
+def host_words(rows: np.ndarray) -> np.ndarray:
+    """A matrix of unsigned integers, with the words of each row."""
+    size = rows.dtype.itemsize
+    matrix = np.ascontiguousarray(rows).reshape(len(rows), math.prod(rows.shape[1:]))
+    words = matrix.view(f"u{math.gcd(size, 4)}")
+    is_narrow = rows.dtype.kind == "V" and rows.dtype.type is not np.void and size == 1
+    bits = jax.dtypes.itemsize_bits(rows.dtype) if is_narrow else 8
+    return words & np.uint8(2**bits - 1) if bits < 8 else words
+
+
+def hash_on_host(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The hashes of all the rows of an array, of shape ``(height, 2)``, and its digest."""
+    words = host_words(rows).astype(np.uint32)
+    keys = _keys(np.arange(words.shape[1], dtype=np.uint32), 3)
+    hashes = np.stack([x.sum(1, np.uint32) for x in _scrambled(words, keys)], 1)
+    row_keys = np.stack(_keys(np.arange(len(rows), dtype=np.uint32), 2), 1)
+    return hashes, (hashes * row_keys).sum(0, np.uint32)
+
+
+@functools.partial(jax.jit, static_argnames=("count", "row_shape"))
+def hash_on_device(
+    shard: jax.Array | np.ndarray, where: np.ndarray, *, count: int, row_shape: tuple[int, ...]
+) -> Pair:
+    """What ``count`` rows of a shard add to the hashes and to the digest of the whole array.
+
+    Args:
+        shard: A box of an array whose rows have ``row_shape``.
+        where: int32. The first row to read; how many of those the digest has already; and then the
+            index in the whole array of the shard's first element.
+    """
+    start, seen, *corner = jnp.asarray(where).astype(jnp.uint32)
+    # XLA:CPU would widen narrow floats to slice them, and change the bits of a NaN.
+    words = _device_words(lax.dynamic_slice_in_dim(to_bits(jnp.asarray(shard)), start, count))
+    element = jnp.zeros((1, *shard.shape[1:]), jnp.uint32)
+    for axis, size in enumerate(row_shape, 1):
+        index = lax.broadcasted_iota(jnp.uint32, element.shape, axis) + corner[axis]
+        element = element * np.uint32(size) + index
+
+    terms = []
+    for number, word in enumerate(words):
+        keys = _keys(element * np.uint32(len(words)) + np.uint32(number), 3)
+        if element.size <= _MOST_KEPT_KEYS:
+            keys = lax.optimization_barrier(keys)
+        terms.append(_scrambled(word, keys))
+    hashes = _sum(functools.reduce(_add, terms), tuple(range(1, shard.ndim)))
+
+    row = lax.iota(jnp.uint32, count)
+    low, high = (jnp.where(row >= seen, key, 0) for key in _keys(corner[0] + start + row, 2))
+    digest = _sum((hashes[0] * low, hashes[1] * high), (0,))
+    return jnp.stack(hashes, 1), jnp.stack(digest)
+
+
+def _device_words(x: jax.Array) -> list[jax.Array]:
+    """The first word of each element, then the second, and so on."""
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        return _device_words(x.real) + _device_words(x.imag)
+    if x.dtype != jnp.bool_:
+        x = lax.bitcast_convert_type(x, jnp.dtype(f"uint{jax.dtypes.itemsize_bits(x.dtype)}"))
+    return [part.astype(jnp.uint32) for part in ([x, x >> 32] if x.dtype == jnp.uint64 else [x])]
+
+
+def _keys(position: Words, count: int) -> list[Words]:
+    """Odd numbers that look random, from the last step of MurmurHash3."""
+    keys = []
+    for number in range(1, count + 1):
+        key = position * np.uint32(count) + np.uint32(number)
+        key = (key ^ key >> 16) * np.uint32(0x85EBCA6B)
+        key = (key ^ key >> 13) * np.uint32(0xC2B2AE35)
+        keys.append(key ^ key >> 16 | np.uint32(1))
+    return keys
+
+
+def _scrambled(word: Words, keys: list[Words]) -> tuple[Words, Words]:
+    # A product keeps a flip of the top bit as it is. With equal shifts, so would all three rounds.
+    first = (word ^ word >> 17) * keys[0]
+    second = (first ^ first >> 16) * keys[1]
+    return second, (second ^ second >> 15) * keys[2]
+
+
+def _add(x: Pair, y: Pair) -> Pair:
+    return x[0] + y[0], x[1] + y[1]
+
+
+def _sum(pair: Pair, axes: tuple[int, ...]) -> Pair:
+    """One reduction of both. XLA:CPU would write out the operand of a reduction of one array."""
+    return lax.reduce(pair, (np.uint32(0), np.uint32(0)), _add, axes) if axes else pair

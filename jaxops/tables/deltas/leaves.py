@@ -1,0 +1,178 @@
+"""Seeing any leaf of a tree as an array of rows, and making a leaf of such an array again."""
+
+import enum
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._base.checks import MAX_HEIGHT
+from jaxops._jax.pytrees import KeyPath, PyTree
+from jaxops.sparse.selected_rows import SelectedRows
+from jaxops.tables.deltas.shards import Array
+from jaxops.tensor.dense_tensor import DenseTensor
+
+# The kinds of leaf. That of typed PRNG keys is the name of their implementation.
+JAX, NUMPY, NUMPY_SCALAR, PYTHON = "jax", "numpy", "numpy scalar", "python"
+
+
+class ArrayType(NamedTuple):
+    """A dtype and a shape, in a form that JSON can hold."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def height(self) -> int:
+        """A scalar is one row."""
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * np.dtype(self.dtype).itemsize
+
+    def has_rows_like(self, other: "ArrayType") -> bool:
+        """Whether at most the heights differ."""
+        ours, theirs = ((x.dtype, len(x.shape), x.shape[1:]) for x in (self, other))
+        return ours == theirs
+
+    def shared_rows(self, other: "ArrayType") -> int:
+        """How many rows can be compared with those of ``other``."""
+        return min(self.height, other.height) if self.has_rows_like(other) else 0
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Leaf(NamedTuple):
+    """A leaf that holds numbers.
+
+    Attributes:
+        position: Its place among all the leaves of the tree.
+        kind: What it is to the user. Leaves of different kinds can have equal contents.
+        type: That of its contents. For PRNG keys those are their data.
+        array: The contents.
+    """
+
+    position: int
+    kind: str
+    type: ArrayType
+    array: Array
+
+    @property
+    def rows(self) -> Array:
+        """The contents, with at least one axis."""
+        return self.array if self.array.ndim else np.array(self.array).reshape(1)
+
+
+class Contents(NamedTuple):
+    """What is compared of a tree, by names that do not depend on the types of its containers.
+
+    Attributes:
+        leaves: What a delta can change.
+        constants: The text of what it cannot change, and so must stay as it is.
+    """
+
+    leaves: dict[str, Leaf]
+    constants: dict[str, str]
+
+
+def contents_of(op: str, tree: PyTree) -> Contents:
+    contents = Contents({}, {})
+    for position, (path, x) in enumerate(jax.tree.leaves_with_path(tree)):
+        name = _name(path)
+        if name in contents.leaves or name in contents.constants:
+            raise ValueError(f"{op}: two leaves are named {name}, so rename a key of one")
+        if isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex):
+            contents.leaves[name] = _leaf(op, name, position, x)
+        elif isinstance(x, str | bytes | enum.Enum | np.dtype):
+            contents.constants[name] = repr(x)
+        elif not callable(x):
+            raise TypeError(
+                f"{op}: {name} must be an array, a number, a string or a function, got "
+                f"{type(x).__name__}. Put its arrays in the tree in its place."
+            )
+    # Flattening hides these, and the arrays mean nothing without them.
+    for path, x in jax.tree.leaves_with_path(
+        tree, lambda x: type(x) in (SelectedRows, DenseTensor)
+    ):
+        if isinstance(x, SelectedRows):
+            contents.constants[f"the height of {_name(path)}"] = str(x.height)
+        elif isinstance(x, DenseTensor):
+            layout = x.meta.dims, x.meta.strides, x.meta.offset
+            contents.constants[f"the dims, strides and offset of {_name(path)}"] = str(layout)
+    return contents
+
+
+def check_placeable(op: str, name: str, old: Leaf, new: ArrayType) -> None:
+    """An array of the ``new`` type must be able to take the sharding of the ``old`` leaf."""
+    if not isinstance(old.array, jax.Array) or old.array.is_fully_replicated:
+        return
+    try:
+        old.array.sharding.shard_shape(new.shape)
+    except (ValueError, IndexError) as error:
+        raise ValueError(
+            f"{op}: {name} becomes {new}, which its sharding cannot split. Give it one that can, "
+            f"with jax.device_put. It has {old.array.sharding}"
+        ) from error
+
+
+def rebuilt(rows: Array, kind: str, shape: tuple[int, ...], old: Leaf) -> object:
+    """A leaf of this kind that holds ``rows``, on the devices of the ``old`` one."""
+    x = rows.reshape(shape) if isinstance(rows, np.ndarray) else rows
+    if kind in (NUMPY, NUMPY_SCALAR, PYTHON):
+        return x if kind == NUMPY else x.item() if kind == PYTHON else x[()]
+    if isinstance(x, np.ndarray):
+        x = jax.device_put(x, _sharding_after(old, shape))
+    return x if kind == JAX else jax.random.wrap_key_data(x, impl=kind)
+
+
+def _sharding_after(old: Leaf, shape: tuple[int, ...]) -> jax.sharding.Sharding | None:
+    if not isinstance(old.array, jax.Array) or not old.array.committed:
+        return None
+    sharding = old.array.sharding
+    if isinstance(sharding, jax.NamedSharding) and len(sharding.spec) > len(shape):
+        return sharding.update(spec=jax.P())
+    return sharding
+
+
+def _name(path: KeyPath) -> str:
+    return repr(jax.tree_util.keystr(path, simple=True, separator="/")) if path else "the array"
+
+
+def _leaf(op: str, name: str, position: int, x: object) -> Leaf:
+    array: Array
+    if isinstance(x, jax.Array):
+        _check_readable(op, name, x)
+        kind, array = JAX, x
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            kind, array = str(jax.random.key_impl(x)), jax.random.key_data(x)
+    else:
+        is_scalar = isinstance(x, np.generic)
+        kind = NUMPY if isinstance(x, np.ndarray) else NUMPY_SCALAR if is_scalar else PYTHON
+        array = np.asarray(x)
+        if array.dtype.hasobject or array.dtype.names:
+            raise TypeError(
+                f"{op}: {name} must hold numbers of up to 64 bits or strings of one length, got "
+                f"dtype {array.dtype}"
+            )
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder("="))
+    array_type = ArrayType(str(array.dtype), array.shape)
+    if array_type.height > MAX_HEIGHT:
+        raise ValueError(f"{op}: {name} must have fewer than 2**31 rows, got {array_type}")
+    return Leaf(position, kind, array_type, array)
+
+
+def _check_readable(op: str, name: str, x: jax.Array) -> None:
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError(f"{op}: {name} is traced. Call {op} outside jit and other transformations.")
+    if x.is_deleted():
+        raise ValueError(f"{op}: {name} has been deleted, as an array is once it is donated")
+    if not x.is_fully_addressable:
+        raise ValueError(
+            f"{op}: {name} is spread over several hosts. Let each keep a chain for what it holds: "
+            "jax.tree.map(lambda x: [shard.data for shard in x.addressable_shards], tree)."
+        )

@@ -1,0 +1,234 @@
+"""Hashing, reading and writing the rows of an array of any sharding, in little memory.
+
+Each shard is worked on by its own device, a chunk at a time, so nothing is gathered and no program
+depends on how many rows changed. Small arrays are left to NumPy, which has nothing to compile.
+Every array here has at least one axis.
+"""
+
+import collections
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._base.dtypes import from_bits, to_bits
+from jaxops.tables.deltas.hashing import hash_on_device, hash_on_host, host_words
+
+Array = jax.Array | np.ndarray
+
+_MOST_SMALL_ELEMENTS = 2**16
+# What one call hashes of a device's memory, and moves between the host and a device.
+_HASHED_BYTES, _MOVED_BYTES = 2**24, 2**20
+_MOST_HASHED_ROWS = 2**16
+
+
+class Shard(NamedTuple):
+    """What one device has of an array: some rows, and of each the same ``columns``."""
+
+    data: jax.Array
+    first_row: int
+    columns: tuple[slice, ...]
+
+
+class Hashed(NamedTuple):
+    """Consecutive rows' hashes, of shape ``(count, 2)``, and what they add to the digest."""
+
+    first_row: int
+    hashes: np.ndarray
+    digest: np.ndarray
+
+
+@contextlib.contextmanager
+def on_single_devices() -> Iterator[None]:
+    """What the functions here need: no mesh in context, and 64-bit arrays left as they are."""
+    with jax.set_mesh(None), jax.enable_x64(True):
+        yield
+
+
+def hash_rows(x: Array) -> Iterator[Hashed]:
+    """Each row's hash, once, in no particular order."""
+    if _is_small(x):
+        yield Hashed(0, *hash_on_host(np.array(x)))
+        return
+    # Devices work ahead while the caller looks at a chunk.
+    ahead = 2 * len(x.devices()) if isinstance(x, jax.Array) else 2
+    pending: collections.deque[_Launched] = collections.deque()
+    for launched in _launch_on_shards(x) if isinstance(x, jax.Array) else _launch_from_host(x):
+        pending.append(launched)
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    yield from (launched.result() for launched in pending)
+
+
+def read_rows(x: Array, rows: np.ndarray, out: np.ndarray) -> None:
+    """``out[...] = x[rows]``, for ascending rows."""
+    if isinstance(x, np.ndarray) or _is_small(x):
+        x, size = np.array(x, copy=None if isinstance(x, np.ndarray) else True), _moved_rows(x)
+        for start in range(0, len(rows), size):
+            out[start : start + size] = x[rows[start : start + size]]
+        return
+    for shard in _shards(x, replicas=False):
+        for slots, local_rows in _batches(shard, rows):
+            values = np.asarray(_gather(shard.data, local_rows)).view(x.dtype)
+            out[slots, *shard.columns] = values[: slots.stop - slots.start]
+
+
+def with_rows(x: Array, height: int, rows: np.ndarray, values: np.ndarray, donate: bool) -> Array:
+    """``x`` cut or grown to ``height``, with ``values`` in the ascending ``rows``.
+
+    The rows must include all that are new. The result is a NumPy array if ``x`` is one or is small.
+    """
+    shape = (height, *x.shape[1:])
+    if isinstance(x, np.ndarray) or _is_small(x):
+        result = np.empty(shape, x.dtype)
+        result[: len(x)] = np.array(x, copy=None if isinstance(x, np.ndarray) else True)[:height]
+        result[rows] = values
+        return result
+
+    written = []
+    for shard in _writable_shards(x, shape, donate):
+        bits = shard.data
+        for slots, local_rows in _batches(shard, rows):
+            batch = np.zeros((len(local_rows), *bits.shape[1:]), x.dtype)
+            batch[: slots.stop - slots.start] = values[slots, *shard.columns]
+            bits = _scatter(bits, local_rows, batch.view(bits.dtype)).block_until_ready()
+        written.append(bits if bits.dtype == x.dtype else _from_bits(bits, x.dtype))
+    if not x.committed:
+        return written[0]
+    return jax.make_array_from_single_device_arrays(shape, x.sharding, written)
+
+
+def _is_small(x: Array) -> bool:
+    return x.size <= _MOST_SMALL_ELEMENTS
+
+
+def _row_bytes(x: Array) -> int:
+    return max(1, math.prod(x.shape[1:]) * x.dtype.itemsize)
+
+
+def _moved_rows(x: Array) -> int:
+    return max(1, min(len(x), _MOVED_BYTES // _row_bytes(x), _MOST_HASHED_ROWS))
+
+
+def _shards(x: jax.Array, *, replicas: bool) -> list[Shard]:
+    return [
+        Shard(shard.data, shard.index[0].start or 0, shard.index[1:])
+        for shard in x.addressable_shards
+        if replicas or shard.replica_id == 0
+    ]
+
+
+class _Launched(NamedTuple):
+    """The hashing of a chunk, by each device that has a part of its rows."""
+
+    first_row: int
+    seen: int
+    parts: list[tuple[jax.Array, jax.Array]]
+
+    def result(self) -> Hashed:
+        hashes, digest = (functools.reduce(np.add, map(np.asarray, x)) for x in zip(*self.parts))
+        return Hashed(self.first_row + self.seen, hashes[self.seen :], digest)
+
+
+def _chunks(height: int, most: int) -> tuple[int, list[tuple[int, int]]]:
+    """A size for all chunks, and for each its start and how far it overlaps the one before."""
+    count = max(1, min(height, most))
+    starts = range(0, height, count)
+    return count, [(min(x, height - count), max(0, x + count - height)) for x in starts]
+
+
+def _launch_on_shards(x: jax.Array) -> Iterator[_Launched]:
+    bands = collections.defaultdict(list)
+    for shard in (shards := _shards(x, replicas=False)):
+        bands[shard.first_row].append(shard)
+    most = min(_HASHED_BYTES // _row_bytes(shards[0].data), _MOST_HASHED_ROWS)
+    count, chunks = _chunks(len(shards[0].data), most)
+    for start, seen in chunks:
+        for first_row, band in bands.items():
+            parts = []
+            for data, _, columns in band:
+                corner = [first_row, *(axis.start or 0 for axis in columns)]
+                where = np.array([start, seen, *corner], np.int32)
+                parts.append(hash_on_device(data, where, count=count, row_shape=x.shape[1:]))
+            yield _Launched(first_row + start, seen, parts)
+
+
+def _launch_from_host(x: np.ndarray) -> Iterator[_Launched]:
+    count, chunks = _chunks(len(x), _moved_rows(x))
+    for start, seen in chunks:
+        words, where = host_words(x[start : start + count]), np.array([0, seen, start, 0], np.int32)
+        part = hash_on_device(words, where, count=count, row_shape=words.shape[1:])
+        yield _Launched(start, seen, [part])
+
+
+def _batches(shard: Shard, rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """Slices of the ``rows`` in a shard, and their numbers there, padded with one past its end."""
+    height, size = len(shard.data), _moved_rows(shard.data)
+    bounds = np.array([shard.first_row, shard.first_row + height], rows.dtype)
+    first, end = np.searchsorted(rows, bounds)
+    for start in range(first, end, size):
+        slots = slice(start, min(start + size, end))
+        local_rows = np.full(size, height, np.int32)
+        local_rows[: slots.stop - start] = rows[slots] - shard.first_row
+        yield slots, local_rows
+
+
+def _writable_shards(x: jax.Array, shape: tuple[int, ...], donate: bool) -> Iterator[Shard]:
+    """The shards of ``x`` cut or padded to ``shape``, as `to_bits` gives them, free to donate."""
+    if shape == x.shape:
+        for shard in _shards(x, replicas=True):
+            yield shard._replace(data=(_to_bits if donate else _copy_bits)(shard.data))
+        return
+    # With another height, the borders between the shards move.
+    height, sources = x.sharding.shard_shape(shape)[0], _shards(x, replicas=False)
+    for device, index in x.sharding.addressable_devices_indices_map(shape).items():
+        first_row, columns = index[0].start or 0, index[1:]
+        pieces = []
+        for source in sorted(sources, key=lambda shard: shard.first_row):
+            start = max(0, first_row - source.first_row)
+            stop = min(len(source.data), max(0, first_row + height - source.first_row))
+            if source.columns == columns:
+                pieces.append(_cut(source.data, start, stop, device))
+        yield Shard(_joined(pieces, height), first_row, columns)
+
+
+def _cut(data: jax.Array, start: int, stop: int, device: jax.Device) -> jax.Array:
+    piece = data if (start, stop) == (0, len(data)) else _slice_bits(data, min(start, stop), stop)
+    return piece if piece.devices() == {device} else jax.device_put(piece, device)
+
+
+# Narrow floats are moved as integers: XLA:CPU would widen them, and change the bits of a NaN.
+_to_bits = jax.jit(to_bits, donate_argnums=0)
+_from_bits = jax.jit(from_bits, static_argnums=1, donate_argnums=0)
+
+
+@jax.jit
+def _copy_bits(data: jax.Array) -> jax.Array:
+    return jnp.copy(to_bits(data))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _slice_bits(data: jax.Array, start: int, stop: int) -> jax.Array:
+    return to_bits(data)[start:stop]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _joined(pieces: list[jax.Array], height: int) -> jax.Array:
+    pieces = [to_bits(piece) for piece in pieces]
+    missing = height - sum(map(len, pieces))
+    return jnp.concatenate([*pieces, jnp.zeros((missing, *pieces[0].shape[1:]), pieces[0].dtype)])
+
+
+@jax.jit
+def _gather(data: jax.Array, rows: np.ndarray) -> jax.Array:
+    return to_bits(data).at[rows].get(mode="clip", wrap_negative_indices=False)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _scatter(bits: jax.Array, rows: np.ndarray, values: np.ndarray) -> jax.Array:
+    return bits.at[rows].set(values, mode="drop", wrap_negative_indices=False)
