@@ -16,6 +16,7 @@ ON_CPU = [
     "assignment",
     "quantization",
     "bags",
+    "vocabulary",
     "models",
     "traffic",
     "exchange",

@@ -13,6 +13,11 @@ from jaxops._frontend.input_types import HostArray
 
 HostIds: TypeAlias = int | np.integer | str | bytes | HostArray | Sequence["HostIds"]
 
+_FOR_SEQUENCES = (
+    "Vocabulary.assign_sequences, lookup_sequences and DenseTensor.from_sequences take one list "
+    "of lists that differ in length."
+)
+
 
 class Kind(enum.IntEnum):
     """What ids are. A saved vocabulary holds these numbers."""
@@ -73,6 +78,8 @@ def as_id_array(op: str, ids: object) -> np.ndarray:
         raise TypeError(
             f"{op}: ids must be known on the host, got a traced value. Call it before jit."
         ) from None
+    except ValueError as error:
+        raise TypeError(f"{op}: ids must have one shape. {_FOR_SEQUENCES}") from error
 
 
 def as_keys(op: str, ids: np.ndarray) -> Keys:
@@ -108,10 +115,7 @@ def _plain(op: str, item: object) -> int | str | bytes:
     if isinstance(item, np.ndarray | jax.Array) and item.ndim == 0:
         return _plain(op, as_id_array(op, item)[()])
     if isinstance(item, list | tuple | np.ndarray | jax.Array):
-        raise TypeError(
-            f"{op}: expected an id, got a sequence. Vocabulary.assign_sequences, lookup_sequences "
-            "and DenseTensor.from_sequences take one list of lists that differ in length."
-        )
+        raise TypeError(f"{op}: expected an id, got a sequence. {_FOR_SEQUENCES}")
     raise TypeError(f"{op}: ids must be integers or strings, got {item!r}")
 
 

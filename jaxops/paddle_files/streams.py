@@ -51,8 +51,9 @@ def write_stream(file: BinaryIO, name: str, x: object) -> None:
         file.write(VERSION + _words(rows.size) + _words(rows) + _words(x.height))
     else:
         value = as_storable(name, x)
-        # Offsets that were made under a trace have not been checked yet.
-        lod = as_lod("save_paddle", x.lod, value.shape) if isinstance(x, DenseTensor) else ()
+        # Offsets that were made under a trace have not been checked yet. As a list they may
+        # leave no padding, which Paddle cannot read.
+        lod = as_lod("save_paddle", list(x.lod), value.shape) if isinstance(x, DenseTensor) else ()
         file.write(VERSION + _words(len(lod)))
         for level in lod:
             file.write(_words(8 * level.size) + _words(level))

@@ -51,7 +51,8 @@ class DenseTensor(ArrayLikeTensor):
         holder: A vector that holds the elements.
         meta: Their dims, dtype, strides and offset.
         lod: Levels of offsets, outermost first. The last cuts axis 0 into sequences, and each
-            other cuts the sequences of the next. They are validated unless traced.
+            other cuts the sequences of the next. They are validated unless traced. The ``lod`` of
+            another tensor may end before axis 0 does, as with the padding of `from_sequences`.
 
     Raises:
         TypeError: If ``meta`` does not have the holder's dtype, or ``lod`` is not a list of

@@ -44,7 +44,11 @@ def as_offsets(op: str, name: str, offsets: object, total: Dim, *, exact: bool) 
 
 
 def as_lod(op: str, lod: object, dims: Shape) -> Lod:
-    """int32 levels, outermost first. The last cuts axis 0; each other cuts the next's sequences."""
+    """int32 levels, outermost first. The last cuts axis 0; each other cuts the next's sequences.
+
+    Only a `Lod` itself, as a tensor has it, may stop short of axis 0 and leave the rest as padding.
+    """
+    may_pad = isinstance(lod, tuple) and all(isinstance(level, jax.Array) for level in lod)
     given = list(lod) if isinstance(lod, Iterable) else None
     if given is None or any(np.isscalar(level) for level in given):
         raise TypeError(f"{op}: lod must be a list of levels, such as [[0, 2, 5]], got {lod!r}")
@@ -54,6 +58,6 @@ def as_lod(op: str, lod: object, dims: Shape) -> Lod:
     for number in reversed(range(len(given))):
         name = f"LoD level {number}"
         total = levels[0].size - 1 if levels else dims[0]
-        level = as_offsets(op, name, given[number], total, exact=True)
+        level = as_offsets(op, name, given[number], total, exact=bool(levels) or not may_pad)
         levels.insert(0, saturate_to_int32(jnp.asarray(level)))
     return tuple(levels)

@@ -27,14 +27,16 @@ class Index:
 
     def find(self, keys: Keys) -> np.ndarray:
         """The row of each id, or -1."""
-        found = self._links.take(self._heads(keys.codes)).astype(np.intp)
+        found = self._follow(self._heads(keys.codes), keys.codes)
         pending = (found != _END).nonzero()[0]
         while pending.size:
             rows = found.take(pending)
-            wrong = (~self.keys.take(rows).equals(keys.take(pending))).nonzero()[0]
-            pending, following = pending.take(wrong), self._links.take(rows.take(wrong))
-            found[pending] = following
-            pending = pending.compress(following != _END)
+            wrong = (self.keys.details.take(rows) != keys.details.take(pending)).nonzero()[0]
+            if not wrong.size:
+                break
+            pending = pending.take(wrong)
+            found[pending] = rows = self._follow(rows.take(wrong), keys.codes.take(pending))
+            pending = pending.compress(rows != _END)
         return found
 
     def add(self, rows: np.ndarray, keys: Keys) -> None:
@@ -54,13 +56,28 @@ class Index:
         if self.keys.kind is not Kind.INTEGERS:
             self.keys.details[rows] = None
         while rows.size:
-            met = links.take(cursors)
+            met = links.take(cursors, mode="wrap")
             is_met = met == rows
             done, rest = is_met.nonzero()[0], (~is_met).nonzero()[0]
             links[cursors.take(done)] = links.take(rows.take(done))
             rows, cursors, met = rows.take(rest), cursors.take(rest), met.take(rest)
             # The cursors of one chain move together, and wait where a row has just been cut out.
             cursors = np.where(links.take(cursors) == met, met, cursors)
+
+    def _follow(self, starts: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        """For each of these links, the first row after it that has this code, or -1."""
+        found = self._links.take(starts, mode="wrap").astype(np.intp)
+        pending = (found != _END).nonzero()[0]
+        while pending.size:
+            rows = found.take(pending)
+            wrong = (self.keys.codes.take(rows, mode="wrap") != codes.take(pending)).nonzero()[0]
+            pending, following = (
+                pending.take(wrong),
+                self._links.take(rows.take(wrong), mode="wrap"),
+            )
+            found[pending] = following
+            pending = pending.compress(following != _END)
+        return found
 
     def _heads(self, codes: np.ndarray) -> np.ndarray:
         """Where in the links each id's chain starts."""
@@ -74,16 +91,20 @@ def distinct(keys: Keys) -> tuple[Keys, np.ndarray]:
     """The distinct ids in order of appearance, and the place of each id among them."""
     count = len(keys)
     positions = np.arange(count)
-    firsts = np.empty(count, np.intp)
-    pending, rest = positions, keys
+    firsts = positions.copy()
+    pending, codes = positions, keys.codes
     while pending.size:
-        buckets = _buckets(rest.codes, 4 * count)
-        earliest = np.empty(4 * count, np.intp)
-        earliest[buckets] = count
-        np.minimum.at(earliest, buckets, pending)
-        firsts[pending] = guesses = earliest.take(buckets)
-        pending = pending.compress(~keys.take(guesses).equals(rest))
-        rest = keys.take(pending)
+        # Each id is compared with the earliest in its bucket. Those that differ try again.
+        room = 4 * pending.size + 64
+        buckets, earliest = _buckets(codes, room), np.full(room, count, np.int32)
+        np.minimum.at(earliest, buckets, pending.astype(np.int32))
+        guesses = earliest.take(buckets)
+        later = (guesses != pending).nonzero()[0]
+        pending, guesses = pending.take(later), guesses.take(later)
+        is_repeat = keys.take(guesses).equals(keys.take(pending))
+        firsts[pending.compress(is_repeat)] = guesses.compress(is_repeat)
+        pending = pending.compress(~is_repeat)
+        codes = keys.codes.take(pending)
     kept = (firsts == positions).nonzero()[0]
     places = np.empty(count, np.intp)
     places[kept] = positions[: kept.size]

@@ -46,11 +46,10 @@ def save(state: State) -> dict[str, np.ndarray]:
 def load(given: Mapping[str, ArrayLike]) -> State:
     if not isinstance(given, Mapping):
         raise TypeError(f"{_OP}: expected the dict from to_arrays, got {type(given).__name__}")
-    _require("version" in given, "it has no 'version'")
-    if (version := np.asarray(given["version"]).tolist()) != VERSION:
+    if (version := _read(given, "version").tolist()) != VERSION:
         raise ValueError(f"{_OP}: this release reads version {VERSION}, got version {version}")
     arrays = {name: _read(given, name) for name in _CONTENTS}
-    _require(np.asarray(given.get("checksum")).tolist() == checksum(arrays), "its checksum differs")
+    _require(_read(given, "checksum").tolist() == checksum(arrays), "its checksum differs")
 
     _require(arrays["settings"].shape == (4,), "'settings' has the wrong shape")
     capacity, min_count, kind_number, clock = arrays["settings"].tolist()
@@ -115,6 +114,7 @@ def _load_roster(
     low, high, negative = ids.take(rows, axis=0).T
     if kind in (None, Kind.INTEGERS):
         _require((negative <= high >> 31).all(), "an id does not fit 64 bits")
+        _require(text.shape == (1,), "its text belongs to no id")
         keys = Keys(Kind.INTEGERS, high.astype(np.uint64) << np.uint64(32) | low, negative != 0)
     else:
         keys = _load_texts(kind, low, text)

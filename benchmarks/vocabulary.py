@@ -1,0 +1,162 @@
+"""`Vocabulary.assign` in a full vocabulary, beside the reference Adam step, a dict and pandas."""
+
+import itertools
+import statistics
+import time
+import tracemalloc
+from collections import OrderedDict
+
+import numpy as np
+
+import jaxops
+from benchmarks import measure
+from benchmarks.measure import target
+from benchmarks.workload import COUNT, HEIGHT, optimizer, trainer, workload
+
+ROUNDS, CALLS, PEER_CALLS = 8, 100, 5
+# The id that has each rank in popularity.
+PATTERNS = {
+    "64-bit": lambda ranks: ranks.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15),
+    "consecutive": lambda ranks: ranks,
+    "multiples of 2^32": lambda ranks: ranks.astype(np.uint64) << np.uint64(32),
+    "strings": lambda ranks: [f"user-{rank:016x}" for rank in ranks.tolist()],
+}
+
+
+def batches(pattern, capacity):
+    """Batches that fill a vocabulary, and then Zipf(1.05) ones. No batch comes twice."""
+    rng, ids_of = np.random.default_rng(0), PATTERNS[pattern]
+    filling = np.array_split(rng.permutation(capacity) + 1, capacity // COUNT + 1)
+    zipf = (rng.zipf(1.05, COUNT) for _ in itertools.count())
+    return map(ids_of, filling), map(ids_of, zipf)
+
+
+class WithDict:
+    """The same policy in an ``OrderedDict``, but for the order of ids within a batch."""
+
+    def __init__(self, capacity):
+        self.capacity, self.rows = capacity, OrderedDict()
+
+    def assign(self, ids):
+        ids = ids if isinstance(ids, list) else ids.tolist()
+        rows, batch, new = self.rows, dict.fromkeys(ids), []
+        for each in batch:
+            if each in rows:
+                rows.move_to_end(each)
+                batch[each] = rows[each]
+            else:
+                new.append(each)
+        for each in new:
+            is_full = len(rows) == self.capacity
+            batch[each] = rows[each] = rows.popitem(last=False)[1] if is_full else len(rows)
+        fresh = np.full(len(ids), -1, np.int32)
+        fresh[: len(new)] = list(map(batch.get, new))
+        return np.fromiter(map(batch.get, ids), np.int32, len(ids)), fresh
+
+
+class WithPandas:
+    """The same in a ``pandas.Index``. That cannot change, so a batch with new ids rebuilds it."""
+
+    def __init__(self, pandas, ids):
+        self.pandas, self.index = pandas, pandas.Index(ids)
+        self.last_seen, self.clock = np.zeros(len(ids), np.int32), 0
+
+    def assign(self, ids):
+        self.clock += 1
+        places, distinct = self.pandas.Index(ids).factorize()
+        rows = self.index.get_indexer(distinct)
+        is_new = rows < 0
+        self.last_seen[rows[~is_new]] = self.clock
+        rows[is_new] = taken = np.argpartition(self.last_seen, is_new.sum())[: is_new.sum()]
+        self.last_seen[taken] = self.clock
+        owners = self.index.to_numpy(copy=True)
+        owners[taken] = distinct[is_new]
+        self.index = self.pandas.Index(owners, self.index.dtype, copy=False)
+        return rows[places], np.pad(taken, (0, len(ids) - taken.size), constant_values=-1)
+
+
+def settled(vocabulary, pattern):
+    """A full vocabulary's `assign` and its stream, after as many evictions as it has rows."""
+    filling, stream = batches(pattern, vocabulary.capacity)
+    for ids in filling:
+        for _ in range(getattr(vocabulary, "min_count", 1)):
+            vocabulary.assign(ids)
+    for ids in itertools.islice(stream, 3 * vocabulary.capacity // COUNT):
+        vocabulary.assign(ids)
+    return vocabulary.assign, stream
+
+
+def settled_pandas(pandas, pattern):
+    _, stream = batches(pattern, HEIGHT)
+    return WithPandas(pandas, PATTERNS[pattern](np.arange(HEIGHT) + 1)).assign, stream
+
+
+def timed(assign, stream, calls):
+    """Milliseconds for each call, and how many rows it handed out."""
+    times, taken = [], []
+    for ids in list(itertools.islice(stream, calls)):
+        start = time.perf_counter()
+        rows, fresh = assign(ids)
+        times.append(1000 * (time.perf_counter() - start))
+        taken.append(int((fresh >= 0).sum()))
+    has_row = rows >= 0
+    pairs = set(zip(np.asarray(ids)[has_row].tolist(), rows[has_row].tolist()))
+    assert len(pairs) == len(dict(pairs)) == len(np.unique(rows[has_row])), "ids share a row"
+    return times, taken
+
+
+def bytes_for_each_row(pattern, **options):
+    tracemalloc.start()
+    vocabulary = jaxops.Vocabulary(HEIGHT, **options)
+    settled(vocabulary, pattern)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return held / vocabulary.capacity
+
+
+def contenders():
+    """Each one's `assign`, its stream of batches, and the calls in a round."""
+    for pattern in PATTERNS:
+        calls = CALLS // 4 if pattern == "strings" else CALLS
+        yield ("jaxops", pattern), (*settled(jaxops.Vocabulary(HEIGHT), pattern), calls)
+    tall, counting = jaxops.Vocabulary(10 * HEIGHT), jaxops.Vocabulary(HEIGHT, min_count=2)
+    yield ("jaxops, ten million rows", "64-bit"), (*settled(tall, "64-bit"), CALLS)
+    yield ("jaxops, `min_count=2`", "64-bit"), (*settled(counting, "64-bit"), CALLS)
+    for pattern in ("64-bit", "strings"):
+        yield ("dict", pattern), (*settled(WithDict(HEIGHT), pattern), PEER_CALLS)
+        if pandas := measure.peer("pandas"):
+            yield ("pandas", pattern), (*settled_pandas(pandas, pattern), 2)
+
+
+def main():
+    entrants, step = dict(contenders()), trainer(optimizer("adam"), workload())
+    rounds, adam = {name: [] for name in entrants}, float("inf")
+    for _ in range(ROUNDS):
+        adam = min(adam, measure.race({"adam": step}, rounds=1)["adam"])
+        time.sleep(0.03)  # lets XLA's threads stop spinning
+        for name, entrant in entrants.items():
+            rounds[name].append(timed(*entrant))
+
+    means, rows = {}, [["The reference Adam step", "", adam, None, None]]
+    for name, results in rounds.items():
+        times, taken = zip(*results)
+        means[name] = min(map(statistics.mean, times))
+        rows.append([*name, means[name], max(map(max, times)), round(np.mean(taken))])
+    header = ["", "Ids", "Mean (ms)", "Worst (ms)", "Rows taken in a call"]
+    measure.table(f"Assigning {COUNT:,} ids", header, rows)
+
+    memory = {
+        "64-bit": bytes_for_each_row("64-bit"),
+        "64-bit, `min_count=2`": bytes_for_each_row("64-bit", min_count=2),
+        "strings of 21 characters": bytes_for_each_row("strings"),
+    }
+    measure.table("Bytes for each row", list(memory), [memory.values()])
+    million, ten_million = means["jaxops", "64-bit"], means["jaxops, ten million rows", "64-bit"]
+    measure.targets(
+        [
+            target("a million rows, time over the Adam step's", million / adam, at_most=1),
+            target("ten million rows, time over a million's", ten_million / million, at_most=1.5),
+            target("bytes for each row", memory["64-bit"], at_most=64),
+            target("  with `min_count=2`", memory["64-bit, `min_count=2`"], at_most=64),
+        ]
+    )
