@@ -14,6 +14,7 @@ from jaxops.ops.get_tensor_from_selected_rows import get_tensor_from_selected_ro
 from jaxops.ops.hash_ids import hash_ids
 from jaxops.ops.merge_selected_rows import merge_selected_rows
 from jaxops.ops.quantize_log import quantize_log
+from jaxops.ops.quantize_rows import quantize_rows
 from jaxops.ops.sequence_pool import sequence_pool
 from jaxops.ops.set_value import set_value, set_value_with_tensor, setitem
 from jaxops.ops.share_data import share_data
@@ -24,6 +25,7 @@ from jaxops.sparse.selected_rows import SelectedRows
 from jaxops.tables.deltas.chain import apply_delta, changed_rows, fingerprint
 from jaxops.tables.ids.vocabulary import Vocabulary
 from jaxops.tables.log_quantized import LogQuantized
+from jaxops.tables.row_quantized import RowQuantized
 from jaxops.tensor.dense_tensor import DenseTensor
 from jaxops.tensor.meta import DenseTensorMeta
 from jaxops.training.collectives import pmean, psum
@@ -34,6 +36,7 @@ __all__ = [
     "DenseTensor",
     "DenseTensorMeta",
     "LogQuantized",
+    "RowQuantized",
     "SelectedRows",
     "Vocabulary",
     "apply_delta",
@@ -60,6 +63,7 @@ __all__ = [
     "pmean",
     "psum",
     "quantize_log",
+    "quantize_rows",
     "rows_read",
     "save_paddle",
     "sequence_pool",
@@ -72,6 +76,8 @@ __all__ = [
     "value_and_grad",
 ]
 
-_pickles.store_as_members_of(__name__, DenseTensor, DenseTensorMeta, LogQuantized, SelectedRows)
+_pickles.store_as_members_of(
+    __name__, DenseTensor, DenseTensorMeta, LogQuantized, RowQuantized, SelectedRows
+)
 _pickles.store_as_members_of(__name__, Vocabulary)
 _pickles.answer_to_old_names()

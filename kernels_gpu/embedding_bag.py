@@ -2,8 +2,8 @@
 
 import jax
 
+from jaxops._base.codecs import Codec, decoded_type
 from jaxops._base.dtypes import saturate_to_int32
-from jaxops._base.log_codes import padded_dictionary
 from jaxops._base.ragged import marked_offsets
 from jaxops.kernels_gpu.pooling import pool
 from jaxops.kernels_gpu.runtime.program import FLOATS, INTEGERS, Route
@@ -17,10 +17,10 @@ def refusal(
     table: jax.Array,
     offsets: jax.Array | None,
     weights: jax.Array | None,
-    dictionary: jax.Array | None,
+    codec: Codec | None,
     **params: object,
 ) -> str | None:
-    if (table if dictionary is None else dictionary).dtype.name not in FLOATS:
+    if decoded_type(table, codec).dtype.name not in FLOATS:
         return "the kernel does not pool integers"
     return count_refusal(ids.size)
 
@@ -30,7 +30,7 @@ def embedding_bag(
     table: jax.Array,
     offsets: jax.Array | None,
     weights: jax.Array | None,
-    dictionary: jax.Array | None,
+    codec: Codec | None,
     *,
     mode: str,
     padding_idx: int,
@@ -42,7 +42,7 @@ def embedding_bag(
         None if offsets is None else marked_offsets(offsets, ids.size),
         ids=saturate_to_int32(ids),
         weights=weights,
-        dictionary=None if dictionary is None else padded_dictionary(dictionary, nan_past_end=True),
+        codec=codec,
         padding_idx=padding_idx,
         mode=mode,
         route=route,

@@ -1,5 +1,6 @@
 """Pooling segments of rows: one program for each segment and band of columns."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._base import pooling
+from jaxops._base.codecs import Codec, covering_every_code, decoded_type
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.rows import names_row
 from jaxops.kernels_gpu.embedding import read_tile
@@ -24,7 +26,7 @@ class _Inputs(NamedTuple):
     offsets: Ref | None
     ids: Ref | None
     weights: Ref | None
-    dictionary: Ref | None
+    codec: Codec | None
 
 
 def pool(
@@ -34,7 +36,7 @@ def pool(
     *,
     ids: jax.Array | None = None,
     weights: jax.Array | None = None,
-    dictionary: jax.Array | None = None,
+    codec: Codec | None = None,
     padding_idx: int = -1,
     mode: str,
     route: Route,
@@ -48,20 +50,19 @@ def pool(
             them, each row of ``ids`` is a segment.
         ids: The int32 row of each item. Without them, the items are the rows of ``table``.
         weights: A factor for each item.
-        dictionary: All 128 entries, if ``table`` holds codes.
+        codec: How to decode the rows, if they are codes.
         padding_idx: An id that does not count, or -1.
         mode: How to pool.
         route: How the kernel gets to the GPU.
     """
-    matrix = as_matrix(table)
-    dtype = (table if dictionary is None else dictionary).dtype
+    values = decoded_type(table, codec)
     if offsets is None:
         assert ids is not None
         segments, length = ids.shape
     else:
         segments = offsets.size - 1
-    tiling = Tiling.of(segments, matrix.shape[1], _COLUMNS, rows=1)
-    wide = accumulator_dtype(dtype)
+    tiling = Tiling.of(segments, math.prod(values.shape[1:]), _COLUMNS, rows=1)
+    wide = accumulator_dtype(values.dtype)
     neutral = -jnp.inf if mode == "max" else 0
 
     def kernel(program: Program, inputs: _Inputs, out: Ref) -> None:
@@ -80,7 +81,7 @@ def pool(
             inside = items < end
             rows = items if inputs.ids is None else program.load(inputs.ids, (items,), inside, -1)
             counted = inside & names_row(rows, padding_idx)
-            tile = read_tile(program, inputs.table, inputs.dictionary, rows, columns, counted)
+            tile = read_tile(program, inputs.table, inputs.codec, rows, columns, counted)
             tile = tile.astype(wide)
             if inputs.weights is not None:
                 tile *= program.load(inputs.weights, (items,), counted).astype(wide)
@@ -104,7 +105,8 @@ def pool(
         index = (tiling.row_numbers(program.number), columns)
         program.store(out, index, pooled, columns < tiling.width)
 
-    inputs = _Inputs(matrix, offsets, *jax.tree.map(jnp.ravel, (ids, weights, dictionary)))
-    out = jax.ShapeDtypeStruct((segments, tiling.width), dtype)
+    codec = covering_every_code(codec, nan_past_end=True)
+    inputs = _Inputs(as_matrix(table), offsets, *jax.tree.map(jnp.ravel, (ids, weights)), codec)
+    out = jax.ShapeDtypeStruct((segments, tiling.width), values.dtype)
     (pooled,) = launch(name, kernel, tiling.programs, inputs, [out], route=route, warps=_WARPS)
-    return pooled.reshape(segments, *table.shape[1:])
+    return pooled.reshape(segments, *values.shape[1:])

@@ -3,16 +3,17 @@
 import jax
 import jax.numpy as jnp
 
+from jaxops._base.codecs import Codec
 from jaxops._base.dtypes import past_end_value, saturate_to_int32
 from jaxops._base.rows import masked, names_row, take
 from jaxops._base.target import Target
-from jaxops.lowering.dequantize_log import dequantize_log
+from jaxops.lowering.decoding import decode
 
 
 def embedding(
     ids: jax.Array,
     table: jax.Array,
-    dictionary: jax.Array | None,
+    codec: Codec | None,
     *,
     padding_idx: int,
     nan_past_end: bool,
@@ -20,8 +21,6 @@ def embedding(
 ) -> jax.Array:
     ids = saturate_to_int32(ids)
     asked = names_row(ids, padding_idx)
-    rows = take(table, ids)
-    if dictionary is not None:
-        rows = dequantize_log(rows, dictionary, nan_past_end=nan_past_end, target=target)
+    rows = decode(take(table, ids), codec, nan_past_end)
     blank = masked(asked, jnp.full(rows.shape, past_end_value(rows.dtype))) if nan_past_end else 0
     return masked(asked & (ids < table.shape[0]), rows, blank)

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._base import pooling
+from jaxops._base.codecs import Codec, decoded_type
 from jaxops._base.dtypes import past_end_value, saturate_to_int32
 from jaxops._base.ragged import Bags, mask_spoiled, segments, sizes
 from jaxops._base.rows import masked, names_row, scatter_add, take
 from jaxops._base.target import Target
-from jaxops.lowering.dequantize_log import dequantize_log
+from jaxops.lowering.decoding import decode
 from jaxops.lowering.embedding import embedding
 
 # How many ids of one bag are summed in registers, by one fused loop.
@@ -24,24 +25,21 @@ def embedding_bag(
     table: jax.Array,
     offsets: jax.Array | None,
     weights: jax.Array | None,
-    dictionary: jax.Array | None,
+    codec: Codec | None,
     *,
     mode: str,
     padding_idx: int,
     target: Target,
 ) -> jax.Array:
     if offsets is None and not target.cpu:
-        return _pool_fixed_length(ids, table, weights, dictionary, mode, padding_idx, target)
+        return _pool_fixed_length(ids, table, weights, codec, mode, padding_idx, target)
     flat = Bags.of(ids, offsets, padding_idx)
     ids, bag = flat.ids, flat.bag_of_id
     weights = None if weights is None else weights.ravel()
-    dtype, bags = (table if dictionary is None else dictionary).dtype, flat.size
+    dtype, bags = decoded_type(table, codec).dtype, flat.size
 
     def read(ids: jax.Array, weights: jax.Array | None) -> jax.Array:
-        rows = take(table, ids)
-        if dictionary is not None:
-            rows = dequantize_log(rows, dictionary, nan_past_end=True, target=target)
-        return pooling.weigh(rows, weights, ids >= 0)
+        return pooling.weigh(decode(take(table, ids), codec), weights, ids >= 0)
 
     if target.plain_cpu and ids.size >= 2 * bags > 0:
         pooled, stray = _pool_in_pieces(read, ids, flat.offsets, weights, table.shape[0], mode)
@@ -56,7 +54,7 @@ def _pool_fixed_length(
     ids: jax.Array,
     table: jax.Array,
     weights: jax.Array | None,
-    dictionary: jax.Array | None,
+    codec: Codec | None,
     mode: str,
     padding_idx: int,
     target: Target,
@@ -64,9 +62,7 @@ def _pool_fixed_length(
     """A gather and a reduction, which a GPU runs as one launch and with no atomics."""
     ids = saturate_to_int32(ids)
     counted = names_row(ids, padding_idx)
-    rows = embedding(
-        ids, table, dictionary, padding_idx=padding_idx, nan_past_end=True, target=target
-    )
+    rows = embedding(ids, table, codec, padding_idx=padding_idx, nan_past_end=True, target=target)
     weighed = pooling.weigh(rows, weights, counted)
     if mode == "max":
         neutral = pooling.lowest(weighed.dtype)

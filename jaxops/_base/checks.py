@@ -5,7 +5,6 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.export import is_symbolic_dim
 
-from jaxops._base.log_codes import LEVELS
 from jaxops._base.slices import View
 from jaxops._jax.shapes import Dim, Shape, ShapeAndDtype
 
@@ -36,21 +35,6 @@ def check_table(op: str, table: ShapeAndDtype, padding_idx: int) -> None:
         )
     if not is_symbolic_dim(height) and padding_idx >= height:
         raise IndexError(f"{op}: padding_idx must be below the height {height}, got {padding_idx}")
-
-
-def decoded_dtype(op: str, codes: ShapedArray, dictionary: ShapedArray | None) -> np.dtype:
-    """The dtype that ``codes`` decode to, which is their own if there is no dictionary."""
-    if dictionary is None:
-        return codes.dtype
-    if codes.dtype != jnp.int8:
-        raise TypeError(f"{op}: the codes must be int8, got {codes.dtype}")
-    if not jnp.issubdtype(dictionary.dtype, jnp.floating):
-        raise TypeError(f"{op}: dict must be floating, got {dictionary.dtype}")
-    if dictionary.ndim != 1 or dictionary.shape[0] > LEVELS:
-        raise ValueError(
-            f"{op}: dict must be a vector of at most {LEVELS} entries, got shape {dictionary.shape}"
-        )
-    return dictionary.dtype
 
 
 def check_offsets(op: str, offsets: ShapeAndDtype) -> None:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxops._base.log_codes import LEVELS
+from jaxops._base.row_codes import RowCodec
 from jaxops._base.slices import View
 from jaxops._jax.shapes import ShapeAndDtype
 from jaxops._jax.tracers import is_readable
@@ -75,6 +76,29 @@ def log_quantized_html(codes: object, dictionary: object) -> str:
         return _card("LogQuantized", facts)
     levels = np.nan_to_num(np.abs(_first_entries(dictionary, LEVELS).astype(np.float64)), posinf=0)
     return _card("LogQuantized", facts, _bar_chart(levels, f"{levels[0]:.3g}", f"{levels[-1]:.3g}"))
+
+
+def row_quantized_text(data: object, codec: RowCodec) -> str:
+    values = _decoded_type_text(data, codec)
+    return f"RowQuantized({values}, bits={codec.bits}, data={_type_text(data)})"
+
+
+def row_quantized_html(data: object, codec: RowCodec) -> str:
+    facts = {
+        "type": _decoded_type_text(data, codec),
+        "bits": str(codec.bits),
+        "data": _type_text(data),
+    }
+    if _has_type(data):
+        stored = math.prod(data.shape)
+        plain = math.prod(data.shape[:-1]) * codec.width * codec.dtype.itemsize
+        facts["size"] = f"{size_text(stored)}, against {size_text(plain)} as {codec.dtype}"
+    return _card("RowQuantized", facts)
+
+
+def _decoded_type_text(data: object, codec: RowCodec) -> str:
+    leading = data.shape[:-1] if _has_type(data) else ("?",)
+    return f"{codec.dtype}[{', '.join(map(str, (*leading, *codec.row_shape)))}]"
 
 
 def _has_type(x: object) -> TypeGuard[ShapeAndDtype]:

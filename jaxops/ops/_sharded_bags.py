@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._base import pooling
+from jaxops._base.codecs import Codec
 from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.ragged import clean_offsets, mask_spoiled
 from jaxops._base.rows import masked, per_row, without_padding
@@ -39,7 +40,7 @@ def _pooled_lookups(
     table: jax.Array,
     offsets: jax.Array | None,
     weights: jax.Array | None,
-    dictionary: jax.Array | None,
+    codec: Codec | None,
     *,
     mode: str,
     padding_idx: int,
@@ -49,7 +50,7 @@ def _pooled_lookups(
     if offsets is not None:
         bag = _bag_of_each_id(ids, offsets)
         ids = jnp.where(bag >= 0, ids, -1)
-    found = embedding_p(ids, table, dictionary, padding_idx=-1, nan_past_end=True)
+    found = embedding_p(ids, table, codec, padding_idx=-1, nan_past_end=True)
     counted = ids >= 0
     rows = pooling.weigh(found, weights, counted)
     if offsets is None:

@@ -5,6 +5,7 @@ from typing import overload
 import jax
 import numpy as np
 
+from jaxops._base.log_codes import LogCodec
 from jaxops._frontend.arguments import as_array, host_integers, is_on_device
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
 from jaxops.primitives.dequantize_log import dequantize_log_p
@@ -43,6 +44,6 @@ def dequantize_log(x: IntegerInput | DenseTensor, dict: ArrayInput) -> jax.Array
     if not is_on_device(codes) and not hasattr(codes, "dtype"):
         codes = cast(op, host_integers(op, "x", codes).tolist(), np.dtype("int8"))
     decoded = dequantize_log_p(
-        as_array(op, "x", codes), as_array(op, "dict", dict), nan_past_end=True
+        as_array(op, "x", codes), LogCodec(as_array(op, "dict", dict)), nan_past_end=True
     )
     return tensor_like(x, decoded, x.lod) if isinstance(x, DenseTensor) else decoded

@@ -30,7 +30,7 @@ def embedding(
         ids: Integers of any shape. A negative id means no row: it reads zeros and gets no
             gradient. In a JAX array, an id at or past the table's height reads NaN (zero from an
             integer table) and gets no gradient.
-        weight: The table: an array, a `DenseTensor` or a `LogQuantized`.
+        weight: The table: an array, a `DenseTensor`, a `RowQuantized` or a `LogQuantized`.
         padding_idx: An id that reads zeros and gets no gradient, or -1 or None for none.
 
     Returns:
@@ -49,7 +49,7 @@ def embedding(
         Array([12.,  0.,  0.], dtype=float32)
     """
     op = "embedding"
-    table, dictionary, padding_idx = as_table(op, weight, padding_idx)
+    table, codec, padding_idx = as_table(op, weight, padding_idx)
     rows = as_ids(op, "ids", ids, table.shape[0])
-    found = embedding_p(rows, table, dictionary, padding_idx=padding_idx, nan_past_end=True)
+    found = embedding_p(rows, table, codec, padding_idx=padding_idx, nan_past_end=True)
     return tensor_like(ids, found, ids.lod) if isinstance(ids, DenseTensor) else found

@@ -39,8 +39,8 @@ def embedding_bag(
     So does a traced offset that falls or is past the ids, for the bags on both sides of it.
 
     Floats are summed in float32 or wider. Integers that are summed or weighed give the widest
-    integers that JAX has, as from ``jnp.sum``. The result is differentiable in the table, its
-    dictionary and the weights.
+    integers that JAX has, as from ``jnp.sum``. The result is differentiable in the weights,
+    and in the table or the ``dict`` of a `LogQuantized`.
 
     Args:
         ids: Of shape ``(bags, length)``, or ``(n,)`` or ``(n, 1)`` with ``offsets``. A
@@ -75,7 +75,7 @@ def embedding_bag(
     op = "embedding_bag"
     if mode not in _MODES:
         raise ValueError(f"{op}: mode must be one of {_MODES}, got {mode!r}")
-    table, dictionary, padding_idx = as_table(op, weight, padding_idx)
+    table, codec, padding_idx = as_table(op, weight, padding_idx)
     lod = ids.lod if isinstance(ids, DenseTensor) else ()
     ids = as_ids(op, "ids", ids, table.shape[0])
     weights = per_sample_weights
@@ -91,10 +91,10 @@ def embedding_bag(
         _warn_of_ids_left_out(ids, offsets, padding_idx)
     else:
         offsets = _with_last_offset(op, offsets, ids.size)
-    if dictionary is None and (dtype := _pooled_dtype(table, weights, mode)) != table.dtype:
+    if codec is None and (dtype := _pooled_dtype(table, weights, mode)) != table.dtype:
         ids, table = _widened_rows(ids, table, dtype, padding_idx)
         padding_idx = -1
-    return pool_bags(ids, table, offsets, weights, dictionary, mode=mode, padding_idx=padding_idx)
+    return pool_bags(ids, table, offsets, weights, codec, mode=mode, padding_idx=padding_idx)
 
 
 def _pooled_dtype(table: jax.Array, weights: jax.Array | None, mode: str) -> np.dtype:

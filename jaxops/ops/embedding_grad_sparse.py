@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._base.checks import check_table
+from jaxops._base.codecs import decoded_type
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.summation import Terms
 from jaxops._frontend.arguments import as_array, as_ids, as_padding
@@ -16,8 +17,7 @@ from jaxops.primitives.embedding_grad_sparse import gradient_slots
 from jaxops.primitives.find_runs import plan_sums
 from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
 from jaxops.sparse.selected_rows import SelectedRows, assemble
-from jaxops.tables.log_quantized import LogQuantized
-from jaxops.tables.weights import TableInput
+from jaxops.tables.weights import Quantized, TableInput, stored_form
 from jaxops.tensor.dense_tensor import DenseTensor
 from jaxops.tensor.indexing.values import cast
 
@@ -81,6 +81,6 @@ def _summed_into_first_slots(rows: jax.Array, value: jax.Array, height: int) -> 
 
 def _table_type(op: str, weight: Any) -> ShapeAndDtype:
     """The shape and dtype of the table, as decoded. A NumPy table is not copied to a device."""
-    if isinstance(weight, LogQuantized):
-        return jax.ShapeDtypeStruct(weight.codes.shape, weight.dict.dtype)
+    if isinstance(weight, Quantized):
+        return decoded_type(*stored_form(op, weight))
     return weight if hasattr(weight, "dtype") else as_array(op, "weight", weight)

@@ -8,41 +8,40 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
-from jaxops._base.checks import decoded_dtype
-from jaxops._base.log_codes import decode
+from jaxops._base.log_codes import LogCodec
 from jaxops._jax.sharding import per_shard, result_type, spec
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
 
 
 def _dequantize_log_abstract_eval(
-    codes: ShapedArray, dictionary: ShapedArray, *, nan_past_end: bool
+    codes: ShapedArray, codec: LogCodec, *, nan_past_end: bool
 ) -> ShapedArray:
-    dtype = decoded_dtype("dequantize_log", codes, dictionary)
-    return result_type(codes, codes.shape, dtype, spec(codes), beside=dictionary)
+    codec.check("dequantize_log", codes)
+    return result_type(codes, codes.shape, codec.dictionary.dtype, spec(codes), beside=codec)
 
 
 def _dequantize_log_reference(
-    codes: jax.Array, dictionary: jax.Array, *, nan_past_end: bool
+    codes: jax.Array, codec: LogCodec, *, nan_past_end: bool
 ) -> jax.Array:
-    return decode(codes, dictionary)
+    return codec.decode(codes)
 
 
 def _dequantize_log_batch_rule(
-    mapped: tuple[bool, bool], *operands: jax.Array, **params: bool
+    mapped: tuple[bool, LogCodec], *operands: jax.Array | LogCodec, **params: bool
 ) -> jax.Array | None:
-    return None if mapped[1] else dequantize_log_p(*operands, **params)
+    return None if any(mapped[1]) else dequantize_log_p(*operands, **params)
 
 
 def _dequantize_log_shard_rule(
     local: Callable[..., jax.Array],
     mesh: AbstractMesh,
     codes: jax.Array,
-    dictionary: jax.Array,
+    codec: LogCodec,
     **params: bool,
 ) -> jax.Array:
     split = P(*spec(codes))
-    return per_shard(partial(local, **params), mesh, (split, P()), split)(codes, dictionary)
+    return per_shard(partial(local, **params), mesh, (split, P()), split)(codes, codec)
 
 
 dequantize_log_p = define(

@@ -12,8 +12,8 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from jaxops._base import checks
+from jaxops._base.codecs import Codec, check_codes, decoded_type
 from jaxops._base.dtypes import saturate_to_int32
-from jaxops._base.log_codes import decode
 from jaxops._base.rows import gradient_rows, masked, without_padding
 from jaxops._base.summation import Terms
 from jaxops._jax.sharding import MeshAxes, per_shard, result_type, spec, without
@@ -40,31 +40,32 @@ def goes_to_owners(ids: jax.Array | ShapedArray, table: jax.Array | ShapedArray)
 def _embedding_abstract_eval(
     ids: ShapedArray,
     table: ShapedArray,
-    dictionary: ShapedArray | None,
+    codec: Codec | None,
     *,
     padding_idx: int,
     nan_past_end: bool,
 ) -> ShapedArray:
     checks.check_integer("embedding", "ids", ids)
     checks.check_table("embedding", table, padding_idx)
-    dtype = checks.decoded_dtype("embedding", table, dictionary)
-    axes = spec(ids) + without(spec(table)[1:], spec(ids))
-    return result_type(table, ids.shape + table.shape[1:], dtype, axes, beside=ids)
+    check_codes("embedding", table, codec)
+    values = decoded_type(table, codec)
+    axes = spec(ids) + without(spec(values)[1:], spec(ids))
+    return result_type(table, ids.shape + values.shape[1:], values.dtype, axes, beside=ids)
 
 
 def _embedding_reference(
-    ids: jax.Array, table: jax.Array, dictionary: jax.Array, *, padding_idx: int, **_: bool
+    ids: jax.Array, table: jax.Array, codec: Codec, *, padding_idx: int, **_: bool
 ) -> jax.Array:
     """A quantized lookup, as a function that is linear in the dictionary."""
     rows = gradient_rows(ids, table.shape[0], padding_idx)
-    return masked(rows < table.shape[0], decode(read_rows(table, rows), dictionary))
+    return masked(rows < table.shape[0], codec.decode(read_rows(table, rows)))
 
 
 def _embedding_transpose(
     ct: jax.Array,
     ids: jax.Array,
     table: ad.UndefinedPrimal,
-    dictionary: None,
+    codec: None,
     *,
     padding_idx: int,
     **_: bool,
@@ -76,7 +77,7 @@ def _embedding_transpose(
 def _embedding_batch_rule(
     mapped: tuple[bool | None, ...], *operands: jax.Array | None, **params: int
 ) -> jax.Array | None:
-    return None if any(mapped[1:]) else embedding_p(*operands, **params)
+    return None if any(jax.tree.leaves(mapped[1:])) else embedding_p(*operands, **params)
 
 
 def _embedding_shard_rule(
@@ -84,25 +85,25 @@ def _embedding_shard_rule(
     mesh: AbstractMesh,
     ids: jax.Array,
     table: jax.Array,
-    dictionary: jax.Array | None,
+    codec: Codec | None,
     **params: int,
 ) -> jax.Array:
     """Unless the ids can go to their owners, each shard reads what it holds of all the ids."""
-    row_axis, *columns = spec(table)
+    row_axis, *columns = spec(decoded_type(table, codec))
     if goes_to_owners(ids, table):
         batch = without(spec(ids), tuple(columns))
         from_owners = partial(_read_from_owners, local, row_axis, params)
         in_specs = (P(*batch), P(*spec(table)), P())
-        return per_shard(from_owners, mesh, in_specs, P(*batch, *columns))(ids, table, dictionary)
+        return per_shard(from_owners, mesh, in_specs, P(*batch, *columns))(ids, table, codec)
     batch = without(spec(ids), spec(table))
 
-    def body(ids: jax.Array, table: jax.Array, dictionary: jax.Array | None) -> jax.Array:
+    def body(ids: jax.Array, table: jax.Array, codec: Codec | None) -> jax.Array:
         ids = shards.local_ids(ids, table.shape[0], row_axis, params["padding_idx"])
-        found = local(ids, table, dictionary, **params | {"padding_idx": -1})
+        found = local(ids, table, codec, **params | {"padding_idx": -1})
         return shards.combine(found, row_axis)
 
     in_specs = (P(*batch), P(*spec(table)), P())
-    return per_shard(body, mesh, in_specs, P(*batch, *columns))(ids, table, dictionary)
+    return per_shard(body, mesh, in_specs, P(*batch, *columns))(ids, table, codec)
 
 
 def _read_from_owners(
@@ -111,7 +112,7 @@ def _read_from_owners(
     params: dict[str, int],
     ids: jax.Array,
     table: jax.Array,
-    dictionary: jax.Array | None,
+    codec: Codec | None,
 ) -> jax.Array:
     """Fetch each distinct row of this device's ids once, and look the ids up among those."""
     shard_height = table.shape[0]
@@ -119,11 +120,11 @@ def _read_from_owners(
     rows, summation = plan_sums(flat, Terms(flat), shard_height * lax.axis_size(axis), flat.size)
 
     def serve(own: "exchange.Round", found: jax.Array) -> jax.Array:
-        answers = local(own.asked, table, dictionary, padding_idx=-1, nan_past_end=False)
+        answers = local(own.asked, table, codec, padding_idx=-1, nan_past_end=False)
         return own.reply(answers, found)
 
-    dtype = (table if dictionary is None else dictionary).dtype
-    nothing = jnp.zeros((flat.size, *table.shape[1:]), dtype)
+    values = decoded_type(table, codec)
+    nothing = jnp.zeros((flat.size, *values.shape[1:]), values.dtype)
     found = exchange.in_rounds(rows, axis, shard_height, serve, nothing)
     # The run of an id that is past the table is past these rows.
     slots = jnp.where(flat >= 0, summation.run_of_each_slot(), -1).reshape(ids.shape)

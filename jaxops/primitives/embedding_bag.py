@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jaxops._base import checks, pooling
+from jaxops._base.codecs import Codec, check_codes, decoded_type
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.ragged import Bags, mask_spoiled
 from jaxops._base.rows import is_live, masked
@@ -29,7 +30,7 @@ def _embedding_bag_abstract_eval(
     table: ShapedArray,
     offsets: ShapedArray | None,
     weights: ShapedArray | None,
-    dictionary: ShapedArray | None,
+    codec: Codec | None,
     *,
     mode: str,
     padding_idx: int,
@@ -37,7 +38,9 @@ def _embedding_bag_abstract_eval(
     op = "embedding_bag"
     checks.check_integer(op, "ids", ids)
     checks.check_table(op, table, padding_idx)
-    dtype = checks.decoded_dtype(op, table, dictionary)
+    check_codes(op, table, codec)
+    values = decoded_type(table, codec)
+    dtype = values.dtype
     checks.check_poolable(op, dtype, mode)
     if ids.ndim != (2 if offsets is None else 1):
         raise ValueError(
@@ -53,8 +56,8 @@ def _embedding_bag_abstract_eval(
     if weights is not None and _kind(weights.dtype) > _kind(dtype):
         raise TypeError(f"{op}: cannot weigh {dtype} rows by per_sample_weights of {weights.dtype}")
     bags, split = (ids.shape[0], spec(ids)[:1]) if offsets is None else (offsets.size - 1, (None,))
-    axes = split + without(spec(table)[1:], split)
-    return result_type(table, (bags, *table.shape[1:]), dtype, axes, beside=ids)
+    axes = split + without(spec(values)[1:], split)
+    return result_type(table, (bags, *values.shape[1:]), dtype, axes, beside=ids)
 
 
 def _kind(dtype: DTypeLike) -> int:
@@ -62,10 +65,10 @@ def _kind(dtype: DTypeLike) -> int:
     return jnp.issubdtype(dtype, jnp.inexact) + jnp.issubdtype(dtype, jnp.complexfloating)
 
 
-def _look_up(bags: Bags, table: jax.Array, dictionary: jax.Array | None) -> jax.Array:
+def _look_up(bags: Bags, table: jax.Array, codec: Codec | None) -> jax.Array:
     """A row for each id, which is zero if no bag counts it."""
     ids = jnp.where(bags.bag_of_id >= 0, bags.ids, -1)
-    return embedding_p(ids, table, dictionary, padding_idx=-1, nan_past_end=False)
+    return embedding_p(ids, table, codec, padding_idx=-1, nan_past_end=False)
 
 
 def _pool(bags: Bags, weights: jax.Array | None, mode: str, rows: jax.Array) -> jax.Array:
@@ -79,13 +82,13 @@ def _embedding_bag_reference(
     table: jax.Array,
     offsets: jax.Array | None,
     weights: jax.Array | None,
-    dictionary: jax.Array | None,
+    codec: Codec | None,
     *,
     mode: str,
     padding_idx: int,
 ) -> jax.Array:
     bags = Bags.of(ids, offsets, padding_idx)
-    return _pool(bags, weights, mode, _look_up(bags, table, dictionary))
+    return _pool(bags, weights, mode, _look_up(bags, table, codec))
 
 
 def sparse_gradient(
@@ -94,7 +97,7 @@ def sparse_gradient(
     table: jax.Array,
     offsets: jax.Array | None,
     weights: jax.Array | None,
-    dictionary: None,
+    codec: None,
     *,
     mode: str,
     padding_idx: int,
@@ -140,12 +143,15 @@ def _embedding_bag_shard_rule(
     ids: jax.Array,
     table: jax.Array,
     offsets: jax.Array | None,
-    *others: jax.Array | None,
+    weights: jax.Array | None,
+    codec: Codec | None,
+    *,
     mode: str,
     padding_idx: int,
 ) -> jax.Array:
     """Each shard pools the rows that it holds, and the partial results are combined."""
-    row_axis, *columns = spec(table)
+    values = decoded_type(table, codec)
+    row_axis, *columns = spec(values)
     bags = without(spec(ids)[:1], spec(table)) if offsets is None else (None,)
 
     def body(
@@ -153,25 +159,23 @@ def _embedding_bag_shard_rule(
         table: jax.Array,
         offsets: jax.Array | None,
         weights: jax.Array | None,
-        dictionary: jax.Array | None,
+        codec: Codec | None,
     ) -> jax.Array:
         if row_axis is None:
-            return local(
-                ids, table, offsets, weights, dictionary, mode=mode, padding_idx=padding_idx
-            )
+            return local(ids, table, offsets, weights, codec, mode=mode, padding_idx=padding_idx)
 
         own = shards.local_ids(ids, table.shape[0], row_axis, padding_idx)
         partial_mode = "max" if mode == "max" else "sum"
-        if mode != "max" and dictionary is None and is_narrow_float(table.dtype):
+        if mode != "max" and is_narrow_float(values.dtype):
             # A shard's sum must not be rounded to 16 bits before the others are added to it.
             own_bags = Bags.of(own, offsets, -1)
             counted = jnp.where(own_bags.bag_of_id >= 0, own_bags.ids, -1)
-            rows = embedding_p(counted, table, None, padding_idx=-1, nan_past_end=True)
-            part = _pool(own_bags, weights, "sum", rows.astype(accumulator_dtype(table.dtype)))
+            rows = embedding_p(counted, table, codec, padding_idx=-1, nan_past_end=True)
+            part = _pool(own_bags, weights, "sum", rows.astype(accumulator_dtype(values.dtype)))
             lengths = Bags.of(ids, offsets, padding_idx).lengths
             pooled = pooling.finish(shards.combine(part, row_axis), lengths, mode)
-            return mask_spoiled(pooled.astype(table.dtype), offsets, ids.size)
-        part = local(own, table, offsets, weights, dictionary, mode=partial_mode, padding_idx=-1)
+            return mask_spoiled(pooled.astype(values.dtype), offsets, ids.size)
+        part = local(own, table, offsets, weights, codec, mode=partial_mode, padding_idx=-1)
         wide = part.astype(accumulator_dtype(part.dtype))
         if mode == "max":
             wide = masked(Bags.of(own, offsets, -1).lengths > 0, wide, pooling.lowest(wide.dtype))
@@ -184,7 +188,7 @@ def _embedding_bag_shard_rule(
         )
 
     specs = (P(*bags), P(*spec(table)), P(), P(*bags), P())
-    return per_shard(body, mesh, specs, P(*bags, *columns))(ids, table, offsets, *others)
+    return per_shard(body, mesh, specs, P(*bags, *columns))(ids, table, offsets, weights, codec)
 
 
 embedding_bag_p = define(

@@ -5,23 +5,37 @@ from typing import SupportsIndex, TypeAlias
 import jax
 
 from jaxops._base.checks import check_table
+from jaxops._base.codecs import Codec
+from jaxops._base.log_codes import LogCodec
 from jaxops._frontend.arguments import as_array, as_padding
 from jaxops._frontend.input_types import ArrayInput
 from jaxops.tables.log_quantized import LogQuantized
+from jaxops.tables.row_quantized import RowQuantized
 from jaxops.tensor.dense_tensor import DenseTensor
 
-TableInput: TypeAlias = ArrayInput | DenseTensor | LogQuantized
+Quantized: TypeAlias = LogQuantized | RowQuantized
+TableInput: TypeAlias = ArrayInput | DenseTensor | Quantized
+
+
+def stored_form(op: str, weight: TableInput) -> tuple[jax.Array, Codec | None]:
+    """The stored rows, and their codec if they are codes."""
+    if isinstance(weight, LogQuantized):
+        return as_array(op, "weight", weight.codes), LogCodec(as_array(op, "dict", weight.dict))
+    if isinstance(weight, RowQuantized):
+        return weight._rows(op), weight._codec
+    return as_array(op, "weight", weight), None
 
 
 def as_table(
     op: str, weight: TableInput, padding_idx: SupportsIndex | None
-) -> tuple[jax.Array, jax.Array | None, int]:
-    """The stored rows, the dictionary that decodes them if they are codes, and the padding row."""
-    dictionary = None
-    if isinstance(weight, LogQuantized):
-        dictionary = as_array(op, "dict", weight.dict)
-        weight = weight.codes
-    table = as_array(op, "weight", weight)
+) -> tuple[jax.Array, Codec | None, int]:
+    """The stored rows, their codec, and the padding row."""
+    table, codec = stored_form(op, weight)
+    if isinstance(weight, RowQuantized) and table.ndim != 2:
+        raise ValueError(
+            f"{op}: the data of a RowQuantized must be a matrix, got shape {table.shape}. "
+            "Look a stack of tables up under jax.vmap."
+        )
     padding_idx = as_padding(op, padding_idx)
     check_table(op, table, padding_idx)
-    return table, dictionary, padding_idx
+    return table, codec, padding_idx

@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxops._base.log_codes import padded_dictionary
+from jaxops._base.codecs import Codec, decoded_type
 from jaxops._base.target import Target
 from jaxops.lowering.native.pooling import pool
 from jaxops.lowering.native.runtime.processor import float_refusal
@@ -13,10 +13,10 @@ def refusal(
     table: jax.Array,
     offsets: object,
     weights: object,
-    dictionary: jax.Array | None,
+    codec: Codec | None,
     **_: object,
 ) -> str | None:
-    return float_refusal((table if dictionary is None else dictionary).dtype)
+    return float_refusal(decoded_type(table, codec).dtype)
 
 
 def embedding_bag(
@@ -24,7 +24,7 @@ def embedding_bag(
     table: jax.Array,
     offsets: jax.Array | None,
     weights: jax.Array | None,
-    dictionary: jax.Array | None,
+    codec: Codec | None,
     *,
     mode: str,
     padding_idx: int,
@@ -37,6 +37,6 @@ def embedding_bag(
         target=target,
         ids=ids,
         weights=weights,
-        entries=None if dictionary is None else padded_dictionary(dictionary, nan_past_end=True),
+        codec=codec,
         padding_idx=padding_idx,
     )

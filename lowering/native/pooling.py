@@ -4,18 +4,11 @@ import math
 
 import jax
 
+from jaxops._base.codecs import Codec, covering_every_code, decoded_type
 from jaxops._base.dtypes import accumulator_dtype, saturate_to_int32
 from jaxops._base.target import Target
 from jaxops.lowering.native.runtime import vectors
-from jaxops.lowering.native.runtime.bands import (
-    Band,
-    Lanes,
-    Total,
-    load,
-    lookahead,
-    prefetch,
-    store,
-)
+from jaxops.lowering.native.runtime.bands import Band, Lanes, Total, store
 from jaxops.lowering.native.runtime.buffers import Buffer
 from jaxops.lowering.native.runtime.builder import (
     Int,
@@ -27,9 +20,8 @@ from jaxops.lowering.native.runtime.builder import (
     when,
     where,
 )
-from jaxops.lowering.native.runtime.decoding import Decoder
+from jaxops.lowering.native.runtime.decoding import decoder
 from jaxops.lowering.native.runtime.launch import Words, launch
-from jaxops.lowering.native.runtime.processor import accumulator_bytes
 
 _OFFSETS_AT_ONCE = 16
 
@@ -58,17 +50,16 @@ def _pool_kernel(
     offsets: Buffer | None,
     weights: Buffer | None,
     table: Buffer,
-    entries: Buffer | None,
+    codec: Codec | None,
     out: Buffer,
     *,
     width: int,
     mode: str,
 ) -> None:
-    padding_idx, decode, whole_row = padding[0], Decoder(entries), Band.row(width, out.dtype)
+    padding_idx, values, whole_row = padding[0], decoder(table, codec), Band.row(width, out.dtype)
     members, dtype = table.rows if ids is None else ids.size, accumulator_dtype(out.dtype)
     combine, neutral = (vectors.maximum, -math.inf) if mode == "max" else (vectors.add, 0.0)
-    # Decoding needs registers of its own.
-    columns = accumulator_bytes() // dtype.itemsize // (1 if entries is None else 3)
+    columns = values.spare_register_bytes // dtype.itemsize
 
     def pool_band(bag: Int, first: Int, end: Int, is_spoiled: Int | int, band: Band) -> None:
         total, count, is_nan = (
@@ -79,11 +70,11 @@ def _pool_kernel(
         for member in loop(first, end):
             row = member if ids is None else ids[member]
             if ids is not None:
-                prefetch(table, ids[minimum(member + lookahead(table, width), members - 1)], band)
+                values.prefetch(ids[minimum(member + values.lookahead(width), members - 1)], band)
             with either(row.is_index_of(table.rows) & (row != padding_idx)) as (then, otherwise):
                 with then:
                     weight = None if weights is None else weights.read(member)
-                    total.include(combine, decode(load(table, row, band)), weight)
+                    total.include(combine, values.load(row, band), weight)
                 with otherwise:
                     count.add(-1)
                     is_nan.set(where(row >= table.rows, 1, is_nan.get()))
@@ -121,20 +112,22 @@ def pool(
     target: Target,
     ids: jax.Array | None = None,
     weights: jax.Array | None = None,
-    entries: jax.Array | None = None,
+    codec: Codec | None = None,
     padding_idx: int = -1,
 ) -> jax.Array:
     """Without ``ids``, pool the rows in order. Without ``offsets``, each row of ids is a bag."""
-    width, dtype = math.prod(table.shape[1:]), (table if entries is None else entries).dtype
+    values = decoded_type(table, codec)
+    width, dtype = math.prod(values.shape[1:]), values.dtype
     members = table if ids is None else ids
     bags = len(members) if offsets is None else offsets.size - 1
     ids, offsets = jax.tree.map(saturate_to_int32, (ids, offsets))
     weights = None if weights is None else weights.astype(accumulator_dtype(dtype))
+    codec = covering_every_code(codec, nan_past_end=True)
     (out,) = launch(
         _pool_kernel,
         dict(width=width, mode=mode),
-        (Words([padding_idx]), ids, offsets, weights, table, entries),
-        (jax.ShapeDtypeStruct((bags, *table.shape[1:]), dtype),),
+        (Words([padding_idx]), ids, offsets, weights, table, codec),
+        (jax.ShapeDtypeStruct((bags, *values.shape[1:]), dtype),),
         items=bags,
         elements=table.size if ids is None else ids.size * width,
         target=target,

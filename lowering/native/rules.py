@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxops._base.codecs import Codec, decoded_type
 from jaxops._base.dtypes import cpu_widens_writes
 from jaxops._base.row_program import RowOperands
 from jaxops._base.slices import window_shape
@@ -27,8 +28,8 @@ _CACHED_ELEMENTS = 2**13
 _ELEMENTS_FOR_A_SORTED_ROW = 64
 
 
-def _row_size(x: jax.Array) -> int:
-    return math.prod(x.shape[1:])
+def _row_size(x: jax.Array, codec: Codec | None = None) -> int:
+    return math.prod(decoded_type(x, codec).shape[1:])
 
 
 def _written(x: jax.Array, elements: int) -> int:
@@ -36,9 +37,9 @@ def _written(x: jax.Array, elements: int) -> int:
     return max(x.size, elements) if cpu_widens_writes(x.dtype) else elements
 
 
-def _lookup_elements(ids: jax.Array, table: jax.Array, *_: object, **__: object) -> int:
+def _lookup_elements(ids: jax.Array, table: jax.Array, codec: Codec | None, **_: object) -> int:
     """A small table is read from the cache, and XLA fuses that into what follows."""
-    return 0 if table.size <= _CACHED_ELEMENTS else ids.size * _row_size(table)
+    return 0 if table.size <= _CACHED_ELEMENTS else ids.size * _row_size(table, codec)
 
 
 def _update_elements(operands: RowOperands, **_: object) -> int:
@@ -52,7 +53,7 @@ _ELEMENTS: dict[str, Callable[..., int]] = {
     "add_rows": lambda table, rows, value, **_: _written(table, value.size),
     "dequantize_log": lambda codes, *_, **__: codes.size,
     "embedding": _lookup_elements,
-    "embedding_bag": lambda ids, table, *_, **__: ids.size * _row_size(table),
+    "embedding_bag": lambda ids, table, *rest, **_: ids.size * _row_size(table, rest[-1]),
     "find_runs": lambda rows, **_: rows.size * _ELEMENTS_FOR_A_SORTED_ROW,
     "merge_selected_rows": lambda values, summation, **_: summation.run.size * _row_size(values),
     "sequence_pool": lambda x, *_, **__: x.size,

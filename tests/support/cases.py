@@ -7,7 +7,7 @@ import optax
 import jaxops
 import oracles
 from harness import Case, normal
-from jaxops import DenseTensor, LogQuantized, SelectedRows
+from jaxops import DenseTensor, LogQuantized, RowQuantized, SelectedRows
 
 
 def ids(rng, *shape):
@@ -17,6 +17,12 @@ def ids(rng, *shape):
 
 def codes(rng, *shape):
     return rng.integers(-128, 128, shape, np.int8)
+
+
+def row_bytes(rng, bits):
+    """Seven row-quantized rows of three, with so few digits that float32 sums them exactly."""
+    floats = np.float32(rng.integers(-8, 9, (7, 2)) / 4)
+    return np.hstack([codes(rng, 7, {8: 3, 4: 2}[bits]).view(np.uint8), floats.view(np.uint8)])
 
 
 def cuts(rng, total):
@@ -75,6 +81,17 @@ CASES = [
         lambda i, c, d: jaxops.embedding(i, LogQuantized(c, d)),
         lambda i, c, d: oracles.embedding(i, oracles.dequantize(c, d)),
         lambda r: (ids(r, 5), codes(r, 7, 3), normal(r, 128)),
+        linear=(2,),
+        batch_axes=(0,),
+    ),
+    Case(
+        "embedding-row-quantized",
+        "embedding",
+        lambda i, d, x: (
+            x * jaxops.embedding(i, RowQuantized(d, [3]), padding_idx=2).astype(x.dtype)
+        ),
+        lambda i, d, x: x * oracles.embedding(i, oracles.dequantize_rows(d, 3), 2),
+        lambda r: (ids(r, 5), row_bytes(r, 8), normal(r, 1, 3)),
         linear=(2,),
         batch_axes=(0,),
     ),
@@ -194,6 +211,17 @@ CASES = [
         lambda r: (ids(r, 4, 3), codes(r, 7, 3), normal(r, 128)),
         linear=(2,),
         batch_axes=(0,),
+    ),
+    Case(
+        "embedding_bag-row-quantized",
+        "embedding_bag",
+        lambda i, d, o, w: jaxops.embedding_bag(
+            i, RowQuantized(d, [3], bits=4), o, per_sample_weights=w
+        ),
+        lambda i, d, o, w: oracles.bag(i, oracles.dequantize_rows(d, 3, 4), o, "sum", w),
+        lambda r: (ids(r, 12), row_bytes(r, 4), cuts(r, 11), np.float32(ids(r, 12) / 4)),
+        linear=(3,),
+        batch_axes=(0, 3),
     ),
     _bag("mean"),
     _bag("max"),

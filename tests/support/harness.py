@@ -258,8 +258,7 @@ def check_strict_settings(case):
     ):
         check_jit(case)
         check_first_derivatives(case)
-        wide = [x.astype({"f": "float64", "i": "int64"}[x.dtype.kind]) for x in case.args()]
-        wide = [x if x.dtype == "int8" else y for x, y in zip(case.args(), wide)]
+        wide = [x.astype(f"{x.dtype.kind}8") if x.itemsize > 1 else x for x in case.args()]
         close(case.fun(*wide), case.expect(*wide), 1e-12)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 import jaxops
-from jaxops import DenseTensor, LogQuantized, SelectedRows, optim
+from jaxops import DenseTensor, LogQuantized, RowQuantized, SelectedRows, optim
 
 HEIGHT, RATE, EPS = 40, 0.1, 1e-3  # float16 holds this eps
 LEVELS = np.linspace(0, 1, 128, dtype=np.float32)
@@ -59,6 +59,25 @@ def _decoded(x):
 
 def _quantized(x):
     return LogQuantized(_codes(x), LEVELS)
+
+
+def _row_codes(x, bits):
+    return _codes(x) >> 8 - bits
+
+
+def _row_quantized(x, bits):
+    """The first element of each row is its scale, and the last its bias."""
+    codes = jnp.asarray(_row_codes(x, bits)).view("uint8")
+    if bits == 4:
+        codes = jnp.pad(codes, [(0, 0), (0, x.shape[1] % 2)])
+        codes = codes[:, ::2] & 15 | codes[:, 1::2] << 4
+    floats = jnp.stack([x[:, 0], x[:, -1]], 1).astype(jnp.promote_types(x.dtype, "float32"))
+    data = jnp.hstack([codes, floats.view("uint8")])
+    return RowQuantized(data, x.shape[1:], bits=bits, dtype=x.dtype)
+
+
+def _row_decoded(x, bits):
+    return x[:, -1:] + x[:, :1] * _row_codes(x, bits) / 2 ** (bits - 1)
 
 
 def _look_up(table, ids):
@@ -253,5 +272,13 @@ CALLS = {
     "write_view": Call(
         lambda t, i, v: DenseTensor.from_array(v).transpose().set(np.s_[::-2], 3).holder,
         lambda t, i, v: _assigned(v, np.s_[:, ::-2], 3).ravel(),
+    ),
+    "embedding 8 bits": Call(
+        lambda t, i, v: jaxops.embedding(i, _row_quantized(t, 8)),
+        lambda t, i, v: _look_up(_row_decoded(t, 8), i),
+    ),
+    "embedding_bag 4 bits": Call(
+        lambda t, i, v: _bag(_row_quantized(t, 4), i % len(t), v, "mean"),
+        lambda t, i, v: _expect_bag(_row_decoded(t, 4), i % len(t), v, np.mean),
     ),
 }

@@ -33,6 +33,15 @@ def dequantize(codes, dictionary):
     return np.where(codes >= 0, dictionary[codes % 128], -dictionary[codes % 128])
 
 
+def dequantize_rows(data, width, bits=8, floats="<f4"):
+    """Rows of bytes, each holding its signed codes (low bits first), its scale and its bias."""
+    data, size = np.asarray(data), -(-width * bits // 8)
+    digits = np.unpackbits(data[:, :size], 1, width * bits, "little").reshape(-1, width, bits)
+    codes = digits @ [*2 ** np.arange(bits - 1), -(2 ** (bits - 1))]
+    scale, bias = np.ascontiguousarray(data[:, size:]).view(floats).T[..., None]
+    return (bias + scale * (codes / 2 ** (bits - 1))).astype(floats)
+
+
 def pool(rows, mode):
     if not len(rows):
         return np.zeros(rows.shape[1:], rows.dtype)

@@ -178,6 +178,11 @@ def multiply(x: ir.Value, y: ir.Value) -> ir.Value:
     return builder().fmul(x, y) if is_float(x) else builder().mul(x, y)
 
 
+def multiply_add(x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
+    """``x * y + z`` of floats, in one instruction and one rounding if the processor has that."""
+    return call_named(f"llvm.fmuladd.{_suffix(x.type)}", x.type, [x, y, z])
+
+
 def divide(x: ir.Value, y: ir.Value) -> ir.Value:
     """Of floats."""
     return builder().fdiv(x, y)

@@ -1,0 +1,145 @@
+"""The container of a row-quantized table."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxops._base.row_codes import RowCodec
+from jaxops._frontend import display
+from jaxops._frontend.arguments import as_array, as_int, as_ints
+from jaxops._frontend.input_types import ArrayInput
+from jaxops._jax import sharding
+
+_DTYPES = ("bfloat16", "float16", "float32", "float64")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class RowQuantized:
+    """A table in codes of 8 or 4 bits, with a scale and a bias for each row.
+
+    `quantize_rows` makes one. `embedding` and `embedding_bag` take it as their table, and decode
+    only the rows that they read. An element is ``bias + scale * code / 2 ** (bits - 1)``.
+
+    This is a pytree whose one leaf, ``data``, has a row of bytes for each row of the table: the
+    codes, the scale and the bias. So ``jax.tree.map`` can take, join and replace rows.
+
+    Args:
+        data: The ``data`` of another, such as one that was saved as a plain array.
+        row_shape: The shape of one row of the table.
+        bits: The size of a code.
+        dtype: The dtype of the table.
+
+    Raises:
+        TypeError: If ``data`` is not uint8, or ``dtype`` is not a float of 16 bits or more.
+        ValueError: If ``bits`` is not 8 or 4, or the rows of ``data`` have the wrong length.
+
+    Example:
+        >>> table = jaxops.quantize_rows(jnp.ones((1000, 64)), bits=4)
+        >>> jax.tree.map(lambda data: data[:10], table)
+        RowQuantized(float32[10, 64], bits=4, data=uint8[10, 40])
+    """
+
+    data: jax.Array
+
+    def __init__(
+        self,
+        data: ArrayInput,
+        row_shape: Sequence[int],
+        *,
+        bits: int = 8,
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        op = "RowQuantized"
+        self._codec = row_codec(op, bits, row_shape, dtype)
+        self.data = as_array(op, "data", data)
+        self._codec.check(op, jax.typeof(self.data))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the table."""
+        return (*self.data.shape[:-1], *self._codec.row_shape)
+
+    @property
+    def ndim(self) -> int:
+        """Of the table."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """How many elements the table has."""
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of the table, and so of what is read from it."""
+        return self._codec.dtype
+
+    @property
+    def bits(self) -> int:
+        """The size of a code."""
+        return self._codec.bits
+
+    @property
+    def codes(self) -> jax.Array:
+        """The codes, unpacked to int8 in the shape of the table."""
+        return self._codec.codes(self._rows()).reshape(self.shape)
+
+    @property
+    def scale(self) -> jax.Array:
+        """For each row, about half of its range. It is float32, unless the table is float64."""
+        return self._codec.scale(self._rows())
+
+    @property
+    def bias(self) -> jax.Array:
+        """For each row, the value of code zero, which is near the middle of its range."""
+        return self._codec.bias(self._rows())
+
+    def to_dense(self) -> jax.Array:
+        """The whole table, decoded."""
+        return _decode(self._codec, self._rows())
+
+    def _rows(self, op: str = "RowQuantized") -> jax.Array:
+        """``data``, checked, and with each row whole on a device, as decoding needs."""
+        rows = as_array(op, "data", self.data)
+        self._codec.check(op, jax.typeof(rows))
+        return sharding.reshard(rows, sharding.spec(rows)[:-1])
+
+    def __repr__(self) -> str:
+        return display.row_quantized_text(self.data, self._codec)
+
+    def _repr_html_(self) -> str:
+        return display.row_quantized_html(self.data, self._codec)
+
+    def __getstate__(self) -> tuple[jax.Array, int, tuple[int, ...], str]:
+        """A pickle holds no class of ours but this one."""
+        return self.data, self.bits, self._codec.row_shape, self.dtype.name
+
+    def __setstate__(self, state: tuple[jax.Array, int, tuple[int, ...], str]) -> None:
+        self.data, *layout = state
+        self._codec = row_codec("RowQuantized", *layout)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, jax.Array]], RowCodec]:
+        return [(jax.tree_util.GetAttrKey("data"), self.data)], self._codec
+
+    @classmethod
+    def tree_unflatten(cls, codec: RowCodec, leaves: Sequence[jax.Array]) -> "RowQuantized":
+        table = object.__new__(cls)
+        (table.data,) = leaves
+        table._codec = codec
+        return table
+
+
+_decode = jax.jit(RowCodec.decode)
+
+
+def row_codec(op: str, bits: int, row_shape: Sequence[int], dtype: DTypeLike) -> RowCodec:
+    """A codec, from arguments that are yet to be checked."""
+    if (bits := as_int(op, "bits", bits)) not in (8, 4):
+        raise ValueError(f"{op}: bits must be 8 or 4, got {bits}")
+    if (dtype := jnp.dtype(dtype)).name not in _DTYPES:
+        raise TypeError(f"{op}: the table's dtype must be one of {_DTYPES}, got {dtype}")
+    return RowCodec(bits, as_ints(op, "row_shape", row_shape), dtype)
