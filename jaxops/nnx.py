@@ -18,7 +18,7 @@ from jaxops.training.shared import check_loss
 if TYPE_CHECKING:
     from jaxops.training.nnx_transform import ArgNums
 
-__all__ = ["catch_up", "grad", "make_step", "value_and_grad"]
+__all__ = ["catch_up", "grad", "grow", "make_step", "reset_rows", "value_and_grad"]
 
 _Function: TypeAlias = Callable[..., PyTree]
 
@@ -106,6 +106,59 @@ def catch_up(model: PyTree, optimizer: PyTree, rows: PyTree = None) -> None:
     from jaxops.training import nnx_step
 
     nnx_step.catch_up(model, optimizer, rows)
+
+
+def reset_rows(model: PyTree, optimizer: PyTree, new: PyTree) -> None:
+    """`jaxops.optim.reset_rows`, in place and at the cost of those rows.
+
+    Args:
+        model: The model. Its arrays are donated, as by a step.
+        optimizer: Its ``nnx.Optimizer``. Likewise.
+        new: Nested dictionaries that lead to a `SelectedRows` for each variable to change.
+
+    Raises:
+        TypeError: If ``optimizer`` is not an ``nnx.Optimizer``, and as for `optim.reset_rows`.
+        ValueError: As for `optim.reset_rows`.
+
+    Example:
+        >>> from flax import nnx
+        >>> model = nnx.Embed(2, 1, embedding_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, jaxops.optim.adam(0.1), wrt=nnx.Param)
+        >>> new = {"embedding": jaxops.SelectedRows([1], 2, [[5.0]])}
+        >>> jaxops.nnx.reset_rows(model, optimizer, new)
+        >>> print(model.embedding[:, 0])
+        [0. 5.]
+    """
+    _require_nnx()
+    from jaxops.training import nnx_step
+
+    nnx_step.reset_rows(model, optimizer, new)
+
+
+def grow(model: PyTree, optimizer: PyTree, new_rows: PyTree) -> None:
+    """`jaxops.optim.grow`, in place. Only variables change, and no layer's record of its size.
+
+    Args:
+        model: The model.
+        optimizer: Its ``nnx.Optimizer``.
+        new_rows: Nested dictionaries that lead to the rows to append to each variable.
+
+    Raises:
+        TypeError: If ``optimizer`` is not an ``nnx.Optimizer``.
+        ValueError: As for `optim.grow`.
+
+    Example:
+        >>> from flax import nnx
+        >>> model = nnx.Embed(2, 1, embedding_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, jaxops.optim.adam(0.1), wrt=nnx.Param)
+        >>> jaxops.nnx.grow(model, optimizer, {"embedding": jnp.ones((1, 1))})
+        >>> print(model.embedding[:, 0])
+        [0. 0. 1.]
+    """
+    _require_nnx()
+    from jaxops.training import nnx_step
+
+    nnx_step.grow(model, optimizer, new_rows)
 
 
 def grad(

@@ -7,11 +7,12 @@ from typing import ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxops._frontend import frameworks
+from jaxops._frontend.frameworks import naming_the_framework_function
 from jaxops._jax import scopes
 from jaxops._jax.jaxprs import open_jaxpr
 from jaxops._jax.pytrees import PyTree, SameTree
-from jaxops.autodiff import frameworks, rewrite, slots
-from jaxops.autodiff.frameworks import naming_the_framework_function
+from jaxops.autodiff import rewrite, slots
 from jaxops.autodiff.survey import survey
 from jaxops.autodiff.traced import (
     ArgNums,

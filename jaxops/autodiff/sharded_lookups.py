@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jax.sharding import auto_axes
 
+from jaxops._frontend.frameworks import nnx_of
 from jaxops._jax import sharding
 from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.autodiff import rewrite
-from jaxops.autodiff.frameworks import nnx_of
 from jaxops.autodiff.survey import survey
 
 Arguments = ParamSpec("Arguments")

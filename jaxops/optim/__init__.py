@@ -4,9 +4,11 @@ from jaxops.optim import states as states
 from jaxops.optim._accumulate import accumulate
 from jaxops.optim._adagrad import adagrad, ftrl, rowwise_adagrad
 from jaxops.optim._catch_up.states import catch_up, from_dense_state, to_dense_state
+from jaxops.optim._grow import grow
 from jaxops.optim._lazy.transformation import lazy
 from jaxops.optim._optimizers import adam, adamw, rmsprop, sgd
 from jaxops.optim._param_ema import averaged, param_ema, upgrade_state
+from jaxops.optim._reset_rows import reset_rows
 from jaxops.optim._transforms import clip_by_global_norm, densify, global_norm, stochastic_round
 
 __all__ = [
@@ -21,8 +23,10 @@ __all__ = [
     "from_dense_state",
     "ftrl",
     "global_norm",
+    "grow",
     "lazy",
     "param_ema",
+    "reset_rows",
     "rmsprop",
     "rowwise_adagrad",
     "sgd",

@@ -1,7 +1,7 @@
 """Averaging the gradients of micro-batches, without making them dense."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
@@ -14,10 +14,10 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._frontend.arguments import as_int
-from jaxops._jax.pytrees import PyTree, TreeDef
+from jaxops._jax.pytrees import KeyPath, PyTree, TreeDef
 from jaxops.optim._stores import Store
 from jaxops.optim._trees import states_within
-from jaxops.sparse.selected_rows import assemble, check_changeable, is_sparse
+from jaxops.sparse.selected_rows import SelectedRows, assemble, check_changeable, is_sparse
 
 # From the gradients, the number of steps so far and the parameters, to whether to skip, and a tree.
 ShouldSkip: TypeAlias = Callable[[PyTree, jax.Array, PyTree], tuple[jax.Array, PyTree]]
@@ -53,6 +53,9 @@ class CountingAccumulateState(NamedTuple):
     inner_state: PyTree
     gradient_step: jax.Array
     skip_state: PyTree
+
+
+ACCUMULATE_STATES = (AccumulateState, CountingAccumulateState)
 
 
 def accumulate(
@@ -170,6 +173,21 @@ def accumulate(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def without_rows(state: PyTree, dropped: Mapping[KeyPath, SelectedRows]) -> PyTree:
+    """``state``, in which no stored micro-batch has a slot for the rows that ``dropped`` has."""
+
+    def emptied(path: KeyPath, rows: jax.Array, values: jax.Array) -> jax.Array:
+        return Store(rows, values).without(dropped[path]).rows if path in dropped else rows
+
+    def visit(node: PyTree) -> PyTree:
+        if not isinstance(node, ACCUMULATE_STATES):
+            return node
+        rows = jax.tree.map_with_path(emptied, node.rows, node.values)
+        return node._replace(rows=rows, inner_state=without_rows(node.inner_state, dropped))
+
+    return jax.tree.map(visit, state, is_leaf=lambda node: isinstance(node, ACCUMULATE_STATES))
+
+
 @contextmanager
 def explaining_misplaced_guard(state: PyTree) -> Iterator[None]:
     """Name the cause if an update fails because a ``cond`` around `accumulate` cannot skip it."""
@@ -177,8 +195,8 @@ def explaining_misplaced_guard(state: PyTree) -> Iterator[None]:
         yield
     except TypeError as error:
         guards = states_within(state, optax.ApplyIfFiniteState)
-        kinds = (AccumulateState, CountingAccumulateState)
-        if "cond" not in str(error) or not any(states_within(guards, kind) for kind in kinds):
+        is_guarded = any(states_within(guards, kind) for kind in ACCUMULATE_STATES)
+        if "cond" not in str(error) or not is_guarded:
             raise
         raise TypeError(
             "optax.apply_if_finite cannot go around accumulate, whose updates have the slots of "

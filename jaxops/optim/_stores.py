@@ -8,7 +8,9 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base.dtypes import accumulator_dtype, from_bits, to_bits
+from jaxops._base.summation import Terms
 from jaxops._jax import sharding
+from jaxops.primitives.find_runs import plan_sums
 from jaxops.sparse.selected_rows import (
     SelectedRows,
     assemble,
@@ -92,6 +94,20 @@ class Store(NamedTuple):
         else:
             rows, values = (sharding.flatten_split(x, 2, axis) for x in (rows, self.values))
         return map_values(divide, wide_sums(assemble(rows, like.height, values)))
+
+    def without(self, dropped: SelectedRows) -> "Store":
+        """The store with empty slots in place of those of some rows. A dense one has no slots."""
+        if self.rows.ndim != 2 or dropped.rows.size == 0:
+            return self
+
+        def emptied(rows: jax.Array, ascending: jax.Array) -> jax.Array:
+            nearest = ascending.at[jnp.searchsorted(ascending, rows)].get(mode="clip")
+            return jnp.where(nearest == rows, -1, rows)
+
+        ids = sharding.unsplit(dropped.rows)
+        ascending, _ = plan_sums(ids, Terms(ids), dropped.height, ids.size)
+        on_mesh = sharding.automatic(emptied, sharding.mesh_of(self.rows, ids), self.rows)
+        return self._replace(rows=on_mesh(self.rows, ascending))
 
     def _split_like(self, g: SelectedRows) -> "Store":
         """Slots that are scattered over a mesh stay on their devices."""

@@ -30,6 +30,30 @@ def params_of(grads: PyTree, params: PyTree) -> list[jax.Array | None]:
     return [found[path] for path in paths]
 
 
+def entries_by_path(op: str, name: str, tree: PyTree, params: PyTree) -> dict[KeyPath, PyTree]:
+    """What ``tree`` has in the place of each leaf of ``params``, which may be a list.
+
+    Keys are matched by name, so a dictionary can stand for a model, whose keys are attributes.
+    """
+
+    def names(path: KeyPath) -> tuple[str, ...]:
+        return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+    def is_entry(path: KeyPath, node: PyTree) -> bool:
+        return is_sparse(node) or (node is not None and names(path) in paths)
+
+    paths = {names(path): path for path, _ in jax.tree.leaves_with_path(params)}
+    found = {}
+    for path, entry in jax.tree.leaves_with_path(tree, is_entry, True):
+        if names(path) not in paths:
+            raise ValueError(
+                f"{op}: {name} must be a tree like params, but params{jax.tree_util.keystr(path)} "
+                "is not one of their arrays"
+            )
+        found[paths[names(path)]] = entry
+    return found
+
+
 def states_within(state: PyTree, kind: type[State]) -> list[State]:
     """The states of one class, wherever chains and wrappers have put them."""
     nodes = jax.tree.leaves(state, lambda node: isinstance(node, kind))

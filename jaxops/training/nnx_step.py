@@ -8,8 +8,8 @@ import optax
 from flax import nnx
 
 from jaxops import optim
+from jaxops._frontend.frameworks import refuse_hijax_variables
 from jaxops._jax.pytrees import PyTree
-from jaxops.autodiff.frameworks import refuse_hijax_variables
 from jaxops.autodiff.rows_read import rows_read
 from jaxops.autodiff.traced import Sparsity
 from jaxops.optim._accumulate import explaining_misplaced_guard
@@ -76,14 +76,35 @@ def catch_up(model: PyTree, optimizer: PyTree, rows: PyTree) -> None:
     (_catch_up if is_traced(optimizer) else _catch_up_in_place)(model, optimizer, rows)
 
 
-def _catch_up(model: PyTree, optimizer: PyTree, rows: PyTree) -> None:
+def reset_rows(model: PyTree, optimizer: PyTree, new: PyTree) -> None:
+    _check_optimizer("nnx.reset_rows", optimizer)
+    new = nnx.as_pure(new)
+    (_reset_rows if is_traced(optimizer) else _reset_rows_in_place)(model, optimizer, new)
+
+
+def grow(model: PyTree, optimizer: PyTree, new_rows: PyTree) -> None:
+    _check_optimizer("nnx.grow", optimizer)
+    _edit(partial(optim.grow, optimizer.tx), model, optimizer, nnx.as_pure(new_rows))
+
+
+def _edit(fun: Callable[..., PyTree], model: PyTree, optimizer: PyTree, argument: PyTree) -> None:
+    """Replace the parameters and the optimizer's state with what ``fun`` makes of them."""
     params, state = nnx.as_pure((nnx.state(model, optimizer.wrt, graph=True), optimizer.opt_state))
-    params, state = optim.catch_up(params, state, rows)
+    params, state = fun(params, state, argument)
     nnx.update(model, params)
     nnx.update(optimizer.opt_state, nnx.state(state, graph=True))
 
 
+def _catch_up(model: PyTree, optimizer: PyTree, rows: PyTree) -> None:
+    _edit(optim.catch_up, model, optimizer, rows)
+
+
+def _reset_rows(model: PyTree, optimizer: PyTree, new: PyTree) -> None:
+    _edit(partial(optim.reset_rows, optimizer.tx), model, optimizer, new)
+
+
 _catch_up_in_place = _InPlace("nnx.catch_up", _catch_up)
+_reset_rows_in_place = _InPlace("nnx.reset_rows", _reset_rows)
 
 
 def _rows_read(

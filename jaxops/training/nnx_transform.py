@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import jax
 from flax import nnx
 
+from jaxops._frontend.frameworks import refuse_hijax_variables
 from jaxops._jax.pytrees import KeyPath, PyTree, TreeDef
-from jaxops.autodiff.frameworks import refuse_hijax_variables
 from jaxops.autodiff.grad import unguarded_value_and_grad
 from jaxops.autodiff.traced import Sparsity, argument_positions
 

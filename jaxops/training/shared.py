@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import jax
 
+from jaxops._frontend.frameworks import naming_the_framework_function, refuse_shared_nnx_variables
 from jaxops._jax.pytrees import PyTree
-from jaxops.autodiff.frameworks import naming_the_framework_function, refuse_shared_nnx_variables
 from jaxops.autodiff.grad import value_and_grad
 from jaxops.autodiff.rows_read import rows_read
 from jaxops.autodiff.traced import Sparsity

@@ -7,8 +7,8 @@ from typing import TypeAlias
 import jax
 import optax
 
+from jaxops._frontend.frameworks import holds_equinox_model, refuse_changing_nnx_model
 from jaxops._jax.pytrees import PyTree
-from jaxops.autodiff.frameworks import holds_equinox_model, refuse_changing_nnx_model
 from jaxops.autodiff.traced import Sparsity
 from jaxops.optim._accumulate import explaining_misplaced_guard
 from jaxops.training.shared import DonatingStep, check_loss, gradient_at_current_rows

@@ -143,7 +143,7 @@ def test_rows_that_do_not_fit():
     state = ADAM.init(params)
     with pytest.raises(TypeError, match=r"rows\['table'\].*integer"):
         optim.catch_up(params, state, {"table": jnp.ones(2)})
-    with pytest.raises(ValueError, match=r"no params\['tabel'\]"):
+    with pytest.raises(ValueError, match=r"params\['tabel'\] is not"):
         optim.catch_up(params, state, {"tabel": jnp.ones(2, int)})
     with pytest.raises(ValueError, match="is a scalar"):
         optim.catch_up(params, state, {"scale": [0]})

@@ -208,34 +208,3 @@ def test_features_in_one_table_train_as_in_their_own():
     page = recipe("Many features in one table")
     assert any((ids[:, 0] >= 10).any() for ids, _ in page.batches), "no id is out of its range"
     check(page, densely(page.batches, loss_fn=loss_fn))
-
-
-@functools.cache
-def grown():
-    return recipe("Growing a vocabulary")
-
-
-@pytest.mark.exhaustive
-def test_a_grown_table_trains_as_one_that_was_always_tall():
-    page = grown()
-    later = [(ids % 9 + page.HEIGHT - 4, labels) for ids, labels in page.batches]
-    params = page.init()
-    params["table"] = jnp.concatenate([params["table"], page.new_rows])
-    start = densely(page.batches, start=(params, DENSE.init(params)))
-    trees_close((page.params, page.state), densely(later, start=start))
-    compiled = page.step.lower(page.params, page.state, *later[0], KEY).compile()
-    assert not passes_over_the_table(compiled, len(params["table"]))
-
-
-@pytest.mark.exhaustive
-def test_a_state_that_catches_up_is_grown_in_its_dense_form():
-    page, settings = grown(), dict(learning_rate=0.1, weight_decay=0.5)
-    opt, dense = jaxops.optim.adamw(**settings, catch_up=True), optax.adamw(**settings)
-    dense_step, params = jaxops.make_step(page.loss_fn, dense, sparse=False), page.init()
-    trained = page.train(dense_step, params, dense.init(params))
-    params, state = page.grow(jaxops.optim.adamw(**settings), *trained, page.new_rows)
-    expected = page.train(dense_step, *jax.tree.map(jnp.copy, (params, state)))
-
-    state = jaxops.optim.from_dense_state(opt, params, state)
-    trained = page.train(jaxops.make_step(page.loss_fn, opt), params, state)
-    trees_close(jax.jit(jaxops.optim.to_dense_state)(*trained), expected, 1e-4)

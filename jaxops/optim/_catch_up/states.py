@@ -25,6 +25,7 @@ from jaxops.optim._catch_up.missed_steps import (
 from jaxops.optim._lazy.transformation import lazy
 from jaxops.optim._param_ema import refuse_averages
 from jaxops.optim._trees import (
+    entries_by_path,
     one_per_row,
     refuse_untyped,
     replace_leaves,
@@ -70,7 +71,7 @@ def catch_up(params: SameTree, state: PyTree, rows: PyTree = None) -> tuple[Same
     """
     _check_state("catch_up", state)
     refuse_averages(state, lagging_paths(state))
-    wanted = _rows_by_path(rows, params)
+    wanted = entries_by_path("catch_up", "rows", rows, params)
     tree: TreeDef
     nodes, tree = jax.tree.flatten(state, _is_catch_up_state)
     for i, node in enumerate(nodes):
@@ -210,17 +211,6 @@ def _zero_gradient(param: jax.Array, rows: PyTree, path: KeyPath) -> jax.Array |
     distinct, _ = plan_sums(rows, Terms(rows), height, slots)
     zeros = jnp.zeros_like(distinct, param.dtype, shape=(slots, *row_shape))
     return assemble(distinct, height, zeros, merged=True)
-
-
-def _rows_by_path(rows: PyTree, params: PyTree) -> dict[KeyPath, PyTree]:
-    """What ``rows`` has in the place of each leaf of ``params``. That may be a list of integers."""
-    paths = {path for path, _ in jax.tree.leaves_with_path(params)}
-    found = dict(jax.tree.leaves_with_path(rows, lambda path, _: path in paths, True))
-    if unknown := [path for path in found if path not in paths]:
-        raise ValueError(
-            f"catch_up: rows must be a tree like params, but there is no params{keystr(unknown[0])}"
-        )
-    return found
 
 
 def _is_catch_up_state(node: PyTree) -> bool:

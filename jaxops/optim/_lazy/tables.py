@@ -8,11 +8,10 @@ from jax.tree_util import keystr
 
 from jaxops._jax import sharding
 from jaxops._jax.pytrees import KeyPath, PyTree
+from jaxops.optim._row_states import find_row_states
 from jaxops.optim._trees import params_of
 from jaxops.sparse.selected_rows import SelectedRows, check_changeable, is_sparse
 
-# A height that no real axis has, for seeing which axes of a state follow a table's height.
-_PROBE_HEIGHT = 2**31 + 11
 # These hold a row's gradient back for a later step, which might not touch that row.
 _ACCUMULATOR_STATES = (optax.ApplyEvery, optax.MultiStepsState)
 
@@ -88,44 +87,17 @@ def _check_unbatched(g: SelectedRows) -> SelectedRows:
 def _share_out_state(
     tables: list[Table], tx: optax.GradientTransformation, grads: PyTree, state: PyTree
 ) -> None:
-    """Find the state of each table, by giving each a height of its own and tracing ``init``."""
-    by_height = dict(enumerate(tables, _PROBE_HEIGHT))
-    probes, tree = jax.tree.flatten(grads, is_sparse)
-    for height, table in by_height.items():
-        shape = (height, *table.shape[1:])
-        probes[table.position] = jax.ShapeDtypeStruct(shape, table.gradient.dtype)
-    probed = jax.tree.leaves(jax.eval_shape(tx.init, jax.tree.unflatten(tree, probes)))
-    given = jax.tree.leaves_with_path(state)
-    if len(probed) != len(given):
-        raise ValueError(
-            f"lazy: the state must come from init of the same parameters, which gives "
-            f"{len(probed)} arrays; got {len(given)}"
+    def init(dense: list[jax.Array]) -> PyTree:
+        rest = iter(dense)
+        return tx.init(
+            jax.tree.map(lambda g: next(rest) if is_sparse(g) else g, grads, is_leaf=is_sparse)
         )
-    for number, (probe, (path, x)) in enumerate(zip(probed, given)):
-        owner = by_height.get(probe.shape[0]) if probe.shape else None
-        expected = (owner.shape[0], *probe.shape[1:]) if owner else probe.shape
-        if (shape := jax.typeof(x).shape) != expected:
-            raise _state_mismatch(f"state{keystr(path)}", shape, expected, owner)
-        if owner:
-            owner.state[number] = x
 
-
-def _state_mismatch(
-    name: str, shape: tuple[int, ...], expected: tuple[int, ...], owner: Table | None
-) -> ValueError:
-    # A factored state swaps its axes when the probe is taller than the table is wide.
-    is_factored = owner and len(shape) < len(owner.shape) and set(shape[:1]) <= set(owner.shape[1:])
-    if owner and len(shape) == len(expected) and not is_factored:
-        return ValueError(
-            f"lazy: {name} has shape {shape}, but {owner.name} has shape {owner.shape}. The state "
-            "must come from init of a table of that shape: after resizing a table, resize its "
-            "state too, or call init again."
-        )
-    return ValueError(
-        f"lazy: cannot map {name}, of shape {shape}, to rows. Each state array must have its "
-        "table's height as its first axis, or not depend on it. Use jaxops.optim.densify() and "
-        "the plain transformation."
-    )
+    remedy = "Use jaxops.optim.densify() and the plain transformation."
+    gradients = {table.path: table.gradient for table in tables}
+    leaves = jax.tree.leaves(state)
+    for table, numbers in zip(tables, find_row_states("lazy", init, gradients, state, remedy)):
+        table.state = {number: leaves[number] for number in numbers}
 
 
 def _refuse_accumulators(tables: list[Table], state: PyTree) -> None:

@@ -1,0 +1,65 @@
+"""Finding which arrays of an optimizer's state have a row for each of a table's."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import jax
+from jax.tree_util import keystr
+
+from jaxops._jax.pytrees import KeyPath, PyTree
+from jaxops.sparse.selected_rows import SelectedRows
+
+# A height that no real axis has, for seeing which axes of a state follow a table's height.
+_PROBE_HEIGHT = 2**31 + 11
+
+_Shape: TypeAlias = tuple[int, ...]
+
+
+def find_row_states(
+    op: str,
+    init: Callable[[list[jax.Array]], PyTree],
+    tables: Mapping[KeyPath, jax.Array | SelectedRows],
+    state: PyTree,
+    remedy: str = "",
+) -> list[list[int]]:
+    """For each table, the numbers of the leaves of ``state`` that have its rows.
+
+    ``init`` makes such a state from the tables. It is traced with a height of its own for each.
+    ``remedy`` ends the error for a state that has its rows in some other way.
+    """
+    paths = dict(enumerate(tables, _PROBE_HEIGHT))
+    probes = [
+        jax.ShapeDtypeStruct((height, *x.shape[1:]), x.dtype)
+        for height, x in zip(paths, tables.values())
+    ]
+    probed = jax.tree.leaves(jax.eval_shape(init, probes))
+    given = jax.tree.leaves_with_path(state)
+    if len(probed) != len(given):
+        raise ValueError(
+            f"{op}: the state must come from init of the same parameters, which gives "
+            f"{len(probed)} arrays; got {len(given)}"
+        )
+    found: dict[KeyPath, list[int]] = {path: [] for path in tables}
+    for number, (probe, (path, x)) in enumerate(zip(probed, given)):
+        name, shape, expected = f"state{keystr(path)}", jax.typeof(x).shape, probe.shape
+        if probe.shape and (owner := paths.get(probe.shape[0])) is not None:
+            found[owner].append(number)
+            expected = (tables[owner].shape[0], *probe.shape[1:])
+            if shape != expected and _is_for_another_size(shape, expected, tables[owner].shape):
+                raise ValueError(
+                    f"{op}: {name} has shape {shape}, but params{keystr(owner)} has shape "
+                    f"{tables[owner].shape}. The state must come from init of a table of that "
+                    "shape. To add rows to a table and its state, use jaxops.optim.grow."
+                )
+        if shape != expected:
+            raise ValueError(
+                f"{op}: cannot map {name}, of shape {shape}, to rows. Each state array must have "
+                f"its table's height as its first axis, or not depend on it. {remedy}".rstrip()
+            )
+    return list(found.values())
+
+
+def _is_for_another_size(shape: _Shape, expected: _Shape, table: _Shape) -> bool:
+    # A factored state swaps its axes when the probe is taller than the table is wide.
+    is_factored = len(shape) < len(table) and set(shape[:1]) <= set(table[1:])
+    return len(shape) == len(expected) and not is_factored
