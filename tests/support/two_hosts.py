@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import pytest
 
 import jaxops
 
@@ -28,6 +29,17 @@ def train(place):
     return {"table": table, "state": state}
 
 
+def ship(base, tree):
+    """Whole arrays are refused, and each host's own shards make a chain."""
+    with pytest.raises(ValueError, match="spread over several hosts"):
+        jaxops.fingerprint(tree)
+    base, tree = jax.tree.map(
+        lambda x: [shard.data for shard in x.addressable_shards], (base, tree)
+    )
+    rebuilt = jaxops.apply_delta(base, jaxops.changed_rows(tree, jaxops.fingerprint(base)))
+    jax.tree.map(np.testing.assert_array_equal, rebuilt, tree)
+
+
 if __name__ == "__main__":
     number, port, folder = sys.argv[1:]
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
@@ -36,5 +48,6 @@ if __name__ == "__main__":
     split = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("x",)), jax.P("x"))
     result = train(lambda x: jax.make_array_from_callback(x.shape, split, x.__getitem__))
     assert not result["table"].is_fully_addressable
+    ship(jax.tree.map(jnp.zeros_like, result), result)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder, result)

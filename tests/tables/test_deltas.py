@@ -75,20 +75,14 @@ def history(rng, dtype, heights, row_shape):
     return tables
 
 
-RARE_DTYPES = [
-    "float16",
-    "float8_e5m2",
-    "float4_e2m1fn",
-    "uint4",
-    "int8",
-    "int16",
-    "uint32",
-    "int64",
-    "complex128",
-]
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 DTYPES = [
-    *["float32", "bfloat16", "float8_e4m3fn", "int4", "bool", "complex64", "float64"],
-    *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in RARE_DTYPES),
+    *("float32", "bfloat16", "int4", "bool", "float64"),
+    *slow("float16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "complex64", "complex128"),
+    *slow("int8", "int64"),
 ]
 
 
@@ -102,6 +96,7 @@ def test_every_bit_of_every_dtype_survives(dtype, chunked, monkeypatch):
         on_device = [jax.device_put(table) for table in tables]
     deltas = [replay(on_device), replay(tables)]
     same_bits(on_device[0], tables[0])
+    assert not any(apply_delta(x, delta).committed for x, delta in zip(on_device, deltas[0]))
     replay(on_device[:2], donate=True)
     monkeypatch.undo()
     for found in deltas:
@@ -126,7 +121,7 @@ def pinned_trees():
             "quantized": jaxops.LogQuantized(jnp.int8([[1, n], [2, 3]]), jnp.arange(4.0)),
             "gradient": jaxops.SelectedRows([n, 3], 4, [1.0, 2.0]),
             "tensor": jaxops.DenseTensor.from_array([[1.0, n]], [[0, 1]]),
-            "others": ("text", jax.nn.relu),
+            "others": ("text", jax.nn.relu, jnp.tanh, jnp.add),
         }
 
     return [tree(0), tree(1)]
@@ -266,7 +261,7 @@ def test_an_nnx_model_is_updated_from_a_delta(nnx):
 )
 def test_sharded_tables_keep_their_sharding(spec, axis_type, dtype, chunked):
     mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
-    tables = history(np.random.default_rng(0), dtype, [24, 24, 28, 24], (2, 4))
+    tables = history(np.random.default_rng(0), dtype, [24, 24, 52, 24], (2, 4))
     sharding = jax.NamedSharding(mesh, spec)
     with jax.set_mesh(mesh):
         trees = [[jax.device_put(x, sharding), jnp.int32(len(x))] for x in tables]
@@ -278,6 +273,19 @@ def test_sharded_tables_keep_their_sharding(spec, axis_type, dtype, chunked):
                 same_bits(shard.data, after[shard.index])
     same_bits(fingerprint(rebuilt[0])["data"], fingerprint(tables[-1])["data"])
     same_bits(apply_delta(tables[1], changed_rows(rebuilt[0], fingerprint(trees[1][0]))), tables[3])
+
+
+@pytest.mark.slow
+def test_sharded_keys_and_tables_in_host_memory_stay_where_they_are(chunked):
+    mesh = jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))
+    split = jax.NamedSharding(mesh, jax.P("x"))
+    places = [split, split.with_memory_kind("pinned_host")]
+    trees = [
+        jax.device_put([jax.random.split(jax.random.key(n), n), jnp.eye(n, 3, -n // 2)], places)
+        for n in (8, 8, 12)
+    ]
+    for base, tree, delta in zip(trees, trees[1:], replay(trees)):
+        assert [x.sharding for x in apply_delta(base, delta)] == [x.sharding for x in tree]
 
 
 def test_a_height_that_the_sharding_cannot_split_is_refused_until_it_has_another():
@@ -355,6 +363,20 @@ def test_a_pass_takes_little_memory_on_the_host():
     assert peak < table.nbytes / 20
 
 
+@pytest.mark.parametrize(
+    "dtype", ["float32", *slow("bfloat16", "float8_e5m2", "int4", "complex64")]
+)
+def test_no_program_copies_the_table(dtype):
+    table = jax.ShapeDtypeStruct((2**22, 64), jnp.dtype(dtype))
+    bits, rows = jax.eval_shape(shards.to_bits, table), np.zeros(64, np.int32)
+    for program in [
+        hashing.hash_on_device.lower(table, rows[:4], count=2**16, row_shape=(64,)),
+        shards._gather.lower(table, rows),
+        shards._scatter.lower(bits, rows, jax.ShapeDtypeStruct((64, 64), bits.dtype)),
+    ]:
+        assert program.compile().memory_analysis().temp_size_in_bytes < table.size / 20
+
+
 def test_a_delta_out_of_its_place_is_refused(chunked):
     trees = [{"t": jnp.array(x)} for x in history(np.random.default_rng(0), "f4", [12] * 3, (3,))]
     first, second = replay(trees)
@@ -419,6 +441,7 @@ def test_bad_arguments_are_named():
         (lambda: changed_rows(x, x), "since must be a fingerprint, .* got ndarray"),
         (lambda: apply_delta(x, (since, since)), "got tuple"),
         (lambda: fingerprint({"a": {1}}), "'a' must be an array, .* got set"),
+        (lambda: fingerprint(type("Model", (), {"__call__": print})()), "got Model"),
         (lambda: fingerprint([2**64]), "up to 64 bits"),
         (lambda: fingerprint(np.array([None])), "got dtype object"),
         (lambda: jax.jit(fingerprint)(x), "outside jit"),

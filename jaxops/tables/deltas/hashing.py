@@ -32,11 +32,11 @@ _MOST_KEPT_KEYS = 2**16
 
 def host_words(rows: np.ndarray) -> np.ndarray:
     """A matrix of unsigned integers, with the words of each row."""
-    size = rows.dtype.itemsize
     matrix = np.ascontiguousarray(rows).reshape(len(rows), math.prod(rows.shape[1:]))
-    words = matrix.view(f"u{math.gcd(size, 4)}")
-    is_narrow = rows.dtype.kind == "V" and rows.dtype.type is not np.void and size == 1
-    bits = jax.dtypes.itemsize_bits(rows.dtype) if is_narrow else 8
+    words = matrix.view(f"u{math.gcd(rows.itemsize, 4)}")
+    # NumPy gives an int4 a whole byte, whose other bits may be anything.
+    is_number = rows.itemsize == 1 and jnp.issubdtype(rows.dtype, jnp.number)
+    bits = jax.dtypes.itemsize_bits(rows.dtype) if is_number else 8
     return words & np.uint8(2**bits - 1) if bits < 8 else words
 
 
@@ -49,7 +49,12 @@ def hash_on_host(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return hashes, (hashes * row_keys).sum(0, np.uint32)
 
 
-@functools.partial(jax.jit, static_argnames=("count", "row_shape"))
+# Left alone, XLA:CPU uses half of each AVX-512 register.
+@functools.partial(
+    jax.jit,
+    static_argnames=("count", "row_shape"),
+    compiler_options={"xla_cpu_prefer_vector_width": 512},
+)
 def hash_on_device(
     shard: jax.Array | np.ndarray, where: np.ndarray, *, count: int, row_shape: tuple[int, ...]
 ) -> Pair:

@@ -1,6 +1,7 @@
 """Seeing any leaf of a tree as an array of rows, and making a leaf of such an array again."""
 
 import enum
+import functools
 import math
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from jaxops._base.checks import MAX_HEIGHT
 from jaxops._jax.pytrees import KeyPath, PyTree
 from jaxops.sparse.selected_rows import SelectedRows
-from jaxops.tables.deltas.shards import Array
+from jaxops.tables.deltas.shards import Array, to_numpy
 from jaxops.tensor.dense_tensor import DenseTensor
 
 # The kinds of leaf. That of typed PRNG keys is the name of their implementation.
@@ -64,7 +65,7 @@ class Leaf(NamedTuple):
     @property
     def rows(self) -> Array:
         """The contents, with at least one axis."""
-        return self.array if self.array.ndim else np.array(self.array).reshape(1)
+        return self.array if self.array.ndim else to_numpy(self.array).reshape(1)
 
 
 class Contents(NamedTuple):
@@ -85,11 +86,11 @@ def contents_of(op: str, tree: PyTree) -> Contents:
         name = _name(path)
         if name in contents.leaves or name in contents.constants:
             raise ValueError(f"{op}: two leaves are named {name}, so rename a key of one")
-        if isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex):
-            contents.leaves[name] = _leaf(op, name, position, x)
-        elif isinstance(x, str | bytes | enum.Enum | np.dtype):
+        if isinstance(x, str | bytes | enum.Enum | np.dtype) and not isinstance(x, np.generic):
             contents.constants[name] = repr(x)
-        elif not callable(x):
+        elif isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex):
+            contents.leaves[name] = _leaf(op, name, position, x)
+        elif not _is_function(x):
             raise TypeError(
                 f"{op}: {name} must be an array, a number, a string or a function, got "
                 f"{type(x).__name__}. Put its arrays in the tree in its place."
@@ -122,8 +123,12 @@ def check_placeable(op: str, name: str, old: Leaf, new: ArrayType) -> None:
 def rebuilt(rows: Array, kind: str, shape: tuple[int, ...], old: Leaf) -> object:
     """A leaf of this kind that holds ``rows``, on the devices of the ``old`` one."""
     x = rows.reshape(shape) if isinstance(rows, np.ndarray) else rows
-    if kind in (NUMPY, NUMPY_SCALAR, PYTHON):
-        return x if kind == NUMPY else x.item() if kind == PYTHON else x[()]
+    if kind == NUMPY:
+        return x
+    if kind == NUMPY_SCALAR:
+        return x[()]
+    if kind == PYTHON:
+        return x.item()
     if isinstance(x, np.ndarray):
         x = jax.device_put(x, _sharding_after(old, shape))
     return x if kind == JAX else jax.random.wrap_key_data(x, impl=kind)
@@ -136,6 +141,11 @@ def _sharding_after(old: Leaf, shape: tuple[int, ...]) -> jax.sharding.Sharding 
     if isinstance(sharding, jax.NamedSharding) and len(sharding.spec) > len(shape):
         return sharding.update(spec=jax.P())
     return sharding
+
+
+def _is_function(x: object) -> bool:
+    """A model that is no pytree can be called too, but has no name, and may hide arrays."""
+    return isinstance(x, functools.partial) or (callable(x) and hasattr(x, "__name__"))
 
 
 def _name(path: KeyPath) -> str:

@@ -23,7 +23,7 @@ Array = jax.Array | np.ndarray
 
 _MOST_SMALL_ELEMENTS = 2**16
 # What one call hashes of a device's memory, and moves between the host and a device.
-_HASHED_BYTES, _MOVED_BYTES = 2**24, 2**20
+_HASHED_BYTES, _MOVED_BYTES = 2**24, 2**21
 _MOST_HASHED_ROWS = 2**16
 
 
@@ -50,10 +50,15 @@ def on_single_devices() -> Iterator[None]:
         yield
 
 
+def to_numpy(x: Array) -> np.ndarray:
+    """A JAX array is copied, since a view of it would keep it from being donated."""
+    return x if isinstance(x, np.ndarray) else np.array(x)
+
+
 def hash_rows(x: Array) -> Iterator[Hashed]:
     """Each row's hash, once, in no particular order."""
     if _is_small(x):
-        yield Hashed(0, *hash_on_host(np.array(x)))
+        yield Hashed(0, *hash_on_host(to_numpy(x)))
         return
     # Devices work ahead while the caller looks at a chunk.
     ahead = 2 * len(x.devices()) if isinstance(x, jax.Array) else 2
@@ -68,7 +73,7 @@ def hash_rows(x: Array) -> Iterator[Hashed]:
 def read_rows(x: Array, rows: np.ndarray, out: np.ndarray) -> None:
     """``out[...] = x[rows]``, for ascending rows."""
     if isinstance(x, np.ndarray) or _is_small(x):
-        x, size = np.array(x, copy=None if isinstance(x, np.ndarray) else True), _moved_rows(x)
+        x, size = to_numpy(x), _moved_rows(x)
         for start in range(0, len(rows), size):
             out[start : start + size] = x[rows[start : start + size]]
         return
@@ -86,7 +91,7 @@ def with_rows(x: Array, height: int, rows: np.ndarray, values: np.ndarray, donat
     shape = (height, *x.shape[1:])
     if isinstance(x, np.ndarray) or _is_small(x):
         result = np.empty(shape, x.dtype)
-        result[: len(x)] = np.array(x, copy=None if isinstance(x, np.ndarray) else True)[:height]
+        result[: len(x)] = to_numpy(x)[:height]
         result[rows] = values
         return result
 
@@ -185,21 +190,26 @@ def _writable_shards(x: jax.Array, shape: tuple[int, ...], donate: bool) -> Iter
             yield shard._replace(data=(_to_bits if donate else _copy_bits)(shard.data))
         return
     # With another height, the borders between the shards move.
-    height, sources = x.sharding.shard_shape(shape)[0], _shards(x, replicas=False)
+    height = x.sharding.shard_shape(shape)[0]
+    sources = sorted(_shards(x, replicas=False), key=lambda shard: shard.first_row)
     for device, index in x.sharding.addressable_devices_indices_map(shape).items():
         first_row, columns = index[0].start or 0, index[1:]
-        pieces = []
-        for source in sorted(sources, key=lambda shard: shard.first_row):
-            start = max(0, first_row - source.first_row)
-            stop = min(len(source.data), max(0, first_row + height - source.first_row))
-            if source.columns == columns:
-                pieces.append(_cut(source.data, start, stop, device))
+        pieces = [
+            _cut(source.data, first_row - source.first_row, height)
+            for source in sources
+            if source.columns == columns
+            and -len(source.data) < source.first_row - first_row < height
+        ]
+        pieces = pieces or [_cut(sources[0].data, 0, 0)]
+        if x.committed:
+            pieces = jax.device_put(pieces, device)
         yield Shard(_joined(pieces, height), first_row, columns)
 
 
-def _cut(data: jax.Array, start: int, stop: int, device: jax.Device) -> jax.Array:
-    piece = data if (start, stop) == (0, len(data)) else _slice_bits(data, min(start, stop), stop)
-    return piece if piece.devices() == {device} else jax.device_put(piece, device)
+def _cut(data: jax.Array, start: int, count: int) -> jax.Array:
+    """The rows that ``data`` has of ``count`` from ``start``, which may be negative."""
+    start, stop = max(0, start), min(len(data), start + count)
+    return data if (start, stop) == (0, len(data)) else _slice_bits(data, start, stop)
 
 
 # Narrow floats are moved as integers: XLA:CPU would widen them, and change the bits of a NaN.
