@@ -1,6 +1,5 @@
 """A base and its deltas rebuild a tree bit for bit, and anything else is refused."""
 
-import os
 import tracemalloc
 from pathlib import Path
 
@@ -89,8 +88,6 @@ DTYPES = [
 @pytest.mark.bit_exact
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_bit_of_every_dtype_survives(dtype, chunked, monkeypatch):
-    if dtype == "float4_e2m1fn" and "fusion_emitters=false" in os.environ.get("XLA_FLAGS", ""):
-        pytest.skip("XLA's older code generator, which users do not get, cannot bitcast it")
     tables = history(np.random.default_rng(0), dtype, [12, 12, 14, 12], (3,))
     with jax.enable_x64(True):
         on_device = [jax.device_put(table) for table in tables]
@@ -218,6 +215,25 @@ def test_training_goes_on_from_a_base_and_its_deltas(opt, dtype):
         assert delta["data"].nbytes < carry[0]["table"].nbytes / 10
         rebuilt = apply_delta(rebuilt, delta)
     same_trees(step(*rebuilt, batches[3]), step(*carry, batches[3]))
+
+
+@pytest.mark.parametrize("spell", [lambda ids: ids * 2**40, lambda ids: ids.astype(str)])
+def test_a_vocabulary_is_rebuilt_from_its_deltas(spell):
+    vocabulary, rng = jaxops.Vocabulary(64, min_count=2), np.random.default_rng(0)
+    rebuilt = vocabulary.to_arrays()
+    since = fingerprint(rebuilt)
+    for step in range(8):
+        vocabulary.assign(spell(rng.integers(20 * step, 20 * step + 30, 48)))
+        vocabulary.evict(2)
+        delta, since = changed_rows(vocabulary.to_arrays(), since, return_fingerprint=True)
+        rebuilt = apply_delta(rebuilt, delta)
+        same_trees(rebuilt, vocabulary.to_arrays())
+    ids = spell(np.arange(200))
+    same_bits(jaxops.Vocabulary.from_arrays(rebuilt).lookup(ids), vocabulary.lookup(ids))
+
+
+def test_the_unused_bits_of_a_numpy_int4_are_no_change():
+    same_trees(*(fingerprint(np.uint8([byte]).view(jnp.int4)) for byte in (0x0F, 0xFF)))
 
 
 def test_an_equinox_module_keeps_its_other_leaves():
@@ -363,9 +379,7 @@ def test_a_pass_takes_little_memory_on_the_host():
     assert peak < table.nbytes / 20
 
 
-@pytest.mark.parametrize(
-    "dtype", ["float32", *slow("bfloat16", "float8_e5m2", "int4", "complex64")]
-)
+@pytest.mark.parametrize("dtype", ["float32", *slow("bfloat16", "float8_e5m2", "complex64")])
 def test_no_program_copies_the_table(dtype):
     table = jax.ShapeDtypeStruct((2**22, 64), jnp.dtype(dtype))
     bits, rows = jax.eval_shape(shards.to_bits, table), np.zeros(64, np.int32)

@@ -15,13 +15,16 @@ from jaxops.tables.deltas.stored import Change, Loaded, Stored, Summary, Unpacke
 def fingerprint(tree: PyTree) -> Stored:
     """Hash each row of each array in a tree, so that `changed_rows` can tell later what changed.
 
-    This reads the tree once, and keeps nothing of it, so the tree can go on to be donated. The
-    result depends only on the names, shapes, dtypes and bits of the leaves. It is the same for any
-    sharding, for NumPy and JAX arrays, with x64 on or off, and in every release.
+    The result depends only on the names, shapes, dtypes and bits of the leaves. It is the same for
+    any sharding, for NumPy and JAX arrays, with x64 on or off, and in every release.
 
-    A row is an entry of an array's first axis, and a scalar is one row. Its hash has 64 bits. A
-    change to one element of up to 32 bits always changes it, and any other change all but surely.
-    It guards against accidents, and not against someone who sets out to forge a row.
+    This reads the tree once, in a few megabytes, and keeps nothing of it, so the tree can go on to
+    be donated. A large array is copied only if it has been offloaded to the host's memory, or has a
+    dtype narrower than a byte, such as int4.
+
+    A row is an entry of an array's first axis, so in a stack of tables it is a whole table. A
+    scalar is one row. A row's hash has 64 bits. A change to one element of up to 32 bits always
+    changes it, and any other change all but surely, unless someone has set out to forge the row.
 
     Args:
         tree: Parameters, optimizer state, or any pytree of JAX arrays, NumPy arrays, PRNG keys and
@@ -116,7 +119,8 @@ def changed_rows(
         for (name, change), part in zip(changes.items(), parts):
             change.write_index(part, rows[name])
             if change.rows:
-                shards.read_rows(leaves[name].rows, rows[name], change.values(part))
+                array = shards.as_rows(leaves[name].array)
+                shards.read_rows(array, rows[name], change.values(part))
 
     delta = stored.pack(stored.DELTA, Unpacked(changes, contents.constants, data))
     if not return_fingerprint:
@@ -177,7 +181,7 @@ def apply_delta(tree: SameTree, delta: Loaded, *, donate: bool = False) -> SameT
             may_donate = donate and uses[id(flat[leaf.position])] == 1
             if not (may_donate and change.before == change.after and not change.rows):
                 flat[leaf.position] = _changed(leaf, change, part, may_donate)
-    return structure.unflatten(flat)
+    return jax.tree.unflatten(structure, flat)
 
 
 def _scan(
@@ -189,7 +193,7 @@ def _scan(
         Its summary, and the rows to ship if the hashes of the first ones were ``known``.
     """
     digest, changed = np.zeros(2, np.uint32), {0: np.zeros(0, np.int32)}
-    for first, pairs, term in shards.hash_rows(leaf.rows):
+    for first, pairs, term in shards.hash_rows(shards.as_rows(leaf.array)):
         digest += term
         found = pairs.view(np.uint64).ravel()
         if hashes is not None:
@@ -214,7 +218,8 @@ def _changed(leaf: Leaf, change: Change, part: np.ndarray, donate: bool) -> obje
     if not new.shared_rows(leaf.type):
         kind = leaf.kind if new.has_rows_like(leaf.type) else change.kind
         return rebuilt(values.copy(), kind, new.shape, leaf)
-    rows = shards.with_rows(leaf.rows, new.height, change.read_index(part), values, donate)
+    old = shards.as_rows(leaf.array)
+    rows = shards.with_rows(old, new.height, change.read_index(part), values, donate)
     return rebuilt(rows, leaf.kind, new.shape, leaf)
 
 

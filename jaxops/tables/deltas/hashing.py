@@ -30,14 +30,19 @@ Pair = tuple[jax.Array, jax.Array]
 _MOST_KEPT_KEYS = 2**16
 
 
+def is_packed(dtype: np.dtype) -> bool:
+    """Whether a device keeps several elements in a byte."""
+    is_number = dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.number)
+    return is_number and jax.dtypes.itemsize_bits(dtype) < 8
+
+
 def host_words(rows: np.ndarray) -> np.ndarray:
     """A matrix of unsigned integers, with the words of each row."""
     matrix = np.ascontiguousarray(rows).reshape(len(rows), math.prod(rows.shape[1:]))
     words = matrix.view(f"u{math.gcd(rows.itemsize, 4)}")
-    # NumPy gives an int4 a whole byte, whose other bits may be anything.
-    is_number = rows.itemsize == 1 and jnp.issubdtype(rows.dtype, jnp.number)
-    bits = jax.dtypes.itemsize_bits(rows.dtype) if is_number else 8
-    return words & np.uint8(2**bits - 1) if bits < 8 else words
+    if is_packed(rows.dtype):  # NumPy gives each a whole byte, whose other bits may be anything.
+        return words & np.uint8(2 ** jax.dtypes.itemsize_bits(rows.dtype) - 1)
+    return words
 
 
 def hash_on_host(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -92,7 +97,7 @@ def _device_words(x: jax.Array) -> list[jax.Array]:
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         return _device_words(x.real) + _device_words(x.imag)
     if x.dtype != jnp.bool_:
-        x = lax.bitcast_convert_type(x, jnp.dtype(f"uint{jax.dtypes.itemsize_bits(x.dtype)}"))
+        x = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
     return [part.astype(jnp.uint32) for part in ([x, x >> 32] if x.dtype == jnp.uint64 else [x])]
 
 

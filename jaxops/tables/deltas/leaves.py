@@ -12,7 +12,7 @@ import numpy as np
 from jaxops._base.checks import MAX_HEIGHT
 from jaxops._jax.pytrees import KeyPath, PyTree
 from jaxops.sparse.selected_rows import SelectedRows
-from jaxops.tables.deltas.shards import Array, to_numpy
+from jaxops.tables.deltas.shards import Array
 from jaxops.tensor.dense_tensor import DenseTensor
 
 # The kinds of leaf. That of typed PRNG keys is the name of their implementation.
@@ -61,11 +61,6 @@ class Leaf(NamedTuple):
     kind: str
     type: ArrayType
     array: Array
-
-    @property
-    def rows(self) -> Array:
-        """The contents, with at least one axis."""
-        return self.array if self.array.ndim else to_numpy(self.array).reshape(1)
 
 
 class Contents(NamedTuple):

@@ -1,8 +1,7 @@
 """Hashing, reading and writing the rows of an array of any sharding, in little memory.
 
 Each shard is worked on by its own device, a chunk at a time, so nothing is gathered and no program
-depends on how many rows changed. Small arrays are left to NumPy, which has nothing to compile.
-Every array here has at least one axis.
+depends on how many rows changed. The functions here take what `as_rows` gives.
 """
 
 import collections
@@ -17,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._base.dtypes import from_bits, to_bits
-from jaxops.tables.deltas.hashing import hash_on_device, hash_on_host, host_words
+from jaxops.tables.deltas.hashing import hash_on_device, hash_on_host, host_words, is_packed
 
 Array = jax.Array | np.ndarray
 
@@ -50,15 +49,21 @@ def on_single_devices() -> Iterator[None]:
         yield
 
 
-def to_numpy(x: Array) -> np.ndarray:
-    """A JAX array is copied, since a view of it would keep it from being donated."""
-    return x if isinstance(x, np.ndarray) else np.array(x)
+def as_rows(x: Array) -> Array:
+    """``x`` with at least one axis, and on the host if it is better handled there.
+
+    For a small array NumPy has nothing to compile. XLA:CPU would unpack all of an array of 4-bit
+    elements for each chunk of it. And a device cannot work on what has been offloaded from it.
+    """
+    if isinstance(x, jax.Array) and (_is_small(x) or is_packed(x.dtype) or _is_offloaded(x)):
+        x = np.array(x)  # A view would keep the array from being donated.
+    return x if x.ndim else x.reshape(1)
 
 
 def hash_rows(x: Array) -> Iterator[Hashed]:
     """Each row's hash, once, in no particular order."""
-    if _is_small(x):
-        yield Hashed(0, *hash_on_host(to_numpy(x)))
+    if isinstance(x, np.ndarray) and _is_small(x):
+        yield Hashed(0, *hash_on_host(x))
         return
     # Devices work ahead while the caller looks at a chunk.
     ahead = 2 * len(x.devices()) if isinstance(x, jax.Array) else 2
@@ -72,8 +77,8 @@ def hash_rows(x: Array) -> Iterator[Hashed]:
 
 def read_rows(x: Array, rows: np.ndarray, out: np.ndarray) -> None:
     """``out[...] = x[rows]``, for ascending rows."""
-    if isinstance(x, np.ndarray) or _is_small(x):
-        x, size = to_numpy(x), _moved_rows(x)
+    if isinstance(x, np.ndarray):
+        size = _moved_rows(x)
         for start in range(0, len(rows), size):
             out[start : start + size] = x[rows[start : start + size]]
         return
@@ -86,14 +91,14 @@ def read_rows(x: Array, rows: np.ndarray, out: np.ndarray) -> None:
 def with_rows(x: Array, height: int, rows: np.ndarray, values: np.ndarray, donate: bool) -> Array:
     """``x`` cut or grown to ``height``, with ``values`` in the ascending ``rows``.
 
-    The rows must include all that are new. The result is a NumPy array if ``x`` is one or is small.
+    The rows must include all that are new.
     """
     shape = (height, *x.shape[1:])
-    if isinstance(x, np.ndarray) or _is_small(x):
-        result = np.empty(shape, x.dtype)
-        result[: len(x)] = to_numpy(x)[:height]
-        result[rows] = values
-        return result
+    if isinstance(x, np.ndarray):
+        copy = np.empty(shape, x.dtype)
+        copy[: len(x)] = x[:height]
+        copy[rows] = values
+        return copy
 
     written = []
     for shard in _writable_shards(x, shape, donate):
@@ -110,6 +115,10 @@ def with_rows(x: Array, height: int, rows: np.ndarray, values: np.ndarray, donat
 
 def _is_small(x: Array) -> bool:
     return x.size <= _MOST_SMALL_ELEMENTS
+
+
+def _is_offloaded(x: jax.Array) -> bool:
+    return x.sharding.memory_kind != next(iter(x.devices())).default_memory().kind
 
 
 def _row_bytes(x: Array) -> int:
@@ -193,6 +202,7 @@ def _writable_shards(x: jax.Array, shape: tuple[int, ...], donate: bool) -> Iter
     height = x.sharding.shard_shape(shape)[0]
     sources = sorted(_shards(x, replicas=False), key=lambda shard: shard.first_row)
     for device, index in x.sharding.addressable_devices_indices_map(shape).items():
+        assert index is not None
         first_row, columns = index[0].start or 0, index[1:]
         pieces = [
             _cut(source.data, first_row - source.first_row, height)

@@ -132,7 +132,7 @@ def pack(what: str, unpacked: Unpacked) -> Stored:
     records, constants, data = unpacked
     text = json.dumps([what, len(data), records, constants], separators=(",", ":"))
     header = np.frombuffer(zlib.compress(text.encode()), np.uint8).copy()
-    checksum = [zlib.crc32(header), zlib.crc32(data) if what == DELTA else 0]
+    checksum = [zlib.crc32(header.data), zlib.crc32(data.data) if what == DELTA else 0]
     return {
         "version": np.array([VERSION], np.uint32),
         "header": header,
@@ -158,14 +158,14 @@ def unpack(op: str, name: str, what: str, stored: Loaded) -> Unpacked:
         if key not in arrays or arrays[key].dtype != dtype or arrays[key].ndim != 1:
             raise ValueError(f"{damaged}: it must have a vector of {np.dtype(dtype)} named {key!r}")
     header, data, checksum = arrays["header"], arrays["data"], arrays["checksum"].tolist()
-    if checksum[:1] != [zlib.crc32(header)]:
+    if checksum[:1] != [zlib.crc32(header.data)]:
         raise ValueError(f"{damaged}: its header does not match its checksum")
-    found, size, records, constants = json.loads(zlib.decompress(header))
+    found, size, records, constants = json.loads(zlib.decompress(header.data))
     if found != what:
         raise TypeError(f"{op}: {name} must be a {what}, got a {found}")
     if len(data) != size:
         raise ValueError(f"{damaged}: its data has {len(data)} bytes, and should have {size}")
-    if what == DELTA and checksum[1:] != [zlib.crc32(data)]:
+    if what == DELTA and checksum[1:] != [zlib.crc32(data.data)]:
         raise ValueError(f"{damaged}: its data does not match its checksum")
     return Unpacked(records, constants, data)
 
