@@ -4,7 +4,8 @@ import sys
 import numpy as np
 import pytest
 
-from examples import recommender, word2vec
+import jaxops
+from examples import recommender, stream, word2vec
 
 RATINGS = "user,item,rating\n" + "".join(
     f"Zoë{i % 7},0{i % 5},{i % 7 + i % 5}\n" for i in range(99)
@@ -34,6 +35,22 @@ def test_word2vec_learns_which_words_go_together(tmp_path, monkeypatch, capsys):
     assert max(dense, lazy) < 0.8 * untrained
     assert caught_up == pytest.approx(dense, abs=1e-3)
     assert re.search(r"xa: (x\w, ){5}x\w", out)
+
+
+@pytest.mark.slow
+def test_the_stream_resumes_exactly_and_its_server_stays_current(monkeypatch, capsys):
+    monkeypatch.setattr(stream, "HEIGHT", 10_000)  # So that rows change hands within 200 steps.
+    out = run(stream, monkeypatch, capsys, "--steps", 200)
+    hashed, own, served = np.float64(re.findall(r"held-out loss ([\d.]+)", out))
+
+    (params, state), vocabulary = stream.init(), jaxops.Vocabulary(stream.HEIGHT)
+    for step in range(1, 201):
+        sequences, labels = stream.clicks(step)
+        rows, fresh = vocabulary.assign_sequences(sequences, capacity=stream.SLOTS)
+        params, state, _ = stream.reset_and_train(params, state, rows, fresh, labels)
+    unbroken = stream.held_out_loss(params, stream.looking_up(vocabulary), 200)
+    assert own == pytest.approx(unbroken, abs=5e-5) and served == pytest.approx(own, abs=1e-3)
+    assert len(vocabulary) == stream.HEIGHT and own < min(hashed, np.log(2))
 
 
 def test_the_recommender_reaches_one_loss_both_ways(tmp_path, monkeypatch, capsys):
