@@ -17,6 +17,7 @@ ON_CPU = [
     "quantization",
     "bags",
     "vocabulary",
+    "new_rows",
     "models",
     "traffic",
     "exchange",

@@ -2,9 +2,9 @@
 
     python examples/stream.py
 
-A vocabulary gives rows to ids, and is compared with a hashed table of the same size. Checkpoints
-are deltas, from which the run resumes halfway. A server keeps an 8-bit copy current in the same
-way. The stream is generated, so nothing is downloaded.
+A vocabulary gives rows to ids, and evicts the idlest when it is full. It is compared with a hashed
+table of the same size. Checkpoints are deltas, from which the run resumes halfway. A server keeps
+an 8-bit copy current in the same way. The stream is generated, so nothing is downloaded.
 """
 
 import argparse
@@ -142,7 +142,6 @@ def run(steps, folder):
         if step % STEPS_PER_DELTA:
             continue
 
-        vocabulary.evict(idle_for=2000)
         sizes = checkpoints.append(checkpoint()), releases.append(quantized())
         served = releases.read(served, deltas=slice(-1, None))
         losses = (

@@ -1,6 +1,8 @@
 """One of two processes that train a row-sharded table: ``two_hosts.py NUMBER PORT FOLDER``."""
 
+import re
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +42,26 @@ def ship(base, tree):
     jax.tree.map(np.testing.assert_array_equal, rebuilt, tree)
 
 
+def change_hands(split):
+    """The manual's way for hosts to agree on rows, and then a reset and growth of a split table."""
+    page = (Path(__file__).parents[2] / "docs" / "tables.md").read_text("utf-8")
+    manual = {"jax": jax, "np": np}
+    exec(re.search(r"(?s)### Several hosts.*?```python\n(.*?)```", page)[1], manual)
+    ids = np.array([[2**40, -7], [2**41, 2**40]])
+    own = ids[jax.process_index()]
+    rows, fresh = manual["assign_on_every_host"](jaxops.Vocabulary(4), own)
+    alone = jaxops.Vocabulary(4).assign(ids)
+    np.testing.assert_equal((rows, fresh), (alone[0][jax.process_index()], alone[1]))
+
+    with jax.set_mesh(split.mesh):
+        table = jnp.ones(4, out_sharding=split)
+        new = jaxops.SelectedRows(fresh, 4, np.full(4, 5.0))
+        reset = jax.jit(jaxops.optim.reset_rows, static_argnums=0)(OPT, table, OPT.init(table), new)
+        table, _ = jaxops.optim.grow(OPT, *reset, np.full(4, 7.0))
+        assert table.sharding == split
+        assert jax.reshard(table, jax.P()).tolist() == [5, 5, 5, 1, 7, 7, 7, 7]
+
+
 if __name__ == "__main__":
     number, port, folder = sys.argv[1:]
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
@@ -49,5 +71,6 @@ if __name__ == "__main__":
     result = train(lambda x: jax.make_array_from_callback(x.shape, split, x.__getitem__))
     assert not result["table"].is_fully_addressable
     ship(jax.tree.map(jnp.zeros_like, result), result)
+    change_hands(split)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder, result)
