@@ -16,14 +16,12 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from jaxops._base.dtypes import accumulator_dtype, saturate_to_int32
-from jaxops._base.summation import Terms
 from jaxops._jax.extending import MaybeLinear
 from jaxops._jax.sharding import per_shard, spec
 from jaxops.primitives import embedding, exchange, merge_selected_rows
 from jaxops.primitives.core import shards
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
-from jaxops.primitives.find_runs import plan_sums
 
 
 def add_to_zeros(zeros: jax.Array, rows: jax.Array, value: jax.Array) -> jax.Array:
@@ -66,9 +64,8 @@ def _add_rows_shard_rule(
 
     def to_owners(table: jax.Array, rows: jax.Array, value: jax.Array) -> jax.Array:
         rows, height = saturate_to_int32(rows), table.shape[0] * lax.axis_size(row_axis)
-        distinct, summation = plan_sums(rows, Terms(value), height, rows.size)
         wide = value.astype(accumulator_dtype(table.dtype))
-        sums = merge_selected_rows.merge_selected_rows_p(wide, summation, slots=rows.size)
+        distinct, sums, _ = merge_selected_rows.sum_duplicates(rows, wide, height)
 
         def serve(own: exchange.Round, table: jax.Array) -> jax.Array:
             return local(table, own.asked, own.send(sums), **params | {"merged": False})

@@ -15,6 +15,15 @@ from jaxops._jax.sharding import per_shard, result_type, spec
 from jaxops.primitives import add_rows, embedding
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
+from jaxops.primitives.find_runs import plan_sums
+
+
+def sum_duplicates(
+    rows: jax.Array, values: jax.Array, height: int
+) -> tuple[jax.Array, jax.Array, Summation]:
+    """The distinct rows and their sums, in as many slots, and how they were summed."""
+    distinct, summation = plan_sums(rows, Terms(values), height, rows.size)
+    return distinct, merge_selected_rows_p(values, summation, slots=rows.size), summation
 
 
 def _merge_selected_rows_abstract_eval(

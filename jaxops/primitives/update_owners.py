@@ -17,14 +17,14 @@ from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.row_program import Arrays, RowOperands, RowProgram
 from jaxops._base.summation import Scattered, Summation, Sums, Terms, most_distinct_rows
 from jaxops._jax.extending import register_dce_rule
-from jaxops._jax.sharding import per_shard, result_type, spec
+from jaxops._jax.sharding import result_type, spec
 from jaxops.primitives import exchange, update_rows
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import Implementation
 from jaxops.primitives.core.operator import Operator
 from jaxops.primitives.embedding import read_rows
 from jaxops.primitives.find_runs import plan_sums
-from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
+from jaxops.primitives.merge_selected_rows import sum_duplicates
 
 
 def operator_for(operands: RowOperands) -> Operator:
@@ -83,9 +83,8 @@ def _update_owners_shard_rule(
     def body(operands: RowOperands) -> Arrays:
         rows, values, _ = operands.grad
         shard_height, row_shape = height // lax.axis_size(axis), values.shape[1:]
-        distinct, summation = plan_sums(rows, Terms(values), height, rows.size)
         wide = values.astype(accumulator_dtype(values.dtype))
-        sums = merge_selected_rows_p(wide, summation, slots=rows.size)
+        distinct, sums, summation = sum_duplicates(rows, wide, height)
 
         def serve(own: exchange.Round, carry: Arrays) -> Arrays:
             if program.reads_gradient:
@@ -102,13 +101,8 @@ def _update_owners_shard_rule(
         results = exchange.in_rounds(distinct, axis, shard_height, serve, carry)
         return (_in_first_slots(results[0], summation), *results[1:]) if updates else results
 
-    def like_table(group: Arrays) -> tuple[P, ...]:
-        return tuple(P(axis, *columns[: x.ndim - 1]) for x in group)
-
-    slots, state = P(axis, *columns), like_table(operands.state)
-    in_specs = RowOperands(Scattered(P(axis), slots, None), state, like_table(operands.read), P())  # type: ignore[arg-type]
-    out_specs = state if program.update is None else (slots, *state)
-    return per_shard(body, mesh, (in_specs,), out_specs)(operands)
+    grad = Scattered(P(axis), P(axis, *columns), None)  # type: ignore[arg-type]
+    return update_rows.on_each_shard(body, mesh, operands, program, grad, P(axis, *columns))
 
 
 update_owners_p = define(

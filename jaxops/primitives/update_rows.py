@@ -120,12 +120,26 @@ def _update_rows_shard_rule(
         update = masked(is_live(rows, own_height), results[0])
         return shards.combine(update, row_axis), *results[1:]
 
-    def like_table(group: Arrays) -> tuple[P, ...]:
-        return tuple(P(row_axis, *columns[: x.ndim - 1]) for x in group)
+    grad = Sums(P(), P(None, *columns), P())  # type: ignore[arg-type]
+    return on_each_shard(body, mesh, operands, program, grad, P(row_axis, *columns))
 
-    slots, state = P(None, *columns), like_table(operands.state)
-    in_specs = RowOperands(Sums(P(), slots, P()), state, like_table(operands.read), P())  # type: ignore[arg-type]
-    out_specs = state if program.update is None else (slots, *state)
+
+def on_each_shard(
+    body: Callable[[RowOperands], Arrays],
+    mesh: AbstractMesh,
+    operands: RowOperands,
+    program: RowProgram,
+    grad_specs: Sums,
+    table_spec: P,
+) -> Arrays:
+    """Run ``body`` with the state split like the table, and the update like the gradient."""
+
+    def like_table(group: Arrays) -> tuple[P, ...]:
+        return tuple(P(*table_spec[: x.ndim]) for x in group)
+
+    state = like_table(operands.state)
+    in_specs = RowOperands(grad_specs, state, like_table(operands.read), P())  # type: ignore[arg-type]
+    out_specs = state if program.update is None else (grad_specs.values, *state)
     return per_shard(body, mesh, (in_specs,), out_specs)(operands)
 
 

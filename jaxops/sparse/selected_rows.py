@@ -21,8 +21,7 @@ from jaxops._jax import sharding
 from jaxops._jax.pytrees import PyTree
 from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.embedding import read_rows
-from jaxops.primitives.find_runs import plan_sums
-from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
+from jaxops.primitives.merge_selected_rows import sum_duplicates
 from jaxops.primitives.update_table import add_stochastically
 from jaxops.sparse import map_guard
 from jaxops.sparse.roles import Role, Structure, refuse_change_of_final_update
@@ -213,8 +212,7 @@ class SelectedRows:
             return assemble(rows, x.height, value, merged=True, role=x._role)
 
         def merge(rows: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]:
-            merged, summation = plan_sums(rows, Terms(value), x.height, rows.size)
-            return merged, merge_selected_rows_p(value, summation, slots=rows.size)
+            return sum_duplicates(rows, value, x.height)[:2]
 
         rows, value = (x.rows, x.value) if x._merged else over_batch(merge, x)(x.rows, x.value)
         return assemble(rows, x.height, value, merged=True, role=x._role)
