@@ -2,7 +2,8 @@
 
 Each bucket is a chain, so a removal leaves nothing behind and nothing is ever rehashed. Every loop
 takes one step along all the chains of a batch, and goes on with the few that are not finished.
-No result depends on which bucket an id is in.
+No result depends on which bucket an id is in. ``take`` and ``compress`` are faster than indexing,
+and ``mode="wrap"``, though nothing wraps, is the fastest where most reads miss the cache.
 """
 
 import secrets
@@ -44,7 +45,7 @@ class Index:
         self.keys.put(rows, keys)
         links, heads = self._links, self._heads(keys.codes)
         while rows.size:
-            links[rows] = links.take(heads)
+            links[rows] = links.take(heads, mode="wrap")
             links[heads] = rows
             # Of several rows for one bucket, one was written last. The others try again.
             lost = (links.take(heads) != rows).nonzero()[0]
@@ -71,11 +72,8 @@ class Index:
         while pending.size:
             rows = found.take(pending)
             wrong = (self.keys.codes.take(rows, mode="wrap") != codes.take(pending)).nonzero()[0]
-            pending, following = (
-                pending.take(wrong),
-                self._links.take(rows.take(wrong), mode="wrap"),
-            )
-            found[pending] = following
+            pending = pending.take(wrong)
+            found[pending] = following = self._links.take(rows.take(wrong), mode="wrap")
             pending = pending.compress(following != _END)
         return found
 
@@ -89,26 +87,32 @@ class Index:
 
 def distinct(keys: Keys) -> tuple[Keys, np.ndarray]:
     """The distinct ids in order of appearance, and the place of each id among them."""
-    count = len(keys)
-    positions = np.arange(count)
+    positions = np.arange(len(keys))
     firsts = positions.copy()
     pending, codes = positions, keys.codes
     while pending.size:
-        # Each id is compared with the earliest in its bucket. Those that differ try again.
-        room = 4 * pending.size + 64
-        buckets, earliest = _buckets(codes, room), np.full(room, count, np.int32)
-        np.minimum.at(earliest, buckets, pending.astype(np.int32))
-        guesses = earliest.take(buckets)
-        later = (guesses != pending).nonzero()[0]
-        pending, guesses = pending.take(later), guesses.take(later)
+        # Each id is compared with the earliest that has its hash. The few that differ try again.
+        pending, guesses = _after_the_earliest(pending, _buckets(codes, 2**31))
         is_repeat = keys.take(guesses).equals(keys.take(pending))
         firsts[pending.compress(is_repeat)] = guesses.compress(is_repeat)
         pending = pending.compress(~is_repeat)
         codes = keys.codes.take(pending)
     kept = (firsts == positions).nonzero()[0]
-    places = np.empty(count, np.intp)
+    places = np.empty_like(positions)
     places[kept] = positions[: kept.size]
     return keys.take(kept), places.take(firsts)
+
+
+def _after_the_earliest(positions: np.ndarray, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions whose hash also comes earlier, and for each the earliest that has it."""
+    pairs = hashes << 32 | positions
+    pairs.sort()  # several times as fast as a stable argsort
+    hashes = pairs >> 32
+    later = (hashes[1:] == hashes[:-1]).nonzero()[0] + 1
+    begins_run = np.ones(later.size, bool)
+    begins_run[1:] = later[1:] != later[:-1] + 1
+    earliest = np.maximum.accumulate((later - 1) * begins_run)
+    return pairs.take(later) & 0xFFFFFFFF, pairs.take(earliest) & 0xFFFFFFFF
 
 
 def _buckets(codes: np.ndarray, count: int) -> np.ndarray:
