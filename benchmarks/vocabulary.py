@@ -13,7 +13,7 @@ from benchmarks import measure
 from benchmarks.measure import target
 from benchmarks.workload import COUNT, HEIGHT, optimizer, trainer, workload
 
-ROUNDS, CALLS, PEER_CALLS = 8, 100, 5
+ROUNDS, CALLS, PEER_CALLS = 5, 100, 5
 # The id that has each rank in popularity.
 PATTERNS = {
     "64-bit": lambda ranks: ranks.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15),
@@ -59,7 +59,7 @@ class WithPandas:
 
     def __init__(self, pandas, ids):
         self.pandas, self.index = pandas, pandas.Index(ids)
-        self.last_seen, self.clock = np.zeros(len(ids), np.int32), 0
+        self.last_seen, self.clock = np.arange(len(ids), dtype=np.int32), len(ids)
 
     def assign(self, ids):
         self.clock += 1
@@ -75,20 +75,15 @@ class WithPandas:
         return rows[places], np.pad(taken, (0, len(ids) - taken.size), constant_values=-1)
 
 
-def settled(vocabulary, pattern):
-    """A full vocabulary's `assign` and its stream, after as many evictions as it has rows."""
+def settled(vocabulary, pattern, turnovers=1.5):
+    """A full vocabulary's `assign` and its stream, after about so many evictions for each row."""
     filling, stream = batches(pattern, vocabulary.capacity)
     for ids in filling:
         for _ in range(getattr(vocabulary, "min_count", 1)):
             vocabulary.assign(ids)
-    for ids in itertools.islice(stream, 3 * vocabulary.capacity // COUNT):
+    for ids in itertools.islice(stream, round(2 * turnovers * vocabulary.capacity / COUNT)):
         vocabulary.assign(ids)
     return vocabulary.assign, stream
-
-
-def settled_pandas(pandas, pattern):
-    _, stream = batches(pattern, HEIGHT)
-    return WithPandas(pandas, PATTERNS[pattern](np.arange(HEIGHT) + 1)).assign, stream
 
 
 def timed(assign, stream, calls):
@@ -108,7 +103,7 @@ def timed(assign, stream, calls):
 def bytes_for_each_row(pattern, **options):
     tracemalloc.start()
     vocabulary = jaxops.Vocabulary(HEIGHT, **options)
-    settled(vocabulary, pattern)
+    settled(vocabulary, pattern, turnovers=0.1)
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return held / vocabulary.capacity
@@ -123,9 +118,10 @@ def contenders():
     yield ("jaxops, ten million rows", "64-bit"), (*settled(tall, "64-bit"), CALLS)
     yield ("jaxops, `min_count=2`", "64-bit"), (*settled(counting, "64-bit"), CALLS)
     for pattern in ("64-bit", "strings"):
-        yield ("dict", pattern), (*settled(WithDict(HEIGHT), pattern), PEER_CALLS)
+        assign, stream = settled(with_dict := WithDict(HEIGHT), pattern)
+        yield ("dict", pattern), (assign, stream, PEER_CALLS)
         if pandas := measure.peer("pandas"):
-            yield ("pandas", pattern), (*settled_pandas(pandas, pattern), 2)
+            yield ("pandas", pattern), (WithPandas(pandas, list(with_dict.rows)).assign, stream, 2)
 
 
 def main():

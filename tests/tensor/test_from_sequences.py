@@ -5,6 +5,7 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 
@@ -142,3 +143,28 @@ def test_paddles_files_have_no_place_for_padding(tmp_path):
         jaxops.save_paddle(ids, path)
     jaxops.save_paddle(ids[:3].reset_lod(ids.lod), path)
     assert jaxops.load_paddle(path).recursive_sequence_lengths() == [[2, 1]]
+
+
+def test_raw_sequences_train_as_under_dense_adam():
+    def loss(table, rows):
+        return jnp.sin(jaxops.embedding_bag(rows, table, mode="mean") + 1).sum()
+
+    def dense_loss(table, sequences):
+        means = [table[vocabulary.lookup(ids)].mean(0) for ids in sequences if ids]
+        return jnp.sin(jnp.stack(means) + 1).sum()
+
+    vocabulary, opt, dense_opt = (
+        jaxops.Vocabulary(6),
+        jaxops.optim.adam(0.1, catch_up=True),
+        optax.adam(0.1),
+    )
+    step, table, expected = jaxops.make_step(loss, opt), jnp.array(TABLE), jnp.array(TABLE)
+    state, dense_state = opt.init(table), dense_opt.init(expected)
+    for sequences in ([["a", "b", "a"], []], [["c"], ["d"]], [["b"], ["e", "c"]]):
+        rows, _ = vocabulary.assign_sequences(sequences, capacity=4)
+        table, state, _ = step(table, state, rows)
+        updates, dense_state = dense_opt.update(
+            jax.grad(dense_loss)(expected, sequences), dense_state
+        )
+        expected += updates
+    np.testing.assert_allclose(jaxops.optim.catch_up(table, state)[0], expected, atol=1e-4)

@@ -99,7 +99,7 @@ def _save_roster(roster: Roster, prefix: str) -> dict[str, np.ndarray]:
             texts = [text.encode("utf-8", "surrogatepass") for text in texts]
         ids[rows, 0] = list(map(len, texts))
     text = np.frombuffer(b"".join([*texts, b"\0"]), np.uint8).copy()
-    return {prefix + name: array for name, array in zip(_ROSTER, (last_seen, ids, text))}
+    return {f"{prefix}last_seen": last_seen, f"{prefix}ids": ids, f"{prefix}text": text}
 
 
 def _load_roster(
