@@ -1,5 +1,6 @@
 """A pass of `fingerprint` and of `changed_rows` over a table, beside copies of it."""
 
+import ctypes
 from pathlib import Path
 
 import jax
@@ -32,7 +33,8 @@ def tables(dtype, width):
 
 
 def extra_memory(call):
-    """The most that the process holds during a call, beyond what it held and the result."""
+    """The rise in the peak of this process during a call, less the result. Linux only."""
+    ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse what earlier ones have freed
     Path("/proc/self/clear_refs").write_text("5")
     before = resident_bytes("VmRSS")
     result = call()

@@ -179,7 +179,7 @@ def test_numpy_arrays_of_any_layout(chunked):
 
 def test_long_rows_hash_as_short_ones_do():
     rng = np.random.default_rng(0)
-    table = rng.integers(0, 256, (2, 3, hashing._MOST_KEPT_KEYS // 2), np.uint8)
+    table = rng.integers(0, 256, (2, 3, hashing._MOST_CONSTANT_KEYS // 2), np.uint8)
     same_bits(
         fingerprint(jnp.asarray(table))["data"].view(np.uint32),
         hashing.hash_on_host(table)[0].ravel(),
@@ -315,7 +315,7 @@ def test_a_height_that_the_sharding_cannot_split_is_refused_until_it_has_another
     )
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_the_base_is_copied_unless_it_is_donated(dtype, chunked):
     tables = history(np.random.default_rng(0), dtype, [12, 12], (3,))
     base = [jnp.array(tables[0]), jnp.array(tables[0]), tables[0].copy(), jnp.ones(())]
@@ -384,7 +384,7 @@ def test_no_program_copies_the_table(dtype):
     table = jax.ShapeDtypeStruct((2**22, 64), jnp.dtype(dtype))
     bits, rows = jax.eval_shape(shards.to_bits, table), np.zeros(64, np.int32)
     for program in [
-        hashing.hash_on_device.lower(table, rows[:4], count=2**16, row_shape=(64,)),
+        hashing.hash_on_device.lower(table, np.zeros(3, np.uint32), 2**16, (64,), (0,)),
         shards._gather.lower(table, rows),
         shards._scatter.lower(bits, rows, jax.ShapeDtypeStruct((64, 64), bits.dtype)),
     ]:

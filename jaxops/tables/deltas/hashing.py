@@ -26,8 +26,8 @@ from jaxops._base.dtypes import to_bits
 Words = TypeVar("Words", np.ndarray, jax.Array)
 Pair = tuple[jax.Array, jax.Array]
 
-# The keys of a longer row would not stay in a cache, so they are made anew for each row.
-_MOST_KEPT_KEYS = 2**16
+# The keys of a longer row would bloat the program, so it computes them as it goes.
+_MOST_CONSTANT_KEYS = 2**16
 
 
 def is_packed(dtype: np.dtype) -> bool:
@@ -56,38 +56,38 @@ def hash_on_host(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 # Left alone, XLA:CPU uses half of each AVX-512 register.
 @functools.partial(
-    jax.jit,
-    static_argnames=("count", "row_shape"),
-    compiler_options={"xla_cpu_prefer_vector_width": 512},
+    jax.jit, static_argnums=(2, 3, 4), compiler_options={"xla_cpu_prefer_vector_width": 512}
 )
 def hash_on_device(
-    shard: jax.Array | np.ndarray, where: np.ndarray, *, count: int, row_shape: tuple[int, ...]
+    shard: jax.Array | np.ndarray,
+    where: np.ndarray,
+    count: int,
+    row_shape: tuple[int, ...],
+    corner: tuple[int, ...],
 ) -> Pair:
-    """What ``count`` rows of a shard add to the hashes and to the digest of the whole array.
+    """What some rows of a shard add to the hashes and to the digest of the whole array.
 
     Args:
-        shard: A box of an array whose rows have ``row_shape``.
-        where: int32. The first row to read; how many of those the digest has already; and then the
-            index in the whole array of the shard's first element.
+        shard: A box of the array.
+        where: uint32. The first row to read, its number in the whole array, and how many of the
+            rows the digest has already.
+        count: How many rows to read.
+        row_shape: That of the whole array.
+        corner: Where in a whole row the shard's part starts.
     """
-    start, seen, *corner = jnp.asarray(where).astype(jnp.uint32)
+    start, first_row, seen = where
     # XLA:CPU would widen narrow floats to slice them, and change the bits of a NaN.
     words = _device_words(lax.dynamic_slice_in_dim(to_bits(jnp.asarray(shard)), start, count))
-    element = jnp.zeros((1, *shard.shape[1:]), jnp.uint32)
-    for axis, size in enumerate(row_shape, 1):
-        index = lax.broadcasted_iota(jnp.uint32, element.shape, axis) + corner[axis]
-        element = element * np.uint32(size) + index
-
-    terms = []
-    for number, word in enumerate(words):
-        keys = _keys(element * np.uint32(len(words)) + np.uint32(number), 3)
-        if element.size <= _MOST_KEPT_KEYS:
-            keys = lax.optimization_barrier(keys)
-        terms.append(_scrambled(word, keys))
+    xp = np if math.prod(shard.shape[1:]) <= _MOST_CONSTANT_KEYS else jnp
+    element, *indices = xp.indices((1, *shard.shape[1:]), np.uint32, sparse=True)
+    for index, size, offset in zip(indices, row_shape, corner):
+        element = element * np.uint32(size) + index + np.uint32(offset)
+    first_word = element * np.uint32(len(words))
+    terms = [_scrambled(x, _keys(first_word + np.uint32(i), 3)) for i, x in enumerate(words)]
     hashes = _sum(functools.reduce(_add, terms), tuple(range(1, shard.ndim)))
 
     row = lax.iota(jnp.uint32, count)
-    low, high = (jnp.where(row >= seen, key, 0) for key in _keys(corner[0] + start + row, 2))
+    low, high = (jnp.where(row >= seen, key, 0) for key in _keys(first_row + row, 2))
     digest = _sum((hashes[0] * low, hashes[1] * high), (0,))
     return jnp.stack(hashes, 1), jnp.stack(digest)
 

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._base.dtypes import from_bits, to_bits
+from jaxops._base.dtypes import cpu_widens_writes, from_bits, to_bits
 from jaxops.tables.deltas.hashing import hash_on_device, hash_on_host, host_words, is_packed
 
 Array = jax.Array | np.ndarray
@@ -32,6 +32,10 @@ class Shard(NamedTuple):
     data: jax.Array
     first_row: int
     columns: tuple[slice, ...]
+
+    @property
+    def corner(self) -> tuple[int, ...]:
+        return tuple(axis.start or 0 for axis in self.columns)
 
 
 class Hashed(NamedTuple):
@@ -164,19 +168,16 @@ def _launch_on_shards(x: jax.Array) -> Iterator[_Launched]:
     count, chunks = _chunks(len(shards[0].data), most)
     for start, seen in chunks:
         for first_row, band in bands.items():
-            parts = []
-            for data, _, columns in band:
-                corner = [first_row, *(axis.start or 0 for axis in columns)]
-                where = np.array([start, seen, *corner], np.int32)
-                parts.append(hash_on_device(data, where, count=count, row_shape=x.shape[1:]))
+            where = np.array([start, first_row + start, seen], np.uint32)
+            parts = [hash_on_device(s.data, where, count, x.shape[1:], s.corner) for s in band]
             yield _Launched(first_row + start, seen, parts)
 
 
 def _launch_from_host(x: np.ndarray) -> Iterator[_Launched]:
     count, chunks = _chunks(len(x), _moved_rows(x))
     for start, seen in chunks:
-        words, where = host_words(x[start : start + count]), np.array([0, seen, start, 0], np.int32)
-        part = hash_on_device(words, where, count=count, row_shape=words.shape[1:])
+        words, where = host_words(x[start : start + count]), np.array([0, start, seen], np.uint32)
+        part = hash_on_device(words, where, count, words.shape[1:], (0,))
         yield _Launched(start, seen, [part])
 
 
@@ -193,10 +194,13 @@ def _batches(shard: Shard, rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray
 
 
 def _writable_shards(x: jax.Array, shape: tuple[int, ...], donate: bool) -> Iterator[Shard]:
-    """The shards of ``x`` cut or padded to ``shape``, as `to_bits` gives them, free to donate."""
+    """The shards of ``x`` cut or padded to ``shape``, free to donate, and perhaps as integers."""
     if shape == x.shape:
         for shard in _shards(x, replicas=True):
-            yield shard._replace(data=(_to_bits if donate else _copy_bits)(shard.data))
+            if cpu_widens_writes(x.dtype):
+                yield shard._replace(data=_to_bits(shard.data))
+            else:
+                yield shard if donate else shard._replace(data=jnp.copy(shard.data))
         return
     # With another height, the borders between the shards move.
     height = x.sharding.shard_shape(shape)[0]
@@ -223,13 +227,8 @@ def _cut(data: jax.Array, start: int, count: int) -> jax.Array:
 
 
 # Narrow floats are moved as integers: XLA:CPU would widen them, and change the bits of a NaN.
-_to_bits = jax.jit(to_bits, donate_argnums=0)
-_from_bits = jax.jit(from_bits, static_argnums=1, donate_argnums=0)
-
-
-@jax.jit
-def _copy_bits(data: jax.Array) -> jax.Array:
-    return jnp.copy(to_bits(data))
+_to_bits = jax.jit(to_bits)
+_from_bits = jax.jit(from_bits, static_argnums=1)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
