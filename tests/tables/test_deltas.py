@@ -384,7 +384,7 @@ def test_no_program_copies_the_table(dtype):
     table = jax.ShapeDtypeStruct((2**22, 64), jnp.dtype(dtype))
     bits, rows = jax.eval_shape(shards.to_bits, table), np.zeros(64, np.int32)
     for program in [
-        hashing.hash_on_device.lower(table, np.zeros(3, np.uint32), 2**16, (64,), (0,)),
+        hashing.device_hasher(table).lower(table, np.zeros(3, np.uint32), 2**16, (64,), (0,)),
         shards._gather.lower(table, rows),
         shards._scatter.lower(bits, rows, jax.ShapeDtypeStruct((64, 64), bits.dtype)),
     ]:

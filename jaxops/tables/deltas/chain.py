@@ -140,7 +140,9 @@ def apply_delta(tree: SameTree, delta: Loaded, *, donate: bool = False) -> SameT
             sharding may be another, and NumPy arrays may stand for JAX's, or the reverse.
         delta: What `changed_rows` gave, or ``np.load`` or Orbax gave back.
         donate: Whether the result may take over the memory of the JAX arrays in ``tree``, which
-            must then not be used again. Otherwise it is a copy, and shares nothing with ``tree``.
+            must then not be used again. Large ones that keep their shape are written in place,
+            unless XLA:CPU cannot do that for their dtype: float8, and bfloat16 before JAX 0.12.
+            Otherwise the result is a copy, and shares nothing with ``tree``.
 
     Returns:
         A tree with the structure of ``tree``. Each leaf keeps its sharding, and stays a JAX array,

@@ -54,11 +54,12 @@ def hash_on_host(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return hashes, (hashes * row_keys).sum(0, np.uint32)
 
 
-# Left alone, XLA:CPU uses half of each AVX-512 register.
-@functools.partial(
-    jax.jit, static_argnums=(2, 3, 4), compiler_options={"xla_cpu_prefer_vector_width": 512}
-)
-def hash_on_device(
+def device_hasher(shard: jax.Array | np.ndarray) -> jax.stages.Wrapped:
+    """`_hash_chunk`, jitted. Only long rows gain by all of AVX-512, of which XLA:CPU uses half."""
+    return _hash_long_rows if math.prod(shard.shape[1:]) > 16 else _hash_short_rows
+
+
+def _hash_chunk(
     shard: jax.Array | np.ndarray,
     where: np.ndarray,
     count: int,
@@ -90,6 +91,11 @@ def hash_on_device(
     low, high = (jnp.where(row >= seen, key, 0) for key in _keys(first_row + row, 2))
     digest = _sum((hashes[0] * low, hashes[1] * high), (0,))
     return jnp.stack(hashes, 1), jnp.stack(digest)
+
+
+_jit = functools.partial(jax.jit, _hash_chunk, static_argnums=(2, 3, 4))
+_hash_short_rows = _jit()
+_hash_long_rows = _jit(compiler_options={"xla_cpu_prefer_vector_width": 512})
 
 
 def _device_words(x: jax.Array) -> list[jax.Array]:
