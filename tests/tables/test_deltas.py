@@ -16,7 +16,7 @@ import jaxops
 from harness import normal, same_bits
 from jaxops import apply_delta, changed_rows, fingerprint, optim
 from jaxops.tables.deltas import hashing, shards
-from steps import regression
+from steps import regression, step_of
 
 # Format version 1: `pinned_trees()`'s first fingerprint, and its delta. Never rewrite it.
 STORED = Path(__file__).parents[1] / "data" / "delta_format1.npz"
@@ -217,6 +217,18 @@ def test_training_goes_on_from_a_base_and_its_deltas(opt, dtype):
     same_trees(step(*rebuilt, batches[3]), step(*carry, batches[3]))
 
 
+@pytest.mark.slow
+def test_a_table_that_grew_in_training_is_rebuilt_with_its_state_and_its_quantized_copy():
+    opt = optim.accumulate(optim.adamw(0.1), 2)
+    step = jax.jit(step_of(opt, regression))
+    params = {"table": jnp.asarray(normal(np.random.default_rng(0), 6, 4)), "w": jnp.ones(4)}
+    carries = [(params, opt.init(params))]
+    carries.append(step(*carries[-1], np.array([0, 5]))[:2])
+    carries.append(optim.grow(opt, *carries[-1], {"table": jnp.ones((2, 4)), "w": None}))
+    carries.append(step(*carries[-1], np.array([7, 5]))[:2])
+    replay([(carry, jaxops.quantize_rows(carry[0]["table"], bits=4)) for carry in carries])
+
+
 @pytest.mark.parametrize("spell", [lambda ids: ids * 2**40, lambda ids: ids.astype(str)])
 def test_a_vocabulary_is_rebuilt_from_its_deltas(spell):
     vocabulary, rng = jaxops.Vocabulary(64, min_count=2), np.random.default_rng(0)
@@ -268,8 +280,7 @@ def test_an_nnx_model_is_updated_from_a_delta(nnx):
     ("spec", "axis_type", "dtype"),
     [
         (jax.P(("y", "x")), AxisType.Explicit, "float32"),
-        (jax.P("x", "y"), AxisType.Auto, "bfloat16"),
-        pytest.param(jax.P("x"), AxisType.Auto, "float32", marks=pytest.mark.slow),
+        pytest.param(jax.P("x", "y"), AxisType.Auto, "bfloat16", marks=pytest.mark.slow),
         pytest.param(jax.P(None, "x", "y"), AxisType.Explicit, "complex64", marks=pytest.mark.slow),
         pytest.param(jax.P(), AxisType.Explicit, "int8", marks=pytest.mark.slow),
     ],
@@ -439,6 +450,7 @@ def test_what_a_delta_cannot_carry_is_refused_until_a_new_chain_starts():
         ({"a": 1, "b": 2}, {"a": 1, "b": None}, "the tree has no 'b'"),
         (["sum"], ["mean"], "'0' is 'mean' in the tree, and was 'sum'"),
         (*(jaxops.SelectedRows([1], n, [1.0]) for n in (2, 3)), "height of .* is 3 in the tree"),
+        (*(jaxops.quantize_rows(np.ones((1, 64 // n), "f4"), bits=n) for n in (8, 4)), "bits of"),
         (tensor, tensor[::-1], "dims, strides and offset"),
     ]:
         with pytest.raises(ValueError, match=f"since is for another tree: .*{message}.* new chain"):

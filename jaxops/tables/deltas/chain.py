@@ -87,8 +87,8 @@ def changed_rows(
     Raises:
         TypeError: If ``since`` is not a fingerprint, or as in `fingerprint`.
         ValueError: If ``since`` is damaged, a leaf has been added or removed, or what a delta
-            cannot carry has changed: a string, the height of a `SelectedRows`, or the layout of a
-            `DenseTensor`. Also as in `fingerprint`.
+            cannot carry has changed: a string, the height of a `SelectedRows`, the layout of a
+            `DenseTensor`, or the format of a `RowQuantized`. Also as in `fingerprint`.
 
     Example:
         >>> base = {"table": jnp.zeros((1000, 64)), "step": 0}

@@ -55,7 +55,7 @@ def hash_on_host(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def device_hasher(shard: jax.Array | np.ndarray) -> jax.stages.Wrapped:
-    """`_hash_chunk`, jitted. Only long rows gain by all of AVX-512, of which XLA:CPU uses half."""
+    """`_hash_chunk`, jitted. XLA:CPU uses half of an AVX-512 register, which suits short rows."""
     return _hash_long_rows if math.prod(shard.shape[1:]) > 16 else _hash_short_rows
 
 

@@ -13,6 +13,7 @@ from jaxops._base.checks import MAX_HEIGHT
 from jaxops._jax.pytrees import KeyPath, PyTree
 from jaxops.sparse.selected_rows import SelectedRows
 from jaxops.tables.deltas.shards import Array
+from jaxops.tables.row_quantized import RowQuantized
 from jaxops.tensor.dense_tensor import DenseTensor
 
 # The kinds of leaf. That of typed PRNG keys is the name of their implementation.
@@ -90,15 +91,9 @@ def contents_of(op: str, tree: PyTree) -> Contents:
                 f"{op}: {name} must be an array, a number, a string or a function, got "
                 f"{type(x).__name__}. Put its arrays in the tree in its place."
             )
-    # Flattening hides these, and the arrays mean nothing without them.
-    for path, x in jax.tree.leaves_with_path(
-        tree, lambda x: type(x) in (SelectedRows, DenseTensor)
-    ):
-        if isinstance(x, SelectedRows):
-            contents.constants[f"the height of {_name(path)}"] = str(x.height)
-        elif isinstance(x, DenseTensor):
-            layout = x.meta.dims, x.meta.strides, x.meta.offset
-            contents.constants[f"the dims, strides and offset of {_name(path)}"] = str(layout)
+    for path, x in jax.tree.leaves_with_path(tree, lambda x: bool(_static_fields(x))):
+        for field, value in _static_fields(x).items():
+            contents.constants[f"the {field} of {_name(path)}"] = str(value)
     return contents
 
 
@@ -136,6 +131,17 @@ def _sharding_after(old: Leaf, shape: tuple[int, ...]) -> jax.sharding.Sharding 
     if isinstance(sharding, jax.NamedSharding) and len(sharding.spec) > len(shape):
         return sharding.update(spec=jax.P())
     return sharding
+
+
+def _static_fields(x: object) -> dict[str, object]:
+    """What flattening hides of our own containers, whose arrays mean nothing without it."""
+    if isinstance(x, SelectedRows):
+        return {"height": x.height}
+    if isinstance(x, DenseTensor):
+        return {"dims, strides and offset": (x.meta.dims, x.meta.strides, x.meta.offset)}
+    if isinstance(x, RowQuantized):
+        return {"bits": x.bits, "row shape": x.shape[1:], "dtype": x.dtype}
+    return {}
 
 
 def _is_function(x: object) -> bool:
