@@ -19,6 +19,8 @@ from jaxops._base.rows import per_row
 # 2**32 over the golden ratio. Its multiples spread evenly, so a row's mean is rounded well too.
 _GOLDEN = np.uint32(0x9E3779B9).view(np.int32)
 _FLOAT32 = jnp.finfo(jnp.float32)
+# How much of an array enters the seed of a step.
+_SAMPLED_ELEMENTS = 4096
 
 
 class Places(NamedTuple):
@@ -37,11 +39,20 @@ def checksum(*arrays: jax.Array) -> jax.Array:
     """An int32 that changes with any element of the real ``arrays``, or with their order."""
     total = jnp.int32(0)
     for x in map(jnp.asarray, arrays):
-        if jnp.issubdtype(x.dtype, jnp.inexact):
-            x = lax.bitcast_convert_type(jnp.real(x).astype(jnp.float32), jnp.int32)
-        bits = x.astype(jnp.int32)
-        total = jnp.sum(_scrambled(bits + _positions(x.shape) * _GOLDEN + total), dtype=jnp.int32)
+        total = jnp.sum(checksum_terms(x, _positions(x.shape), total), dtype=jnp.int32)
     return total
+
+
+def checksum_terms(x: jax.Array, positions: jax.Array, before: jax.Array) -> jax.Array:
+    """What elements add to a `checksum`, given their positions and that of the earlier arrays."""
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        x = lax.bitcast_convert_type(jnp.real(x).astype(jnp.float32), jnp.int32)
+    return _scrambled(x.astype(jnp.int32) + positions * _GOLDEN + before)
+
+
+def sample_count(values: jax.Array) -> int:
+    """How many rows of each array enter the seed of a step whose gradient has these rows."""
+    return max(_SAMPLED_ELEMENTS // max(math.prod(values.shape[1:]), 1), 1)
 
 
 def random_bits(seed: jax.Array, places: Places) -> jax.Array:

@@ -14,6 +14,7 @@ from jaxops.primitives.embedding_bag import embedding_bag_p
 from jaxops.primitives.fence import fence_p
 from jaxops.primitives.get_slice import get_slice_p
 from jaxops.primitives.read_view import read_view_p
+from jaxops.primitives.rounding_seed import rounding_seed_p
 from jaxops.primitives.set_value import set_value_p
 from jaxops.primitives.share_data import share_data_p
 from jaxops.primitives.update_owners import update_owners_p
@@ -88,6 +89,8 @@ def _partial_accesses(eqn: JaxprEqn) -> dict[int, Access]:
         written = enumerate(positions.state, start=len(eqn.outvars) - len(positions.state))
         found = {i: _by_ids(eqn, Touch.WRITE, table=i, ids=0, result=n) for n, i in written}
         return found | {i: _by_ids(eqn, Touch.READ, table=i, ids=0) for i in positions.read}
+    if primitive is rounding_seed_p.primitive:
+        return dict.fromkeys(range(len(eqn.invars)), Access(Touch.READ))
     if primitive is primitives.gather_p:
         axes = eqn.params["dimension_numbers"].start_index_map
         return {0: _by_indices(eqn, Touch.READ, axes, array_type(eqn.outvars[0]).size)}

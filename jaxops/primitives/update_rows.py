@@ -5,52 +5,25 @@ pass. The results are the update of each row, if the program has one, and then t
 update is zero in an empty slot.
 """
 
-import math
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
-from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
-from jaxops._base.rounding import Places, checksum
+from jaxops._base.dtypes import accumulator_dtype
+from jaxops._base.rounding import Places
 from jaxops._base.row_program import Arrays, RowOperands, RowProgram
 from jaxops._base.rows import is_live, masked, scatter_set, take
-from jaxops._base.summation import Scattered, Sums
+from jaxops._base.summation import Sums
 from jaxops._jax.extending import register_dce_rule
 from jaxops._jax.sharding import aval, per_shard, result_type, spec, vary_over, varying
 from jaxops.primitives.core import shards
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
-from jaxops.primitives.embedding import read_rows
 from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
-
-# How much of an array enters the seed for stochastic rounding.
-_SAMPLED_ELEMENTS = 4096
-
-
-def with_seed(operands: RowOperands, height: int, *others: jax.Array) -> RowOperands:
-    """``operands`` for a program that rounds: the seed is a checksum of the step's own numbers.
-
-    It must change between steps even when the gradient does not. So it has some touched rows of
-    the state, and of ``others``: the table, and scalars such as the count of steps.
-    """
-    rows, values, _ = operands.grad
-    size = max(_SAMPLED_ELEMENTS // max(math.prod(values.shape[1:]), 1), 1)
-
-    def sample(x: jax.Array, count: int | jax.Array) -> jax.Array:
-        """Evenly spaced rows from the first ``count``."""
-        return read_rows(x, jnp.arange(size, dtype=jnp.int32) * ((count + size - 1) // size))
-
-    is_merged = not isinstance(operands.grad, Scattered)
-    some = sample(rows, is_live(rows, height).sum(dtype=jnp.int32) if is_merged else rows.size)
-    narrow = [x for x in operands.state[1:] if is_narrow_float(x.dtype)]
-    arrays = [read_rows(x, some) if x.ndim else x for x in (*operands.state[:1], *narrow, *others)]
-    numbers = jax.lax.stop_gradient([some, sample(values, values.shape[0]), *arrays])
-    return operands._replace(shared=(*operands.shared, checksum(*numbers)))
 
 
 def result_types(

@@ -22,6 +22,7 @@ from jaxops.primitives import update_owners, update_rows
 from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import Implementation
+from jaxops.primitives.rounding_seed import with_seed
 
 
 def add_stochastically(table: jax.Array, update: Sums) -> jax.Array:
@@ -29,7 +30,7 @@ def add_stochastically(table: jax.Array, update: Sums) -> jax.Array:
     if accumulator_dtype(update.values.dtype) != jnp.float32:
         update = update._replace(values=update.values.astype(jnp.float32))
     program = RowProgram.passing_on(table.dtype).writing_table(was_read=False).without_update()
-    operands = update_rows.with_seed(RowOperands(update, state=(table,)), table.shape[0])
+    operands = with_seed(RowOperands(update, state=(table,)), table.shape[0])
     return update_owners.run_program(program, operands, table.shape[0])[0]
 
 

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 import pytest
 
+import jaxops
 from jaxops._base.target import Target
 from jaxops.lowering.add_rows import add_rows
 from jaxops.lowering.embedding_bag import embedding_bag
-from kernel_calls import arguments, check
+from kernel_calls import CALLS, arguments, check
 
 CUDA = Target("cuda")
 
@@ -34,3 +35,9 @@ def test_duplicates_are_summed_by_a_segmented_scan():
     args = arguments(11, 3)
     add = jax.jit(partial(add_rows, merged=False, onto_zeros=False, target=CUDA))
     check("add_rows", add(*args), *args)
+
+
+def test_the_seed_for_rounding_is_the_same_without_its_kernel():
+    args = arguments(300, 100, "bfloat16")
+    with jaxops.backend("xla"):
+        check("rounding_seed", jax.jit(CALLS["rounding_seed"].run)(*args), *args)

@@ -11,6 +11,7 @@ import optax
 
 import jaxops
 from jaxops import DenseTensor, LogQuantized, RowQuantized, SelectedRows, optim
+from jaxops.primitives.rounding_seed import rounding_seed_p
 
 HEIGHT, RATE, EPS = 40, 0.1, 1e-3  # float16 holds this eps
 LEVELS = np.linspace(0, 1, 128, dtype=np.float32)
@@ -209,6 +210,31 @@ def _assigned(x, key, value):
     return x
 
 
+def _seed(table, ids, value):
+    """Its bits, one by one, so that no tolerance hides a difference."""
+    arrays = table, table[:, 0], ids[0]
+    seed = rounding_seed_p(ids, value, arrays, height=len(table), merged=True)
+    return (seed >> np.arange(32, dtype=np.int32)) & 1
+
+
+def _expect_seed(table, ids, value):
+    def read(x, rows):
+        found = x.reshape(len(x), -1)[rows % len(x)]
+        return np.where(((rows >= 0) & (rows < len(x)))[:, None], found, 0)
+
+    samples, total = np.arange(max(4096 // value.shape[1], 1)), np.uint32(0)
+    live = ((ids >= 0) & (ids < len(table))).sum()
+    some = read(ids, samples * -(-live // samples.size))[:, 0]
+    terms = read(value, samples * -(-len(value) // samples.size))
+    for x in some, terms, read(table, some), read(table[:, 0], some), ids[:1]:
+        x = x.astype(f"{x.dtype.kind}4").view(np.uint32).ravel()
+        x = x + np.arange(x.size, dtype=np.uint32) * 0x9E3779B9 + total
+        x = (x ^ x >> 16) * 0x85EBCA6B
+        x = (x ^ x >> 13) * 0xC2B2AE35
+        total = (x ^ x >> 16).sum(dtype=np.uint32)
+    return (total >> np.arange(32)) & 1
+
+
 CALLS = {
     "embedding": Call(
         lambda t, i, v: jaxops.embedding(i, t, padding_idx=1),
@@ -273,6 +299,7 @@ CALLS = {
         lambda t, i, v: DenseTensor.from_array(v).transpose().set(np.s_[::-2], 3).holder,
         lambda t, i, v: _assigned(v, np.s_[:, ::-2], 3).ravel(),
     ),
+    "rounding_seed": Call(_seed, _expect_seed),
     "embedding 8 bits": Call(
         lambda t, i, v: jaxops.embedding(i, _row_quantized(t, 8)),
         lambda t, i, v: _look_up(_row_decoded(t, 8), i),

@@ -23,8 +23,8 @@ from jaxops.optim._lazy.row_tracing import ProgramBuilder, RowValue, Value, comp
 from jaxops.optim._lazy.tables import Table, find_tables
 from jaxops.optim._trees import params_of, replace_leaves
 from jaxops.primitives.ordering import order_after
+from jaxops.primitives.rounding_seed import with_seed
 from jaxops.primitives.update_owners import run_program
-from jaxops.primitives.update_rows import with_seed
 from jaxops.primitives.update_table import update_table_p
 from jaxops.sparse.selected_rows import SelectedRows, assemble, from_sums, is_sparse, sums_of
 
