@@ -9,7 +9,7 @@ import jaxops
 
 files = {str(path) for path in metadata.files("jaxops")}
 assert {name.split("/")[0] for name in files if ".dist-info" not in name} == {"jaxops"}
-deepest = ["py.typed", "kernels_gpu/runtime/pallas.py", "lowering/native/runtime/bridge.py"]
+deepest = ["py.typed", "kernels_gpu/runtime/routes.py", "lowering/native/runtime/bridge.py"]
 assert {f"jaxops/{name}" for name in deepest} <= files
 assert "site-packages" in jaxops.__file__
 

@@ -18,8 +18,12 @@ from benchmarks.measure import Stepper, peer, table, target, targets, zipf_ids
 from jaxops.kernels_gpu.runtime import gpu, routes
 from tests.support import kernel_calls
 
-HEIGHT, WIDTH, COUNT, MOVED_ROWS = 10_000_000, 128, 65_536, 2**21
+HEIGHT, WIDTH, COUNT, MOVED_ROWS, TABLES = 10_000_000, 128, 65_536, 2**21, 26
 RATE, BATCHES, REPEATS = 0.01, 4, 20
+# Dense Adam holds the table, two moments, a gradient and an update.
+NEEDED_BYTES = 5 * HEIGHT * WIDTH * 4
+# The backend that insists on the kernels, and how a profile names a GPU and its streams.
+KERNELS, DEVICE, STREAM = "pallas", "/device:GPU", "Stream"
 
 
 class Timing(NamedTuple):
@@ -47,8 +51,8 @@ def timing(call):
             for _ in range(REPEATS):
                 call()
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    planes = [plane for plane in profile.planes if plane.name.startswith("/device:GPU")]
-    streams = [line for plane in planes for line in plane.lines if line.name.startswith("Stream")]
+    planes = [plane for plane in profile.planes if plane.name.startswith(DEVICE)]
+    streams = [line for plane in planes for line in plane.lines if line.name.startswith(STREAM)]
     events = sorted((e.start_ns, e.name, e.duration_ns / 1e6) for s in streams for e in s.events)
     if not events:
         raise SystemExit("The profile has no GPU events. Is CUPTI installed?")
@@ -56,30 +60,31 @@ def timing(call):
     return Timing(sum(event[2] for event in events) / REPEATS, wall, last_call)
 
 
-def describe():
-    model = gpu.target_gpu()
+def describe(gpus):
     packages = [f"{d.name} {d.version}" for d in metadata.distributions()]
     wanted = ("jax ", "jaxlib ", "jax-cuda", "jax_cuda", "triton ", "torch ")
     rows = [
-        ["GPU", f"{model.device.device_kind}, sm_{model.capability}"],
-        ["CUDA", " ".join(model.device.client.platform_version.split())],
+        ["GPUs", ", ".join(f"{model.name} (sm_{model.capability})" for model in gpus)],
+        ["Platform", " ".join(jax.devices()[0].client.platform_version.split())],
         ["Packages", ", ".join(sorted(x for x in packages if x.startswith(wanted)))],
     ]
     for name, route in routes.ROUTES.items():
-        rows.append([f"Route {name}", routes.try_route(route, model, None) or "compiles"])
+        rows.append([f"Route {name}", routes.try_route(route, gpus[0]) or "compiles"])
     table("Machine", ["", ""], rows)
 
 
 def check_kernels():
     """Run each kernel against NumPy, and say whether all agreed."""
-    args, rows = kernel_calls.arguments(300, 100), []
-    for name, call in kernel_calls.CALLS.items():
+    cases, rows = list(itertools.product(kernel_calls.CALLS, ("float32", "bfloat16"))), []
+    for name, dtype in cases:
+        args = kernel_calls.arguments(300, 100, dtype)
         try:
-            with jaxops.backend("pallas"):
-                kernel_calls.check(name, jax.jit(call.run)(*args), *args)
+            with jaxops.backend(KERNELS):
+                kernel_calls.check(name, jax.jit(kernel_calls.CALLS[name].run)(*args), *args)
         except Exception as error:  # The report is most needed when something fails.
-            rows.append([name, f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"])
-    passed = len(kernel_calls.CALLS) - len(rows)
+            message = " ".join(str(error).split())[:200]
+            rows.append([f"{name}, {dtype}", f"{type(error).__name__}: {message}"])
+    passed = len(cases) - len(rows)
     table("Kernels against NumPy", ["Call", "Result"], [*rows, [f"{passed} calls", "agree"]])
     return not rows
 
@@ -87,7 +92,7 @@ def check_kernels():
 def kernel_and_xla_ms(fun, state, *args):
     """The busy time of the kernels and of XLA's lowering, after checking that they agree."""
     times, results = [], []
-    for backend in ("pallas", "xla"):
+    for backend in (KERNELS, "xla"):
         with jaxops.backend(backend):
             call = Stepper(lambda *args: fun(*args), jnp.copy(state), [args])
         results.append(jnp.copy(call()))
@@ -97,13 +102,13 @@ def kernel_and_xla_ms(fun, state, *args):
     return times
 
 
-def operators():
+def operators(count):
     """Targets for each operator, on data well beyond the L2 cache."""
     rng, key = np.random.default_rng(0), jax.random.key(0)
-    big, x = (jax.random.normal(key, (n * MOVED_ROWS, WIDTH)) for n in (2, 1))
-    ids = jnp.asarray(rng.integers(0, len(big), MOVED_ROWS, np.int32))
+    big, x = (jax.random.normal(key, (n * count, WIDTH)) for n in (2, 1))
+    ids = jnp.asarray(rng.integers(0, len(big), count, np.int32))
     codes, levels = (x * 40).astype(jnp.int8), jnp.linspace(0, 1, 128)
-    offsets, halves = jnp.arange(0, MOVED_ROWS + 1, 16), x.reshape(-1, WIDTH // 2)
+    offsets, halves = jnp.arange(0, count + 1, 16), x.reshape(-1, WIDTH // 2)
     sparse = jaxops.SelectedRows(ids, len(big), x)
     ragged = jaxops.DenseTensor.from_array(x, [offsets])
     bandwidth = 2 * x.nbytes / timing(lambda: jnp.copy(x).block_until_ready()).busy_ms
@@ -160,10 +165,10 @@ def adam_trainer(backend, height, batches, y, *, dense=False):
         return Stepper(step, (tables, opt.init(tables)), [(list(ids), y) for ids in batches])
 
 
-def expected_rows(batches, y):
+def expected_rows(height, batches, y):
     """The rows that one table's batches touch, and their values before and after, by NumPy."""
     touched, slots = np.unique(batches, return_inverse=True)
-    first = np.float64(initial_table(HEIGHT)[touched])
+    first = np.float64(initial_table(height)[touched])
     rows, mu, nu = first.copy(), np.zeros_like(first), np.zeros_like(first)
     for count, ids in enumerate(slots.reshape(len(batches), -1), 1):
         order = np.argsort(ids)
@@ -186,14 +191,14 @@ def check_steps(name, step, read_rows, expected):
         raise SystemExit(f"After {BATCHES} steps, {name} differs from NumPy by {error:.1e}.")
 
 
-def checked_timing(backend, batches, y, expected):
-    step = adam_trainer(backend, HEIGHT, batches, y)
+def checked_timing(backend, height, batches, y, expected):
+    step = adam_trainer(backend, height, batches, y)
     check_steps(backend, step, lambda rows: step.state[0][0][rows], expected)
     return timing(step)
 
 
-def pytorch_wall_ms(torch, batches, y, expected):
-    weight = torch.from_dlpack(initial_table(HEIGHT)).clone()
+def pytorch_wall_ms(torch, height, batches, y, expected):
+    weight = torch.from_dlpack(initial_table(height)).clone()
     layer = torch.nn.Embedding.from_pretrained(weight, freeze=False, sparse=True)
     opt = torch.optim.SparseAdam(list(layer.parameters()), lr=RATE)
     ids, y = itertools.cycle(torch.tensor(batches[:, 0]).cuda().long()), torch.from_dlpack(y)
@@ -212,29 +217,30 @@ def traffic(name, measured, batch):
     """A row of the table of steps. Its bytes are counted from the ids, not measured."""
     tables, count = batch.shape
     distinct, megabytes = sum(len(np.unique(ids)) for ids in batch), 4 * WIDTH / 1e6
-    # For each id: the lookup reads and writes, the loss reads, and the update reads and writes.
+    # For each id: the lookup reads and writes, the loss reads, and the update reads its term.
+    # For each example: the loss reads y and writes the cotangent.
     # For each distinct row: the table and its two moments are read and written.
-    moved = 5 * batch.size + 2 * count + 6 * distinct
+    moved = 4 * batch.size + 2 * count + 6 * distinct
     # One fused pass would read y, and read and write each distinct row of the three arrays.
     least = count + 6 * distinct
     counts = len(measured.launches), round(moved * megabytes), round(least * megabytes)
     return [f"{name}, {tables} x {count:,} ids", measured.busy_ms, measured.wall_ms, *counts]
 
 
-def training():
+def training(height):
     """Print the launches of an Adam step, and give its targets."""
     rng, y = np.random.default_rng(0), jax.random.normal(jax.random.key(1), (COUNT, WIDTH))
-    zipf = zipf_ids(rng, HEIGHT, (BATCHES, 1, COUNT))
-    expected = expected_rows(zipf, y)
-    ours, xla = (checked_timing(backend, zipf, y, expected) for backend in ("pallas", "xla"))
-    dense = timing(adam_trainer("xla", HEIGHT, zipf, y, dense=True))
+    zipf = zipf_ids(rng, height, (BATCHES, 1, COUNT))
+    expected = expected_rows(height, zipf, y)
+    ours, xla = (checked_timing(backend, height, zipf, y, expected) for backend in (KERNELS, "xla"))
+    dense = timing(adam_trainer("xla", height, zipf, y, dense=True))
     steps, measured = [traffic("Zipf", ours, zipf[0])], {}
-    for name, height, batches in [
-        ("Uniform", HEIGHT, rng.integers(0, HEIGHT, zipf.shape, np.int32)),
-        ("All equal", HEIGHT, np.full_like(zipf, 7)),
-        ("26 tables", HEIGHT // 40, zipf_ids(rng, HEIGHT // 40, (BATCHES, 26, COUNT // 8))),
+    for name, own_height, batches in [
+        ("Uniform", height, rng.integers(0, height, zipf.shape, np.int32)),
+        ("All equal", height, np.full_like(zipf, 7)),
+        ("Many tables", height // 40, zipf_ids(rng, height // 40, (BATCHES, TABLES, COUNT // 8))),
     ]:
-        measured[name] = timing(adam_trainer("pallas", height, batches, y[: batches.shape[2]]))
+        measured[name] = timing(adam_trainer(KERNELS, own_height, batches, y[: batches.shape[2]]))
         steps.append(traffic(name, measured[name], batches[0]))
     steps.append(["Zipf, XLA lowering", xla.busy_ms, xla.wall_ms, len(xla.launches), None, None])
     table("Adam steps", ["", "Busy ms", "Wall ms", "Launches", "MB moved", "Least MB"], steps)
@@ -248,19 +254,28 @@ def training():
         target("  wall speed over dense optax", dense.wall_ms / ours.wall_ms, at_least=20),
     ]
     if (torch := peer("torch")) and torch.cuda.is_available():
-        ratio = pytorch_wall_ms(torch, zipf, y, expected) / ours.wall_ms
+        ratio = pytorch_wall_ms(torch, height, zipf, y, expected) / ours.wall_ms
         rows.append(target("  wall speed over PyTorch's SparseAdam", ratio, at_least=3))
     return rows
 
 
-def main():
-    if jax.default_backend() != "gpu":
-        raise SystemExit("The GPU benchmarks need a CUDA device, and JAX found none.")
-    describe()
+def report(gpus, memory_bytes):
+    describe(gpus)
     if not check_kernels():
         raise SystemExit("A kernel failed, so nothing was timed.")
-    # Dense Adam holds the table, two moments, a gradient and an update.
-    if jax.devices()[0].memory_stats()["bytes_limit"] < 5 * HEIGHT * WIDTH * 4:
-        print("\nNothing was timed, because the timings need 26 GB of the GPU's memory.")
-        return
-    targets([*operators(), *training()])
+    share = 1
+    while NEEDED_BYTES / share > memory_bytes:
+        share *= 2
+    if share > 1:
+        print(f"\nTo fit this GPU, the arrays have 1/{share} of the rows that the targets assume.")
+    targets([*operators(MOVED_ROWS // share), *training(HEIGHT // share)])
+
+
+def main():
+    gpus = gpu.candidates(None)
+    if gpus[0].device is None:
+        raise SystemExit(
+            "The GPU benchmarks need an NVIDIA GPU, and JAX found none. Check the driver with "
+            'nvidia-smi, install ".[cuda12]" or ".[cuda13]", and leave JAX_PLATFORMS unset.'
+        )
+    report(gpus, jax.devices()[0].memory_stats()["bytes_limit"])

@@ -22,29 +22,18 @@ from jaxops.kernels_gpu.runtime.program import FLOATS, INTEGERS
 DTYPES = FLOATS | INTEGERS | {"bool"}
 
 
-def _maximum(x: jax.Array, y: jax.Array) -> jax.Array:
-    """By selecting, because Pallas's own maximum drops NaN."""
-    return jnp.where((x > y) | (x != x), x, y)
-
-
-def _minimum(x: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.where((x < y) | (x != x), x, y)
-
-
 def _integer_pow(x: jax.Array, *, y: int) -> jax.Array:
     power = functools.reduce(lax.mul, [x] * abs(y)) if y else jnp.ones_like(x)
     return 1 / power if y < 0 else power
 
 
-# Primitives that some route lacks or gets wrong, in terms of those that every route has.
+# Primitives that the Triton IR lacks, in terms of those that it has.
 _EXPANSIONS: dict[Primitive, Callable[..., jax.Array]] = {
     primitives.add_jaxvals_p: lax.add,
-    primitives.clamp_p: lambda low, x, high: _minimum(_maximum(x, low), high),
+    primitives.clamp_p: lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     primitives.integer_pow_p: _integer_pow,
     primitives.is_finite_p: lambda x: abs(x) < jnp.inf,
     primitives.logistic_p: lambda x, **accuracy: 1 / (1 + jnp.exp(-x)),
-    primitives.max_p: _maximum,
-    primitives.min_p: _minimum,
     primitives.pow_p: lambda x, y: lax.pow(x, y.astype(x.dtype)),
     primitives.sign_p: lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -1, x)).astype(x.dtype),
     primitives.square_p: lambda x: x * x,
@@ -112,9 +101,6 @@ def _reduce_rows(primitive: Primitive, x: jax.Array, in_row: jax.Array) -> jax.A
         return x
     if primitive is primitives.reduce_sum_p:
         return jnp.where(in_row, x, 0).sum(1)[:, None]
-    has_nan = (in_row & (x != x)).astype(jnp.int32).max(1) > 0
     if primitive is primitives.reduce_max_p:
-        extreme = jnp.where(in_row, x, -jnp.inf).max(1)
-    else:
-        extreme = jnp.where(in_row, x, jnp.inf).min(1)
-    return jnp.where(has_nan, jnp.nan, extreme)[:, None]
+        return jnp.where(in_row, x, -jnp.inf).max(1)[:, None]
+    return jnp.where(in_row, x, jnp.inf).min(1)[:, None]

@@ -1,22 +1,24 @@
 """When a GPU kernel applies. Each kernel's module adds its ``DTYPES``, and any ``refusal``."""
 
-import functools
 import importlib
 import warnings
+from collections.abc import Callable
 
 import jax
 
 from jaxops._base.target import Answer, Request, Target
+from jaxops._jax.pytrees import PyTree
+from jaxops.kernels_gpu.runtime.program import Route
+from jaxops.lowering import rules as xla_rules
+
+# What this process has warned about.
+_warned: set[str] = set()
 
 
 def find(request: Request) -> Answer:
     """The kernel that is named after the primitive, or the reason why it cannot be used."""
-    target = request.target
-    if reason := _target_refusal(target):
+    if reason := _target_refusal(request.target):
         return reason
-    # These import Pallas, which a program for a CPU should not wait for.
-    from jaxops.kernels_gpu.runtime import gpu, pallas, routes
-
     module = importlib.import_module(f"jaxops.kernels_gpu.{request.name}")
     if reason := _array_refusal(request, module.DTYPES):
         return reason
@@ -24,20 +26,53 @@ def find(request: Request) -> Answer:
         reason := module.refusal(*request.operands, **request.params)
     ):
         return reason
+    route = _route(request.target)
+    if isinstance(route, str):
+        return route
+    return _kernel_or_xla(getattr(module, request.name), route, request)
+
+
+def _route(target: Target) -> Route | str:
+    """How kernels get to the target's GPU, or the reason why they cannot."""
+    # A program for a CPU should not wait for these.
+    from jaxops.kernels_gpu.runtime import gpu, interpreter, routes
+
     if target.backend == "interpret":
-        route = pallas.interpreted
+        return interpreter.interpreted
+    oldest, *others = gpu.candidates(target.device_kind)
+    if oldest.has_triton:
+        found = routes.choose(oldest)
+    elif any(other.has_triton for other in others):
+        found = (
+            f"the program may run on the {oldest.name}, which is older than the "
+            f"sm_{gpu.LEAST_CAPABILITY} that Triton needs. Hide that card with "
+            "CUDA_VISIBLE_DEVICES, or put the arrays on a mesh of the others"
+        )
     else:
-        model = gpu.target_gpu()
-        if model.capability < gpu.LEAST_CAPABILITY:
-            return f"the GPU is older than sm_{gpu.LEAST_CAPABILITY}, which Triton needs"
-        found = routes.choose(model)
-        if isinstance(found, str):
-            if target.backend == "auto":
-                _warn_once(f"jaxops is using its slower XLA lowerings, because {found}.")
-            return found
-        route = found
-    kernel = getattr(module, request.name)
-    return lambda *operands, target, **params: kernel(*operands, route=route, **params)
+        return f"the GPU is older than sm_{gpu.LEAST_CAPABILITY}, which Triton needs"
+    if isinstance(found, str) and target.backend == "auto":
+        _warn_once("route", f"jaxops is using its slower XLA lowerings, because {found}.")
+    return found
+
+
+def _kernel_or_xla(kernel: Callable[..., PyTree], route: Route, request: Request) -> Answer:
+    """The kernel, which under ``"auto"`` gives way to the XLA lowering if it fails to lower."""
+    from jaxops.kernels_gpu.runtime.routes import summary
+
+    def implementation(*operands: PyTree, target: Target, **params: object) -> PyTree:
+        try:
+            return kernel(*operands, route=route, **params)
+        except Exception as error:
+            if target.backend != "auto":
+                raise
+            _warn_once(
+                request.name,
+                f"jaxops is using the slower XLA lowering of {request.name}, because its kernel "
+                f'could not be lowered ({summary(error)}). backend("pallas") raises that error.',
+            )
+        return xla_rules.find(request)(*operands, target=target, **params)
+
+    return implementation
 
 
 def _target_refusal(target: Target) -> str | None:
@@ -53,19 +88,15 @@ def _target_refusal(target: Target) -> str | None:
 
 
 def _array_refusal(request: Request, dtypes: frozenset[str]) -> str | None:
-    examples = 1 if request.target.examples is None else request.target.examples
     for x in jax.tree.leaves((request.operands, request.results)):
-        if x.size * examples == 0:
+        if x.size == 0 or request.target.examples == 0:
             return "an array is empty"
         if x.dtype.name not in dtypes:
             return f"the kernel does not handle {x.dtype}"
-        # Pallas turns to 64-bit offsets above 4 GiB, but its 32-bit ones are signed. An operand
-        # may have any of the batch axes, so its whole size is only known to lie in a range.
-        if x.dtype.itemsize == 1 and x.size <= 2**32 and x.size * examples >= 2**31:
-            return "Triton's offsets wrap in a one-byte array of 2 to 4 GiB, with any vmap's batch"
     return None
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+def _warn_once(subject: str, message: str) -> None:
+    if subject not in _warned:
+        _warned.add(subject)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -9,8 +9,8 @@ from jax import lax
 from jaxops._base.dtypes import from_bits, to_bits
 from jaxops._base.slices import Window, row_major
 from jaxops._base.strided import Walk
+from jaxops.kernels_gpu.runtime.interpreter import interpreted
 from jaxops.kernels_gpu.runtime.launch import launch
-from jaxops.kernels_gpu.runtime.pallas import interpreted
 from jaxops.kernels_gpu.runtime.program import NARROW_POSITIONS, Program, Ref, Route, position_dtype
 from jaxops.kernels_gpu.runtime.tiles import Tiling
 

@@ -27,6 +27,7 @@ class Target:
         exporting: Whether this is for ``jax.export``, which takes only stable operations.
         eager: Whether the call is outside ``jit``, where it may well run only once.
         offloaded: Whether it is a part for the host in a program for another platform.
+        device_kind: The model of the accelerator that it runs on, if JAX says.
     """
 
     platform: str | None = None
@@ -37,6 +38,7 @@ class Target:
     exporting: bool = False
     eager: bool = False
     offloaded: bool = False
+    device_kind: str | None = None
 
     @property
     def cpu(self) -> bool:

@@ -50,6 +50,19 @@ def device_count(ctx: mlir.LoweringRuleContext) -> int:
     return getattr(ctx.module_context.axis_context, "num_devices", 1)
 
 
+def accelerator_kind(ctx: mlir.LoweringRuleContext) -> str | None:
+    """The model of the devices that the computation runs on, unless they are CPUs or unknown.
+
+    A mesh names its model. JAX gives the devices themselves only if the program has a callback or
+    the like, and says nothing of an array that is simply on one device.
+    """
+    assigned = getattr(ctx.module_context.axis_context, "device_assignment", None) or ()
+    meshes = [x.sharding.mesh for x in ctx.avals_in if isinstance(x, ShapedArray)]
+    named = [mesh.abstract_device for mesh in (*meshes, jax.sharding.get_abstract_mesh())]
+    devices = (x for x in (*assigned, *named) if x is not None and x.platform != "cpu")
+    return next((device.device_kind for device in devices), None)
+
+
 def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 

@@ -1,10 +1,5 @@
 """What one supported version of JAX has or does, and another does not."""
 
-import importlib
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import jax
@@ -14,19 +9,3 @@ CPU_WIDENS_BFLOAT16_SCATTER = jax.__version_info__ < (0, 12)
 
 # Not every version exports this class.
 DynamicSlice: Any = type(jax.ds(0, 1))
-
-
-def pallas_triton() -> ModuleType | None:
-    """The Triton back end of Pallas. JAX 0.12.2 removed it, and kept the interpreter."""
-    try:
-        return importlib.import_module("jax.experimental.pallas.triton")
-    except ImportError:
-        return None
-
-
-@contextmanager
-def without_triton_deprecation() -> Iterator[None]:
-    """JAX warns at each lowering of a Triton kernel, which users can do nothing about."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-        yield

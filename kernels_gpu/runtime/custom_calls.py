@@ -1,32 +1,31 @@
-"""The two routes that do without Pallas. Each hands our own Triton IR to XLA as a custom call."""
+"""The two routes to a GPU. Each hands our own Triton IR to XLA as a custom call."""
 
 import functools
 import math
 import tempfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import numpy as np
 
 from jaxops._jax.custom_calls import Batch, mappable
-from jaxops.kernels_gpu.runtime import gpu, triton_ir
-from jaxops.kernels_gpu.runtime.program import Launch
+from jaxops.kernels_gpu.runtime import triton_ir
+from jaxops.kernels_gpu.runtime.program import Launch, Route
 
 # From a launch, its IR and its number of buffers, to a custom call's target and attributes.
 _Describe = Callable[[Launch, str, int], tuple[str, dict[str, object]]]
 
 
-def through_xla(launch: Launch, *operands: jax.Array) -> list[jax.Array]:
-    """Compile the kernel with the Triton inside XLA, which a later XLA may stop offering."""
-    return _call(_describe_for_xla, launch, operands)
+def through_xla(capability: int) -> Route:
+    """Compile kernels with the Triton inside XLA, which a later XLA may stop offering."""
+    return functools.partial(_call, _describe_for_xla)
 
 
-def through_triton_package(launch: Launch, *operands: jax.Array) -> list[jax.Array]:
-    """Compile the kernel with the ``triton`` package, for the CUDA plugin to launch."""
-    describe = functools.partial(_describe_for_plugin, gpu.target_gpu().capability)
-    return _call(describe, launch, operands)
+def through_triton_package(capability: int) -> Route:
+    """Compile kernels with the ``triton`` package, for the CUDA plugin to launch."""
+    return functools.partial(_call, functools.partial(_describe_for_plugin, capability))
 
 
 def _describe_for_xla(launch: Launch, ir: str, buffers: int) -> tuple[str, dict[str, object]]:
@@ -66,7 +65,7 @@ def compile_with_triton_package(ir: str, warps: int, capability: int) -> tuple[s
     return compiled.asm["ptx"], compiled.metadata.shared
 
 
-def _call(describe: _Describe, launch: Launch, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def _call(describe: _Describe, launch: Launch, *operands: jax.Array) -> list[jax.Array]:
     kernel = triton_ir.trace(launch, operands)
     # The batching rule outlives this trace, so it must not keep the tracers that the body holds.
     launch = launch._replace(body=lambda *refs: None)

@@ -25,27 +25,37 @@ class Gpu(NamedTuple):
     """A model of GPU.
 
     Attributes:
+        name: What JAX calls its ``device_kind``.
         capability: Its compute capability, such as 90 for sm_90.
         device: One that this process can compile for, or None if the machine has none.
     """
 
+    name: str
     capability: int
     device: jax.Device | None  # type: ignore[valid-type, unused-ignore]
 
+    @property
+    def has_triton(self) -> bool:
+        return self.capability >= LEAST_CAPABILITY
 
-def target_gpu() -> Gpu:
-    """The GPU that the abstract mesh names, or else the oldest one in this machine."""
-    named = jax.sharding.get_abstract_mesh().abstract_device
-    name = named.device_kind if named is not None and named.platform != "cpu" else None
+
+def candidates(name: str | None) -> list[Gpu]:
+    """The GPUs that a program may run on, the oldest first. There is at least one.
+
+    Args:
+        name: The model that the program is for, if JAX says. If it does not, it may reuse the
+            lowered program on any GPU of the machine, whichever is the default device.
+    """
     present = [
-        Gpu(int(device.compute_capability.replace(".", "")), device)
+        Gpu(device.device_kind, int(device.compute_capability.replace(".", "")), device)
         for device in _local_gpus()
         if name in (None, device.device_kind)
     ]
     if present:
-        return min(present, key=lambda gpu: gpu.capability)
-    known = (number for pattern, number in _CAPABILITIES.items() if re.search(pattern, name or ""))
-    return Gpu(next(known, LEAST_CAPABILITY), None)
+        return sorted(present, key=lambda gpu: gpu.capability)
+    name = name or "unknown GPU"
+    known = (number for pattern, number in _CAPABILITIES.items() if re.search(pattern, name))
+    return [Gpu(name, next(known, LEAST_CAPABILITY), None)]
 
 
 def _local_gpus() -> list[jax.Device]:  # type: ignore[valid-type, unused-ignore]

@@ -1,22 +1,20 @@
 """Finding out, once, by which route this JAX can compile a kernel."""
 
 import functools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractDevice, AbstractMesh
 
-from jaxops._jax import versions
-from jaxops.kernels_gpu.runtime import custom_calls, pallas
+from jaxops.kernels_gpu.runtime import custom_calls
 from jaxops.kernels_gpu.runtime.gpu import Gpu
 from jaxops.kernels_gpu.runtime.launch import launch
 from jaxops.kernels_gpu.runtime.program import Program, Ref, Route
 
-# The routes to a GPU, the preferred one first.
-ROUTES: dict[str, Route] = {
-    **({"pallas": pallas.through_pallas} if pallas.AVAILABLE else {}),
+# The routes to a GPU, the preferred one first. Each is made for a compute capability.
+ROUTES: dict[str, Callable[[int], Route]] = {
     "xla-triton": custom_calls.through_xla,
     "triton-package": custom_calls.through_triton_package,
 }
@@ -24,12 +22,11 @@ ROUTES: dict[str, Route] = {
 
 def choose(gpu: Gpu) -> Route | str:
     """The first route that works, or what went wrong with each and how to mend it."""
-    named = jax.sharding.get_abstract_mesh().abstract_device
     failures = []
-    for name, route in ROUTES.items():
-        failure = try_route(route, gpu, named)
+    for name, route_for in ROUTES.items():
+        failure = try_route(route_for, gpu)
         if failure is None:
-            return route
+            return route_for(gpu.capability)
         failures.append(f"{name}: {failure}")
     return (
         f"this JAX could not compile a Triton kernel ({'; '.join(failures)}). Install the triton "
@@ -38,29 +35,36 @@ def choose(gpu: Gpu) -> Route | str:
 
 
 @functools.cache
-def try_route(route: Route, gpu: Gpu, named: AbstractDevice | None) -> str | None:
+def try_route(route_for: Callable[[int], Route], gpu: Gpu) -> str | None:
     """Compile a tiny kernel, or only lower it if the GPU is elsewhere. Gives the error, if any."""
 
-    def kernel(program: Program, source: Ref, out: Ref) -> None:
-        index = (lax.iota(jnp.int32, 32),)
-        program.store(out, index, program.load(source, index, True), True)
-
-    def copy(x: jax.Array) -> list[jax.Array]:
-        return launch("probe", kernel, 1, x, [jax.ShapeDtypeStruct(x.shape, x.dtype)], route=route)
+    def call(x: jax.Array) -> list[jax.Array]:
+        return launch("probe", _probe, 1, None, [x], route=route_for(gpu.capability))
 
     def build() -> None:
-        vector = jax.ShapeDtypeStruct((32,), jnp.float32)
-        if gpu.device is None:
-            with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=named)):
-                jax.jit(copy).trace(vector).lower(lowering_platforms=("cuda",))
-        else:
-            with jax.default_device(gpu.device):
-                jax.jit(copy).lower(vector).compile()
+        with jax.default_device(gpu.device):
+            traced = jax.jit(call).trace(jax.ShapeDtypeStruct((32,), jnp.float32))
+            lowered = traced.lower(lowering_platforms=("cuda",))
+            if gpu.device is not None:
+                lowered.compile()
 
     # A new thread is outside the caller's trace, mesh and other contexts.
-    with versions.without_triton_deprecation(), ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool:
         error = pool.submit(build).exception()
-    if error is None:
-        return None
+    return None if error is None else summary(error)
+
+
+def summary(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
+
+
+def _probe(program: Program, _: None, vector: Ref) -> None:
+    """Has a loop, a reduction, a scan and a library call, in case a later Triton changes one.
+
+    XLA compiles a real kernel with the rest of the program, when it is too late to fall back.
+    """
+    index = (lax.iota(jnp.int32, 32),)
+    x = program.load(vector, index, True)
+    x = lax.while_loop(lambda x: x.sum() < 1, lambda x: lax.cumsum(lax.sqrt(x)), x)
+    program.store(vector, index, x, True)

@@ -1,4 +1,4 @@
-"""Tracing a kernel to a jaxpr, and translating that to Triton IR without Pallas."""
+"""Tracing a kernel to a jaxpr, and translating that to Triton IR."""
 
 import math
 from collections.abc import Callable, Sequence

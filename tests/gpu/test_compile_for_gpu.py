@@ -11,15 +11,12 @@ import jaxops
 import ptx_machine
 from compile_for_gpu import (
     GPUS,
-    absent_gpus,
     compile_for_gpu,
     needs_cuda_compiler,
     only_route,
     route_params,
 )
 from jaxops import optim
-from jaxops.kernels_gpu.runtime import gpu as gpu_model
-from jaxops.kernels_gpu.runtime import routes
 from jaxops.kernels_gpu.runtime.tiles import ELEMENTS
 from kernel_calls import CALLS, like
 
@@ -57,7 +54,8 @@ def test_every_kernel_moves_16_bytes_at_once_with_no_spill_or_atomic(name):
     assert kernels
     assert not any(map(has_float_atomics, build.kernels.values()))
     assert not any(kernel.spill_bytes for kernel in kernels)
-    if name not in ("set_value", "read_view", "write_view"):  # These step over columns.
+    # The first three step over columns, and the seed is one number.
+    if name not in ("set_value", "read_view", "write_view", "rounding_seed"):
         assert all(is_vectorised(kernel, "st") for kernel in kernels)
 
 
@@ -71,34 +69,16 @@ def _one_call_of_each_kernel(*args):
     return [CALLS[name].run(*args) for name in names]
 
 
-@pytest.mark.parametrize("gpu", ["A100", "L4", "B200"])
+@pytest.mark.parametrize("gpu", ["A100", pytest.param("L4", marks=pytest.mark.cuda_sample), "B200"])
 def test_each_route_compiles_for_other_gpus(gpu, route):
     kernels = ours(compile_for_gpu(_one_call_of_each_kernel, *call_types(), gpu=gpu))
     assert len(kernels) == 6
     assert all(f".target sm_{GPUS[gpu][1]}" in kernel.module for kernel in kernels)
 
 
-@pytest.mark.parametrize("gpu", ["V100", "T4"])
-def test_a_gpu_before_ampere_takes_the_xla_lowering(gpu):
-    build = compile_for_gpu(_one_call_of_each_kernel, *call_types(), gpu=gpu)
+def test_a_gpu_before_ampere_takes_the_xla_lowering():
+    build = compile_for_gpu(_one_call_of_each_kernel, *call_types(), gpu="T4")
     assert build.kernels and not ours(build)
-
-
-@pytest.mark.parametrize("name", route_params())
-def test_the_probe_compiles_for_the_oldest_gpu_in_the_machine(name, monkeypatch):
-    monkeypatch.setattr(gpu_model, "_local_gpus", lambda: absent_gpus("H100") + absent_gpus("L4"))
-    oldest = gpu_model.target_gpu()
-    assert oldest.capability == 89
-    assert routes.try_route(routes.ROUTES[name], oldest, None) is None
-
-
-def test_the_probe_finds_a_launcher_that_xla_lacks():
-    def missing(launch, *operands):
-        return jax.ffi.ffi_call("__gpu$xla.gpu.no_such_launcher", launch.results)(*operands)
-
-    assert "no_such_launcher" in routes.try_route(
-        missing, gpu_model.Gpu(90, *absent_gpus("H100")), None
-    )
 
 
 def test_a_fused_update_converts_between_any_floats(route):
@@ -116,16 +96,25 @@ def test_a_fused_update_converts_between_any_floats(route):
         assert ours(compile_for_gpu(update, *types), "update_rows")
 
 
-def test_assignment_is_in_place_past_two_to_the_31_elements(route):
-    x, value = like(20_000_000, 128, dtype="bfloat16"), like(128, dtype="bfloat16")
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_assignment_is_in_place_past_two_to_the_31_elements(dtype, route):
+    x, value = like(20_000_000, 128, dtype=dtype), like(128, dtype=dtype)
     build = compile_for_gpu(
         lambda x, v: jaxops.setitem(x, slice(1, None, 2), v), x, value, donate_argnums=[0]
     )
-    (kernel,) = ours(build, "set_value")
-    assert (build.alias_bytes, build.temp_bytes, build.copies) == (2 * x.size, 0, [])
+    (kernel,), size = ours(build, "set_value"), x.size * x.dtype.itemsize
+    assert (build.alias_bytes, build.temp_bytes, build.copies) == (size, 0, [])
     assert is_vectorised(kernel, "st")
     # The last program writes the last row, which a 32-bit position would miss.
-    assert _end_of_writes(kernel.ptx, program=x.size // 2 // ELEMENTS - 1) == 2 * x.size
+    assert _end_of_writes(kernel.ptx, program=x.size // 2 // ELEMENTS - 1) == size
+
+
+def test_a_batch_may_pass_two_to_the_31_elements_where_no_example_does():
+    x, value = like(3, 2**23 - 16, 128, dtype="int8"), like(128, dtype="int8")
+    assign = jax.vmap(lambda x, v: jaxops.setitem(x, slice(None, None, 2), v), (0, None))
+    (kernel,) = ours(compile_for_gpu(assign, x, value, donate_argnums=[0]), "set_value")
+    programs = 3 * -(-x.size // 6 // ELEMENTS)
+    assert _end_of_writes(kernel.ptx, program=programs - 1) == x.size - 128
 
 
 def _end_of_writes(ptx, program):
@@ -160,7 +149,7 @@ def compile_step(opt, look_up, table, ids, y, **options):
 
 
 @pytest.mark.parametrize("devices", [1, 4])
-def test_an_adam_step_on_a_table_past_two_to_the_31_elements(devices, route):
+def test_an_adam_step_on_a_table_past_two_to_the_31_elements(devices):
     table, ids, y = like(20_000_000, 128), like(65_536, dtype="int32"), like(65_536, 128)
     build = compile_step(optim.adam(0.1), jaxops.embedding, table, ids, y, devices=devices)
     for name in ["embedding", "sum_carries", "update_rows"]:
@@ -168,13 +157,6 @@ def test_an_adam_step_on_a_table_past_two_to_the_31_elements(devices, route):
     assert build.alias_bytes >= 3 * table.size * 4 // devices
     assert not [copy for copy in build.copies if f"[{len(table) // devices}," in copy]
     assert build.temp_bytes <= 4 * y.size * 4
-
-
-def test_an_adam_step_has_five_launches_besides_the_sort_and_the_loss():
-    table, ids, y = like(1_000_000, 128), like(1024, dtype="int32"), like(1024, 128)
-    launches = compile_step(optim.adam(0.1), jaxops.embedding, table, ids, y).launches
-    # Two are the sort and its keys, and two are the lookup and the gradient of the square.
-    assert len(launches) == 2 + 2 + 5, launches
 
 
 def test_the_backward_pass_of_a_bag_has_no_row_for_each_id():

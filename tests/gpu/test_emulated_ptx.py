@@ -11,24 +11,18 @@ from jax import lax
 
 import jaxops
 from compile_for_gpu import needs_cuda_compiler, route_params
-from emulated_route import emulated
-from jaxops.kernels_gpu import strided  # noqa: F401 (it must see the real interpreter, not ours)
-from jaxops.kernels_gpu.runtime import pallas, routes
+from emulated_route import emulated, emulating
 from jaxops.kernels_gpu.runtime.launch import launch
+from jaxops.kernels_gpu.runtime.program import INTEGERS
 from kernel_calls import CALLS, arguments, check
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.cuda, needs_cuda_compiler]
 
 
 @pytest.fixture(params=route_params())
-def route(request, monkeypatch):
-    """Makes ``backend("interpret")`` execute PTX, and checks that the test did."""
-    executed = []
-    emulating = emulated(routes.ROUTES[request.param], lambda ptx: executed.append(ptx) or ptx)
-    monkeypatch.setattr(pallas, "interpreted", emulating)
-    with jax.default_device(jax.devices("cpu")[0]), jaxops.backend("interpret"):
+def route(request):
+    with emulating(request.param):
         yield
-    assert executed
 
 
 def compiled(fun):
@@ -40,7 +34,19 @@ def compiled(fun):
 _SHAPES = [(128, "float32"), (131, "bfloat16"), (12, "float16"), (5, "float64"), (100, "float32")]
 
 
-@pytest.mark.parametrize("name", CALLS)
+# Both routes take the same IR, so the second gets one call of each kernel.
+_ONE_OF_EACH = {name.split()[0]: name for name in CALLS}.values()
+
+
+@pytest.mark.parametrize(
+    ("route", "name"),
+    [
+        pytest.param(*param.values, name, marks=param.marks)
+        for param in route_params()
+        for name in (CALLS if param.values == ("xla-triton",) else _ONE_OF_EACH)
+    ],
+    indirect=["route"],
+)
 def test_every_call(name, route):
     width, dtype = _SHAPES[list(CALLS).index(name) % len(_SHAPES)]
     if name == "update_rows counts":  # CUDA's float64 pow is a call, which the emulator lacks.
@@ -76,6 +82,7 @@ def _every_step(g):
     return jnp.where(jnp.isnan(g), bounded, smooth + powers + chosen + bounded)
 
 
+@pytest.mark.cuda_sample
 def test_every_step_of_a_row_program(route):
     _, _, grad = arguments(5, 20)
     grad[1, 2] = np.nan
@@ -83,6 +90,28 @@ def test_every_step_of_a_row_program(route):
     state, rows = opt.init(grad), np.arange(5)
     update = compiled(lambda g: opt.update(jaxops.SelectedRows(rows, 5, g), state)[0].value)
     np.testing.assert_allclose(update(grad), jax.jit(_every_step)(grad), rtol=1e-5, atol=1e-5)
+
+
+def _every_integer_step(g):
+    """Each primitive that it computes on integers, in each dtype that it takes."""
+    total = g
+    for dtype in sorted(INTEGERS):
+        a, b = (g > 0).astype(dtype), (g > 1).astype(dtype)
+        n = (a + b) * a - b - b - b
+        if dtype in ("int32", "int64"):
+            n = jnp.maximum(-n, b) + jnp.minimum(abs(n), a)
+        tests = [n == a, n != b, n < a, n <= b, n > a, n >= b, n.astype(bool)]
+        total += n.astype("int8").astype(g.dtype) + sum(jnp.where(x, g, 1) for x in tests)
+    return total
+
+
+def test_every_integer_step_of_a_row_program():
+    _, _, grad = arguments(5, 20)
+    opt = jaxops.optim.lazy(optax.stateless(lambda g, params: _every_integer_step(g)))
+    with jax.enable_x64(True), emulating():
+        state, rows = opt.init(grad), np.arange(5)
+        update = compiled(lambda g: opt.update(jaxops.SelectedRows(rows, 5, g), state)[0].value)
+        np.testing.assert_array_equal(update(grad), _every_integer_step(jnp.asarray(grad)))
 
 
 def test_a_hot_row_among_many_slots(route):
@@ -107,7 +136,7 @@ def _increment(rows, edit=lambda ptx: ptx):
         index = program.load(rows, (slots,), True), lax.iota(jnp.int32, 128)[None]
         program.store(table, index, program.load(table, index, True) + 1, True)
 
-    route = emulated(routes.ROUTES["xla-triton"], edit)
+    route = emulated(edit=edit)
     with jax.default_device(jax.devices("cpu")[0]):
         operands = jnp.array(rows, jnp.int32), [jnp.zeros((9, 128))]
         return np.asarray(launch("planted", kernel, len(rows) // 4, *operands, route=route)[0])
@@ -135,7 +164,7 @@ def test_the_emulator_catches_warps_that_race():
         slots = lax.iota(jnp.int32, 128)
         program.store(out, (slots,), program.load(out, (127 - slots,), True), True)
 
-    route = emulated(routes.ROUTES["xla-triton"])
+    route = emulated()
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match="order of the"):
         np.asarray(launch("planted", kernel, 1, None, [jnp.arange(128.0)], route=route)[0])
 

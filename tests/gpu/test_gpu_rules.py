@@ -1,6 +1,7 @@
 """Which calls get a GPU kernel, read from programs that are lowered for CUDA. This needs no GPU."""
 
 import inspect
+import re
 import warnings
 
 import jax
@@ -14,8 +15,9 @@ from jax.experimental.compute_on import compute_on
 import jaxops
 from jaxops import optim
 from jaxops.kernels_gpu import rules
-from jaxops.kernels_gpu.runtime import gpu, routes
-from kernel_calls import like
+from jaxops.kernels_gpu.runtime import gpu, routes, triton_ir
+from jaxops.kernels_gpu.runtime.interpreter import interpreted
+from kernel_calls import CALLS, arguments, check, like
 
 IDS = like(3, dtype="int32")
 
@@ -45,18 +47,7 @@ def lazily(rule):
     [
         (jaxops.embedding, (IDS, like(4, 2, dtype="complex64")), "does not handle complex64"),
         (jaxops.embedding, (IDS, like(4, 0)), "an array is empty"),
-        (jaxops.embedding, (IDS, like(2**24 + 1, 128, dtype="int8")), "2 to 4 GiB"),
         (jaxops.embedding, (like(2**30, dtype="int32"), like(4)), "ids or more"),
-        (
-            jax.vmap(jaxops.embedding, (None, 0)),
-            (IDS, like(3, 8_000_000, 128, dtype="int8")),
-            "2 to 4 GiB",
-        ),
-        (
-            jax.vmap(lambda x: jaxops.setitem(x, np.s_[::2], 0)),
-            (like(1000, 1024, 1024, 3, dtype="uint8"),),
-            "2 to 4 GiB",
-        ),
         (jax.vmap(jaxops.embedding, (None, 0)), (IDS, like(0, 4, 2)), "an array is empty"),
         (
             lambda x, i: jaxops.setitem(x, jax.ds(i[0], 2, 2**28), 1),
@@ -108,8 +99,15 @@ def test_a_gpu_before_ampere_gets_no_kernel():
     ],
 )
 def test_the_capability_of_a_named_gpu(model, capability):
-    with named_gpu(model):
-        assert gpu.target_gpu().capability == capability
+    assert [x.capability for x in gpu.candidates(model)] == [capability]
+
+
+@pytest.fixture
+def caught(monkeypatch):
+    """The warnings that a new process would give."""
+    monkeypatch.setattr(rules, "_warned", set())
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield caught
 
 
 def _broken_route(launch, *operands):
@@ -117,22 +115,57 @@ def _broken_route(launch, *operands):
 
 
 def test_a_route_that_fails_gives_way_to_the_next(monkeypatch):
-    working = {"xla-triton": routes.ROUTES["xla-triton"]}
-    monkeypatch.setattr(routes, "ROUTES", {"broken": _broken_route, **working})
+    monkeypatch.setattr(routes, "ROUTES", {"broken": lambda _: _broken_route, **routes.ROUTES})
     assert "tt.func" in lower_for_cuda("pallas", jaxops.embedding, IDS, like(4, 2))
 
 
-def test_with_no_route_auto_warns_once_and_pallas_raises(monkeypatch):
-    monkeypatch.setattr(routes, "ROUTES", {"broken": _broken_route})
-    rules._warn_once.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for width in (2, 3):
-            assert "triton" not in lower_for_cuda("auto", jaxops.embedding, IDS, like(4, width))
+def test_with_no_route_auto_warns_once_and_pallas_raises(monkeypatch, caught):
+    monkeypatch.setattr(routes, "ROUTES", {"broken": lambda _: _broken_route})
+    for width in (2, 3):
+        assert "triton" not in lower_for_cuda("auto", jaxops.embedding, IDS, like(4, width))
     (warning,) = caught
     assert "no such custom call" in str(warning.message)
     with pytest.raises(NotImplementedError, match=r"jaxops\[triton\]"):
         lower_for_cuda("pallas", jaxops.embedding, IDS, like(4, 2))
+
+
+@pytest.fixture
+def no_update_kernel(monkeypatch):
+    """The probe and the other kernels lower, and ``update_rows`` fails at its last launch."""
+    to_text = triton_ir.to_text
+
+    def fail(name, *args):
+        if name == "jaxops_update_rows":
+            raise RuntimeError("no such operation")
+        return to_text(name, *args)
+
+    monkeypatch.setattr(triton_ir, "to_text", fail)
+
+
+def test_a_kernel_that_fails_to_lower_warns_once_and_pallas_raises(no_update_kernel, caught):
+    update, args = CALLS["update_rows adagrad"].run, arguments(35, 4)
+    for fun in (update, lambda t, i, v: jax.vmap(update, (None, None, 0))(t, i, v[None])):
+        text = lower_for_cuda("auto", fun, *args)
+        assert "jaxops_find_runs" in text and "stablehlo.scatter" in text
+    (warning,) = caught
+    assert re.search("lowering of update_rows.*no such operation", str(warning.message))
+    with pytest.raises(RuntimeError, match="no such operation"):
+        lower_for_cuda("pallas", update, *args)
+
+
+@pytest.mark.slow
+def test_what_takes_the_place_of_such_a_kernel_is_right(monkeypatch, caught):
+    """The CPU stands in for the GPU. Every launch before the one that fails is left in vain."""
+
+    def route(launch, *operands):
+        chosen = _broken_route if launch.name == "jaxops_update_rows" else interpreted
+        return chosen(launch, *operands)
+
+    monkeypatch.setattr(rules, "_target_refusal", lambda target: None)
+    monkeypatch.setattr(rules, "_route", lambda target: route)
+    name, args = "update_rows adagrad", arguments(35, 4)
+    check(name, jax.jit(lambda *args: CALLS[name].run(*args))(*args), *args)
+    assert len(caught) == 1
 
 
 def test_export_uses_xla_and_pallas_needs_cuda():

@@ -2,19 +2,40 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import jax
 import numpy as np
 from jax import lax
 
+import jaxops
 import ptx_machine
-from compile_for_gpu import compile_for_gpu
-from jaxops._jax import versions
+from compile_for_gpu import GPUS, compile_for_gpu
+from jaxops.kernels_gpu import strided  # noqa: F401 (it must see the real interpreter, not ours)
+from jaxops.kernels_gpu.runtime import interpreter, routes
+from jaxops.primitives.core.backend import ALLOWED
 
 
-def emulated(route, edit=lambda ptx: ptx):
-    """A route that runs what ``route`` compiles, after ``edit`` has had its way with the text."""
+@contextmanager
+def emulating(name="xla-triton"):
+    """Make every kernel execute as PTX of the named route. A call that none takes raises."""
+    executed = []
+    route = emulated(name, lambda ptx: executed.append(ptx) or ptx)
+    with (
+        mock.patch.object(interpreter, "interpreted", route),
+        mock.patch.dict(ALLOWED, interpret={"pallas"}),
+        jax.default_device(jax.devices("cpu")[0]),
+        jaxops.backend("interpret"),
+    ):
+        yield
+    assert executed
+
+
+def emulated(name="xla-triton", edit=lambda ptx: ptx):
+    """A route that runs what the named one compiles, after ``edit`` has changed the text."""
+    route = routes.ROUTES[name](GPUS["H100"][1])
 
     def batchable(launch, real_call, examples):
         @jax.custom_batching.custom_vmap
@@ -46,7 +67,7 @@ def _compile(launch, real_call, operands, examples):
             return compile_for_gpu(real_call, *types), jax.eval_shape(real_call, *types)
 
     # A new thread is outside the trace and the mesh that are in effect.
-    with versions.without_triton_deprecation(), ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool:
         built, results = pool.submit(build).result()
     # The plugin's launcher keeps its grid, which has one axis, in a compressed message.
     sizes = dict(re.findall(r"grid_([xyz]) = (\d+)", built.hlo))

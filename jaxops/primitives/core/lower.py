@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -13,7 +12,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, ManualAxisType
 
 from jaxops._base.target import Request, Target
-from jaxops._jax import extending, sharding, versions
+from jaxops._jax import extending, sharding
 from jaxops._jax.pytrees import PyTree
 from jaxops.primitives.core import batching, dispatch
 from jaxops.primitives.core.operator import Call, Operator
@@ -45,11 +44,7 @@ def lower(
 
     ctx = ctx.replace(avals_in=avals_in, avals_out=avals_out)
     # Operands arrive checked, so the user's strictness has nothing left to find.
-    with (
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        versions.without_triton_deprecation() if platform == "cuda" else nullcontext(),
-    ):
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return mlir.lower_fun(flat_implementation, multiple_results=True)(ctx, *args)
 
 
@@ -78,6 +73,7 @@ def _target(ctx: mlir.LoweringRuleContext, platform: str | None, call: Call) -> 
         exporting=extending.is_exporting(ctx),
         eager=call.eager,
         offloaded=platform is not None and platform not in extending.module_platforms(ctx),
+        device_kind=extending.accelerator_kind(ctx),
     )
 
 
