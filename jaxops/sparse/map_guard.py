@@ -12,6 +12,7 @@ its tracers. Neither is public. So the guard is tried on first use, and warns if
 
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
@@ -121,9 +122,24 @@ def _mapping_frame(caller: FrameType | None) -> FrameType | None:
 
 
 def _try_out(cls: "type[SelectedRows]") -> None:
-    """Turn the guard on if it stops some wrong maps and passes some right ones, or else warn."""
+    """Turn the guard on if it works, or else warn."""
     global _is_working
     _is_working = True
+    # The first use may come inside `shard_map` or any other context. A new thread is in none.
+    with ThreadPoolExecutor(1) as thread:
+        trial = thread.submit(_tells_wrong_maps_from_right, cls)
+        _is_working = trial.exception() is None and trial.result()  # JAX may change in any way.
+    if not _is_working:
+        warnings.warn(
+            f"On JAX {jax.__version__}, jaxops cannot stop jax.tree.map or a plain optax "
+            "transformation from computing on the rows of a SelectedRows, which would send a "
+            f"gradient to other rows. Upgrade jaxops. {REMEDY}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _tells_wrong_maps_from_right(cls: "type[SelectedRows]") -> bool:
     a, b = (cls.tree_unflatten(9, (np.full(1, row, "i4"), np.full(1, row, "f4"))) for row in (1, 2))
 
     def traced(fun: Callable[..., object]) -> Callable[[], object]:
@@ -142,20 +158,9 @@ def _try_out(cls: "type[SelectedRows]") -> None:
         traced(lambda a, b: jax.tree.map(lax.add, a, b)),
         traced(lambda a, b: lax.psum(a, "devices")),
     ]
-    try:
-        jax.tree.map(lambda x, y: y.copy(), a, b)
-        traced(lambda a, b: jax.tree.map(lambda x, y: lax.concatenate([x, y], 0), a, b))()
-        _is_working = all(map(raises, wrong))
-    except Exception:  # JAX may have changed in any way.
-        _is_working = False
-    if not _is_working:
-        warnings.warn(
-            f"On JAX {jax.__version__}, jaxops cannot stop jax.tree.map or a plain optax "
-            "transformation from computing on the rows of a SelectedRows, which would send a "
-            f"gradient to other rows. Upgrade jaxops. {REMEDY}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    jax.tree.map(lambda x, y: y.copy(), a, b)
+    traced(lambda a, b: jax.tree.map(lambda x, y: lax.concatenate([x, y], 0), a, b))()
+    return all(map(raises, wrong))
 
 
 def _counterparts(

@@ -229,3 +229,16 @@ def test_the_guard_says_so_if_jax_has_changed_under_it(module, name, changed, mo
     with pytest.warns(RuntimeWarning, match="cannot stop jax.tree.map"):
         jax.tree.leaves(g)
     same_bits(select(True, g, g).value, g.value)
+
+
+def test_the_guard_works_if_it_is_first_used_inside_shard_map(monkeypatch):
+    def doubled(rows):
+        return jax.tree.map(lambda x: 2 * x, SelectedRows(rows, 9, rows * 1.0)).rows
+
+    monkeypatch.setattr(map_guard, "_is_working", None)
+    mesh = jax.make_mesh(
+        (2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
+    )
+    step = jax.shard_map(doubled, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    with pytest.raises(TypeError, match="computed on its row numbers"):
+        jax.jit(step)(np.arange(4))
