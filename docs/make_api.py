@@ -38,7 +38,7 @@ TOPICS = {
     ],
     "Shipping what changed": ["fingerprint", "changed_rows", "apply_delta"],
     "Dense tensors": ["DenseTensor", "DenseTensorMeta", "sequence_pool"],
-    "Paddle's files": ["load_paddle", "save_paddle"],
+    "Paddle's files": ["load_paddle", "save_paddle", "Placeholder"],
     "Back ends": ["backend"],
 }
 

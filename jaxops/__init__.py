@@ -19,6 +19,7 @@ from jaxops.ops.sequence_pool import sequence_pool
 from jaxops.ops.set_value import set_value, set_value_with_tensor, setitem
 from jaxops.ops.share_data import share_data
 from jaxops.paddle_files.load import load_paddle
+from jaxops.paddle_files.placeholder import Placeholder
 from jaxops.paddle_files.save import save_paddle
 from jaxops.primitives.core.backend import backend
 from jaxops.sparse.selected_rows import SelectedRows
@@ -36,6 +37,7 @@ __all__ = [
     "DenseTensor",
     "DenseTensorMeta",
     "LogQuantized",
+    "Placeholder",
     "RowQuantized",
     "SelectedRows",
     "Vocabulary",
@@ -79,5 +81,5 @@ __all__ = [
 _pickles.store_as_members_of(
     __name__, DenseTensor, DenseTensorMeta, LogQuantized, RowQuantized, SelectedRows
 )
-_pickles.store_as_members_of(__name__, Vocabulary)
+_pickles.store_as_members_of(__name__, Placeholder, Vocabulary)
 _pickles.answer_to_old_names()

@@ -7,6 +7,7 @@ from jaxops.optim._catch_up.states import catch_up, from_dense_state, to_dense_s
 from jaxops.optim._grow import grow
 from jaxops.optim._lazy.transformation import lazy
 from jaxops.optim._optimizers import adam, adamw, rmsprop, sgd
+from jaxops.optim._paddle.resume import from_paddle
 from jaxops.optim._param_ema import averaged, param_ema, upgrade_state
 from jaxops.optim._reset_rows import reset_rows
 from jaxops.optim._transforms import clip_by_global_norm, densify, global_norm, stochastic_round
@@ -21,6 +22,7 @@ __all__ = [
     "clip_by_global_norm",
     "densify",
     "from_dense_state",
+    "from_paddle",
     "ftrl",
     "global_norm",
     "grow",

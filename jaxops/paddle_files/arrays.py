@@ -5,11 +5,14 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.paddle_files.placeholder import Placeholder
 from jaxops.tensor.dense_tensor import DenseTensor
 from jaxops.tensor.holders import check_unbatched
 
 BFLOAT16 = np.dtype(jnp.bfloat16)
 MAX_RANK = 9
+# The key under which a state dict maps its other keys to the internal names of their tensors.
+NAME_TABLE = "StructuredToParameterName@@"
 
 # The numbers that stand for the dtypes in a stream.
 DTYPE_OF_CODE: dict[int, np.dtype] = {
@@ -37,8 +40,18 @@ def is_possible_shape(shape: tuple[int, ...], dtype: np.dtype) -> bool:
     return are_lengths and dtype.itemsize * math.prod(n or 1 for n in shape) < 2**63
 
 
+def as_tensor(x: object) -> object:
+    """What a pickled tensor stands for: its uint16 is bfloat16."""
+    return x.view(BFLOAT16) if isinstance(x, np.ndarray) and x.dtype == np.uint16 else x
+
+
 def as_storable(name: str, x: object) -> np.ndarray:
     """``x`` as a NumPy array that Paddle reads back with the same dtype and shape."""
+    if isinstance(x, Placeholder):
+        raise TypeError(
+            f"save_paddle: {name} is a placeholder for {x.name}, which only its own code could "
+            "write again. Remove it, or save what it holds, such as its state."
+        )
     if not hasattr(x, "__array__"):
         raise TypeError(f"save_paddle: {name} must be an array, got {type(x).__name__}")
     array = _elements_on_host(x) if isinstance(x, DenseTensor) else np.asarray(x)

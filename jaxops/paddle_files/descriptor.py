@@ -7,6 +7,7 @@ length.
 import numpy as np
 
 from jaxops.paddle_files.arrays import CODE_OF_DTYPE, DTYPE_OF_CODE, MAX_RANK, is_possible_shape
+from jaxops.paddle_files.protobuf import to_varint, varints
 from jaxops.paddle_files.reader import UnreadableError
 
 DTYPE_TAG = 0x08
@@ -20,7 +21,10 @@ def encode(dtype: np.dtype, dims: tuple[int, ...]) -> bytes:
 
 
 def decode(message: bytes) -> tuple[np.dtype, tuple[int, ...]]:
-    values = _from_varints(message)[1::2]
+    try:
+        values = list(varints(memoryview(message)))[1::2]
+    except ValueError:
+        values = []
     if not values or _message(values[0], tuple(values[1:])) != message:
         raise UnreadableError(f"it is damaged: {message!r} does not describe a tensor")
     code, dims = values[0], tuple(values[1:])
@@ -34,22 +38,4 @@ def decode(message: bytes) -> tuple[np.dtype, tuple[int, ...]]:
 
 def _message(code: int, dims: tuple[int, ...]) -> bytes:
     fields = [(DTYPE_TAG, code), *((_DIM_TAG, length) for length in dims)]
-    return b"".join(bytes([tag]) + _to_varint(value) for tag, value in fields)
-
-
-def _to_varint(number: int) -> bytes:
-    """Seven bits to a byte, lowest first, with the top bit set in all but the last."""
-    if number < 0x80:
-        return bytes([number])
-    return bytes([number & 0x7F | 0x80]) + _to_varint(number >> 7)
-
-
-def _from_varints(data: bytes) -> list[int]:
-    numbers, number, shift = [], 0, 0
-    for byte in data:
-        number |= (byte & 0x7F) << shift
-        shift += 7
-        if byte < 0x80:
-            numbers.append(number)
-            number = shift = 0
-    return numbers
+    return b"".join(bytes([tag]) + to_varint(value) for tag, value in fields)

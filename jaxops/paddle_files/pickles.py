@@ -10,19 +10,18 @@
 
 import pickle
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, BinaryIO
 
 import jax
 import numpy as np
 
-from jaxops.paddle_files.arrays import BFLOAT16, as_storable
+from jaxops.paddle_files.arrays import BFLOAT16, NAME_TABLE, as_storable, as_tensor
 from jaxops.paddle_files.reader import Reader, UnreadableError
-from jaxops.paddle_files.unpickler import ArrayRecord, unpickle
+from jaxops.paddle_files.rebuild import rebuild
+from jaxops.paddle_files.unpickler import unpickle
 from jaxops.sparse.selected_rows import SelectedRows
 from jaxops.tensor.dense_tensor import DenseTensor
 
-_NAME_TABLE = "StructuredToParameterName@@"
 _SPLIT_TABLE = "UnpackBigParamInfor@@"
 _PROTOCOL = 4  # Paddle's default, and the first to hold 4 GiB in one piece
 _PLAIN = (type(None), bool, int, float, complex, str)
@@ -33,7 +32,6 @@ _SYMPTOMS = (
     AttributeError,
     EOFError,
     LookupError,
-    RecursionError,
     TypeError,
     ValueError,
 )
@@ -41,18 +39,17 @@ _SYMPTOMS = (
 
 def read_pickle(reader: Reader, *, keep_name_table: bool) -> object:
     try:
-        stored = unpickle(reader)
-        has_names = isinstance(stored, dict) and _NAME_TABLE in stored
-        all_are_tensors = not (has_names or _holds_named_tensor(stored, set()))
-        found = _with_arrays(stored, all_are_tensors, {})
+        found = rebuild(unpickle(reader), with_name_tables=keep_name_table)
         if isinstance(found, dict):
             _join_split_arrays(found)
-            for key in found.keys() & found.get(_NAME_TABLE, ()):
-                found[key] = _as_tensor(found[key])
+            for key in found.keys() & found.get(NAME_TABLE, ()):
+                found[key] = as_tensor(found[key])
             if not keep_name_table:
-                found.pop(_NAME_TABLE, None)
+                found.pop(NAME_TABLE, None)
     except UnreadableError:
         raise
+    except RecursionError as error:
+        raise UnreadableError("its pickle nests too deeply") from error
     except _SYMPTOMS as error:
         raise UnreadableError(f"its pickle is damaged: {error!r}") from error
     return found
@@ -60,58 +57,19 @@ def read_pickle(reader: Reader, *, keep_name_table: bool) -> object:
 
 def write_pickle(file: BinaryIO, obj: object) -> None:
     stored = _as_stored("obj", obj)
-    if isinstance(stored, dict) and _NAME_TABLE in stored:
+    if isinstance(stored, dict) and NAME_TABLE in stored:
         # Paddle fails on a name whose tensor has been removed.
-        names = {key: name for key, name in stored[_NAME_TABLE].items() if key in stored}
+        names = {key: name for key, name in stored[NAME_TABLE].items() if key in stored}
         for key, item in stored.items():
             if isinstance(item, np.ndarray) and item.dtype == np.uint16:
                 names.setdefault(key, str(key))
             elif any(getattr(x, "dtype", None) == np.uint16 for x in jax.tree.leaves(item)):
                 raise ValueError(
                     f"save_paddle: obj[{key!r}] holds bfloat16, which Paddle would read as uint16 "
-                    f"beside {_NAME_TABLE!r}. Move it to the top level, or remove that key."
+                    f"beside {NAME_TABLE!r}. Move it to the top level, or remove that key."
                 )
-        stored[_NAME_TABLE] = names
+        stored[NAME_TABLE] = names
     pickle.dump(stored, file, _PROTOCOL)
-
-
-def _holds_named_tensor(x: object, seen: set[int]) -> bool:
-    if not isinstance(x, dict | list | tuple | set | frozenset) or id(x) in seen:
-        return False
-    seen.add(id(x))
-    items = x.values() if isinstance(x, dict) else x
-    is_one = isinstance(x, tuple) and _is_named_tensor(x)
-    return is_one or any(_holds_named_tensor(item, seen) for item in items)
-
-
-def _as_tensor(x: object) -> object:
-    return x.view(BFLOAT16) if isinstance(x, np.ndarray) and x.dtype == np.uint16 else x
-
-
-def _with_arrays(x: object, all_are_tensors: bool, done: dict[int, object]) -> object:
-    """``x`` with its arrays built. What the file holds once is built once, and kept in ``done``."""
-    if isinstance(x, (*_PLAIN, bytes, bytearray, np.generic)):
-        return x
-    if id(x) in done:
-        return done[id(x)]
-    built: object
-    build = partial(_with_arrays, all_are_tensors=all_are_tensors, done=done)
-    if isinstance(x, ArrayRecord):
-        built = _as_tensor(x.build()) if all_are_tensors else x.build()
-    elif isinstance(x, dict):
-        built = {build(key): build(item) for key, item in x.items()}
-    elif isinstance(x, list | tuple | set | frozenset):
-        items = type(x)(map(build, x))
-        is_tensor = isinstance(items, tuple) and _is_named_tensor(items)
-        built = _as_tensor(tuple(items)[1]) if is_tensor else items
-    else:
-        raise UnreadableError("it holds a class, a function or a dtype in place of a value")
-    done[id(x)] = built
-    return built
-
-
-def _is_named_tensor(x: tuple[object, ...]) -> bool:
-    return len(x) == 2 and isinstance(x[0], str) and isinstance(x[1], np.ndarray | ArrayRecord)
 
 
 def _join_split_arrays(state: dict[Any, Any]) -> None:
@@ -133,7 +91,8 @@ def _as_stored(name: str, x: object) -> object:
         }
     if isinstance(x, list | tuple):
         items = [_as_stored(f"{name}[{i}]", item) for i, item in enumerate(x)]
-        if isinstance(x, tuple) and _is_named_tensor(tuple(items)):
+        is_pair = isinstance(x, tuple) and len(x) == 2
+        if is_pair and isinstance(items[0], str) and isinstance(items[1], np.ndarray):
             raise ValueError(
                 f"save_paddle: {name} is a string and an array, which Paddle would read as the "
                 "array alone. Make the tuple a list."

@@ -28,7 +28,7 @@ def save_paddle(
     Raises:
         OSError: If the file cannot be written.
         TypeError: If ``obj`` holds something that the format does not: a dtype such as uint32,
-            another kind of object, or in a pickle a `SelectedRows` or float8.
+            a `Placeholder` or another kind of object, or in a pickle a `SelectedRows` or float8.
         ValueError: If a pickle would lose a LoD, a tensor has more than nine axes or batch axes
             from ``vmap``, or there is no stream to write.
 
@@ -56,7 +56,7 @@ def _named_streams(obj: object) -> dict[str, object]:
     if isinstance(obj, Mapping):
         raise TypeError(
             "save_paddle: streams have no keys, so obj must be a list, got a dict. A .pdiparams "
-            "has its tensors in the order of their sorted internal names."
+            "has its tensors in the order of their sorted internal names, as load_paddle gives them."
         )
     if not isinstance(obj, list | tuple):
         return {"obj": obj}

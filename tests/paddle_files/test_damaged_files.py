@@ -1,8 +1,11 @@
 """`load_paddle` on files that are truncated, damaged, foreign or hostile."""
 
 import contextlib
+import copy
+import json
 import os
 import pickle
+import random
 import struct
 import tracemalloc
 
@@ -10,8 +13,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops import load_paddle, save_paddle
-from paddle_samples import SAVED, SMALL, STREAMS, counting, stream, words
+from jaxops import Placeholder, load_paddle, save_paddle
+from paddle_samples import EXPORTS, SAVED, SMALL, STREAMS, counting, stream, words
 
 ONE_FLOAT = b"\x08\x05\x10\x01", bytes(4)
 GIGABYTE = struct.pack("<I", 2**30)
@@ -27,6 +30,9 @@ class Call:
 
     def __reduce__(self):
         return self.reduced
+
+    def __call__(self):
+        """`pickle` writes a call only of what is callable."""
 
 
 def forged_array(shape, dtype, data):
@@ -66,12 +72,16 @@ BAD = {
     "a long frame": (b"\x80\x04\x95" + words(2**30) + b"N.", "1,073,741,824 bytes"),
     "a large memo": (b"\x80\x04Nr" + struct.pack("<I", 2**24) + b".", "no object number"),
     "a registered extension": (b"\x80\x04\x82\x01.", "has the opcode"),
-    "a list in itself": (b"\x80\x04]\x94h\x00a.", "RecursionError"),
+    "deep lists": (b"\x80\x04" + b"]" * 5000 + b"a" * 4999 + b".", "nests too deeply"),
     "a large array": (forged_array((2**30,), np.dtype("i1"), b""), "has 0 bytes"),
     "a vast empty array": (forged_array((2**62, 2**62, 0), np.dtype("i1"), b""), "has the shape"),
-    "a bare array": (pickle.dumps(Call(np.ndarray, ((2**30,),))), "pickle is damaged"),
-    "objects": (pickle.dumps(np.array([None])), "dtype 'O8', not of numbers"),
-    "a class": (pickle.dumps([np.ndarray]), "in place of a value"),
+    "an array with no state": (pickle.dumps(Call(*REBUILD_ARRAY)), "pickle is damaged"),
+    "no such dtype": (pickle.dumps(np.ones(1)).replace(b"f8", b"x8"), "has the dtype 'x8'"),
+    "a long header": (words(2**26) + b"{}", "safetensors are truncated or damaged"),
+    "a program": ((EXPORTS / "one.json").read_bytes(), "it is a program.*as program="),
+    "an old program": ((EXPORTS / "legacy.pdmodel").read_bytes(), "it is a program"),
+    "other JSON": (b'{"rate": 0.1}', "neither a pickle nor.*rate"),
+    "metadata": ((EXPORTS / "0.metadata").read_bytes(), "metadata of a distributed checkpoint"),
 }
 
 
@@ -94,11 +104,23 @@ def test_a_files_code_is_never_run(protocol, load, tmp_path):
         Call(os.mkdir, (marker,)),
         Call(eval, (f"open({marker!r}, 'w')", {"data": 1})),
         Call(np.save, (marker, 1)),
-        Call(getattr, (np.ndarray, "tofile")),
+        Call(Call(pickle.loads, (pickle.dumps(os.mkdir),)), (marker,)),
     ]:
-        with pytest.raises(ValueError, match=r"asks for .*code is never run"):
-            load(pickle.dumps({"weight": call}, protocol))
+        found = load(pickle.dumps({"call": call, "weight": np.ones(2)}, protocol))
+        assert isinstance(found["call"], Placeholder) and marker in str(found["call"].args)
+        assert found["weight"].tolist() == [1, 1]
     assert os.listdir(tmp_path) == ["file"]
+
+
+def test_a_files_modules_are_never_imported(load, tmp_path, monkeypatch):
+    (tmp_path / "its_own.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert load(b"\x80\x02cits_own\nModel\n)\x81.").name == "its_own.Model"
+
+
+def test_a_file_cannot_name_classes_without_end(load):
+    with pytest.raises(ValueError, match="more than 10,000 classes"):
+        load(b"\x80\x02" + b"".join(b"cm\nC%d\n" % i for i in range(10_001)) + b".")
 
 
 def test_a_forged_dtype_cannot_turn_bytes_into_pointers(load):
@@ -177,3 +199,86 @@ def test_a_fuzzed_pickle_is_read_or_refused_clearly(seed, load):
             assert str(error).startswith("load_paddle: cannot load"), data
             refused += 1
     assert 500 < refused < 1000
+
+
+@pytest.mark.filterwarnings("ignore:.*invalid (octal )?escape")
+@pytest.mark.parametrize("seed", SEEDS[:2])
+@pytest.mark.parametrize("sample", ["objects.pd", "history.pd", "safetensors.pdparams"])
+def test_fuzzed_objects_and_safetensors_are_read_or_refused_clearly(sample, seed, load):
+    refused = 0
+    for data in mutants([EXPORTS / sample], seed, 300):
+        try:
+            load(data)
+        except ValueError as error:
+            assert str(error).startswith("load_paddle: cannot load"), data
+            refused += 1
+    assert 100 < refused < 300
+
+
+class TestPrograms:
+    @pytest.fixture
+    def load_with(self, tmp_path):
+        def load_with(data, weights="one"):
+            (tmp_path / "program").unlink(missing_ok=True)
+            (tmp_path / "program").write_bytes(data)
+            return load_paddle(EXPORTS / f"{weights}.pdiparams", program=tmp_path / "program")
+
+        return load_with
+
+    @pytest.mark.parametrize("seed", SEEDS[:3])
+    @pytest.mark.parametrize("name", ["one.json", "legacy.pdmodel"])
+    def test_a_fuzzed_one_gives_names_or_is_refused_clearly(self, name, seed, load_with):
+        stem, refused = name.partition(".")[0], 0
+        shapes = [x.shape for x in load_paddle(EXPORTS / f"{stem}.pdiparams")]
+        for data in mutants([EXPORTS / name], seed, 300):
+            try:
+                found = load_with(data, stem)
+            except ValueError as error:
+                assert str(error).startswith("load_paddle: cannot load"), data
+                refused += 1
+            else:
+                assert [x.shape for x in found.values()] == shapes
+                assert all(type(key) is str for key in found)
+        assert 100 < refused < 300
+
+    def test_any_value_in_any_place_of_its_json(self, load_with):
+        """Changed bytes seldom leave valid JSON."""
+        document, rng = json.loads((EXPORTS / "one.json").read_text()), random.Random(0)
+        refused = 0
+        for _ in range(400):
+            mutant = holder = copy.deepcopy(document)
+            while True:
+                key = rng.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+                if not (holder[key] and isinstance(holder[key], dict | list)) or rng.random() < 0.1:
+                    break
+                holder = holder[key]
+            holder[key] = rng.choice([None, True, -2, 1.5, 2**70, "", "p", [], [[]], {}, {"D": 1}])
+            try:
+                assert list(map(type, load_with(json.dumps(mutant).encode()))) == [str]
+            except ValueError as error:
+                assert str(error).startswith("load_paddle: cannot load"), mutant
+                refused += 1
+        assert 50 < refused < 350
+
+    @pytest.mark.parametrize("name", ["one.json", "legacy.pdmodel"])
+    def test_a_truncated_one(self, name, load_with):
+        data = (EXPORTS / name).read_bytes()
+        for size in range(40, len(data) * 3 // 4, 41):
+            with pytest.raises(ValueError, match="program: its program is truncated"):
+                load_with(data[:size], name.partition(".")[0])
+
+    def test_the_limit_of_nesting(self, load_with):
+        def nested(depth):
+            notes = b"[" * (depth - 1) + b"]" * (depth - 1)
+            return (EXPORTS / "one.json").read_bytes().rstrip()[:-1] + b',"notes":' + notes + b"}"
+
+        assert len(load_with(nested(400))) == 1
+        for depth in (401, 10**6):
+            with pytest.raises(ValueError, match="deeper than the 400 levels"):
+                load_with(nested(depth))
+
+    def test_the_limit_of_size(self, load_with, tmp_path):
+        load_with((EXPORTS / "one.json").read_bytes())
+        os.truncate(tmp_path / "program", 64 * 2**20 + 1)
+        with pytest.raises(ValueError, match="67,108,865 bytes, and a program may have 67,108,864"):
+            load_paddle(EXPORTS / "one.pdiparams", program=tmp_path / "program")

@@ -1,5 +1,6 @@
 """Loading what Paddle saved, and saving what it loads."""
 
+import itertools
 import json
 import os
 import pickle
@@ -13,7 +14,17 @@ import pytest
 
 import recorded
 from jaxops import DenseTensor, SelectedRows, load_paddle, save_paddle
-from paddle_samples import DTYPES, FLOAT8, SAVED, SMALL, STREAMS, assert_same, counting, stream
+from paddle_samples import (
+    DTYPES,
+    FLOAT8,
+    RUNS,
+    SAVED,
+    SMALL,
+    STREAMS,
+    assert_same,
+    counting,
+    stream,
+)
 
 EXPECTED = json.loads((SMALL / "expected.json").read_text())
 NAME_TABLE = "StructuredToParameterName@@"
@@ -75,6 +86,18 @@ class TestPickles:
         for array in (transposed.T, swapped, same):
             assert_same(array, table)
         assert found == plain
+
+    @pytest.mark.parametrize("axes", list(itertools.permutations(range(3))))
+    def test_protocol_5_with_the_axes_in_any_order(self, axes, path):
+        array = np.arange(24.0).reshape(2, 3, 4).transpose(axes)
+        path.write_bytes(pickle.dumps({"a": array}, 5))
+        assert_same(load_paddle(path)["a"], array)
+
+    def test_a_nested_state_dict_has_its_names_too(self):
+        path = RUNS / "adam.checkpoint"
+        assert NAME_TABLE not in load_paddle(path)["model"]
+        names = load_paddle(path, keep_name_table=True)["model"][NAME_TABLE]
+        assert (len(names), names["out.bias"]) == (7, "linear_1.b_0")
 
     def test_a_tied_array_is_built_once(self, path):
         path.write_bytes(pickle.dumps([counting("int8")] * 2))

@@ -8,6 +8,7 @@ import numpy as np
 
 SMALL = Path(__file__).parents[1] / "data" / "paddle" / "cases" / "files"
 SAVED = Path(__file__).parents[1] / "data" / "paddle" / "saved"
+EXPORTS, RUNS = SAVED.with_name("exports"), SAVED.with_name("runs")
 STREAMS = [*sorted(SMALL.glob("*.pdtensor")), SAVED / "inference.pdiparams"]
 
 DTYPES = ["bool", "int8", "uint8", "int16", "int32", "int64", "float16", "bfloat16", "float32"]

@@ -1,0 +1,1 @@
+"""Resuming a run of one of Paddle's optimizers."""
