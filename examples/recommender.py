@@ -3,12 +3,12 @@
     python examples/recommender.py [RATINGS.csv --user COLUMN --item COLUMN --rating COLUMN]
 
 The file's header names its columns, in any letter case, and commas, semicolons or tabs separate
-them. Without a file, it generates ratings.
+them. `--decimal ,` reads ratings like 3,5, and `--skiprows N` passes over the lines above the
+header. Without a file, it generates ratings.
 """
 
 import argparse
 import csv
-import itertools
 import time
 
 import flax.linen as nn
@@ -22,6 +22,7 @@ from tqdm import trange
 import jaxops
 
 BATCH, RATE = 2048, 0.02
+SKIP = "If a title or blank lines are above the header, give their number with --skiprows."
 
 
 class Recommender(nn.Module):
@@ -82,40 +83,43 @@ def find_column(path, header, name):
     if len(found) != 1:
         raise SystemExit(
             f"{path} has no column {name!r}; it has {header}. "
-            "Name the columns with --user, --item and --rating."
+            f"Name the columns with --user, --item and --rating. {SKIP}"
         )
+    if f"{found[0]}.1" in header:  # pandas's name for the second
+        raise SystemExit(f"{path} has two columns named {found[0]!r}. Rename one.")
     return found[0]
 
 
-def read(path, columns):
+def read(path, columns, decimal=".", skiprows=0):
     try:
-        # pandas takes the separator from the first line that it does not skip, even a blank one.
-        with open(path, encoding="utf-8-sig", errors="replace") as lines:
-            blank_lines = len(list(itertools.takewhile(str.isspace, lines)))
         frame = pd.read_csv(
             path,
             sep=None,
             engine="python",
             encoding="utf-8-sig",
-            skiprows=blank_lines,
+            skiprows=skiprows,
             skipinitialspace=True,
             dtype=str,
             keep_default_na=False,
         )
-    except (OSError, ValueError, csv.Error) as error:
+    except (OSError, UnicodeError) as error:
         raise SystemExit(f"Cannot read {path} as a UTF-8 CSV file: {error}") from None
+    except (ValueError, csv.Error) as error:
+        raise SystemExit(f"Cannot read {path} as a CSV file: {error}. {SKIP}") from None
     if not isinstance(frame.index, pd.RangeIndex):
-        raise SystemExit(f"{path} has rows with more fields than its header.")
+        raise SystemExit(f"{path} has rows with more fields than its header. {SKIP}")
     frame.columns = frame.columns.str.strip()
     columns = [find_column(path, list(frame.columns), name) for name in columns]
     frame = frame.fillna("").map(str.strip)
     frame = frame[(frame != "").any(axis=1)]
     user, item, rating = (frame[column] for column in columns)
-    number = pd.to_numeric(rating, errors="coerce")
+    # The columns are text, to keep the id 007, so read_csv would not apply `decimal` to them.
+    marks = str.maketrans(decimal + ".", "." + decimal)
+    number = pd.to_numeric(rating.str.translate(marks), errors="coerce")
     faults = (
         (user == "", "an id"),
         (item == "", "an id"),
-        (~np.isfinite(number), "a number like 3.5"),
+        (~np.isfinite(number), f"a number like 3{decimal}5 (--decimal sets that mark)"),
     )
     for column, (bad, needed) in zip(columns, faults):
         if bad.any():
@@ -133,11 +137,14 @@ def main():
     parser.add_argument("file", nargs="?", help="a UTF-8 CSV or TSV file with a header")
     for name in ("user", "item", "rating"):
         parser.add_argument(f"--{name}", default=name, help=f"the name of the {name} column")
+    parser.add_argument("--decimal", default=".", choices=[".", ","], help="the decimal mark")
+    parser.add_argument("--skiprows", type=int, default=0, help="the lines above the header")
     parser.add_argument("--steps", type=int, default=500)
     args = parser.parse_args()
 
     columns = [args.user, args.item, args.rating]
-    user, item, rating = read(args.file, columns) if args.file else generate()
+    ratings = read(args.file, columns, args.decimal, args.skiprows) if args.file else generate()
+    user, item, rating = ratings
     (user, users), (item, items) = pd.factorize(user), pd.factorize(item)
     print(f"{len(rating):,} ratings with mean {rating.mean():.3f}")
     print(f"{len(users):,} users, {len(items):,} items")

@@ -56,7 +56,8 @@ def _named_streams(obj: object) -> dict[str, object]:
     if isinstance(obj, Mapping):
         raise TypeError(
             "save_paddle: streams have no keys, so obj must be a list, got a dict. A .pdiparams "
-            "has its tensors in the order of their sorted internal names, as load_paddle gives them."
+            "has its tensors in the order of their sorted internal names, as load_paddle "
+            "gives them."
         )
     if not isinstance(obj, list | tuple):
         return {"obj": obj}

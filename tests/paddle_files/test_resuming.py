@@ -69,7 +69,6 @@ def clipped(adam):
 AHEAD, BETAS = {"sparse": [TABLE]}, {"betas": (0.8, 0.95)}
 FIXED = ("b1", "b2", "eps", "eps_root")
 CASES = {
-    "dense Adam, clipped": ("adam", clipped(optim.adam(0.05, 0.8, 0.95, catch_up=True)), BETAS),
     "lazy Adam": ("adam_lazy", apart(optim.adam(HALVING), optax.adam(HALVING)), AHEAD),
     "AdamW": ("adamw", adamw(), {}),
     "Adagrad": ("adagrad", optim.adagrad(HALVING, eps=1e-6, eps_in_sqrt=False), {"steps": 4}),
@@ -77,6 +76,7 @@ CASES = {
     "both powers gone": ("adam_110000", optax.chain(optim.densify(), optax.adam(0.05)), {}),
 }
 SLOW_CASES = {
+    "dense Adam, clipped": ("adam", clipped(optim.adam(0.05, 0.8, 0.95, catch_up=True)), BETAS),
     "one power gone": ("adam_2000", optim.adam(0.05, catch_up=True), {}),
     "sparse Adam that is not lazy": (
         "adam_not_lazy",

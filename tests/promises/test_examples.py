@@ -15,7 +15,7 @@ SAVED = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
-    "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
+    "blank lines": lambda text: text.replace("\n", "\n\n").encode(),
 }
 
 
@@ -54,8 +54,11 @@ def test_the_stream_resumes_exactly_and_its_server_stays_current(monkeypatch, ca
 
 
 def test_the_recommender_reaches_one_loss_both_ways(tmp_path, monkeypatch, capsys):
-    (path := tmp_path / "ratings.csv").write_bytes(RATINGS.encode())
-    out = run(recommender, monkeypatch, capsys, path, "--steps", 40)
+    (path := tmp_path / "ratings.csv").write_text(
+        "Our ratings\n" + RATINGS.replace(",", ";") + "Zoë0;01;0,5\n", "utf-8"
+    )
+    flags = ["--steps", 40, "--skiprows", 1, "--decimal", ","]
+    out = run(recommender, monkeypatch, capsys, path, *flags)
     dense, sparse = np.float64(re.findall(r"loss ([\d.]+) -> ([\d.]+)", out))
     assert sparse[1] < 0.2 * sparse[0]
     np.testing.assert_allclose(sparse, dense, atol=0.02)

@@ -20,9 +20,9 @@ def written(header=COLUMNS, rows=ROWS, **dialect):
     return text.getvalue()
 
 
-def read(path, data, columns=COLUMNS):
+def read(path, data, columns=COLUMNS, **options):
     path.write_bytes(data)
-    return list(zip(*recommender.read(path, columns)))
+    return list(zip(*recommender.read(path, columns, **options)))
 
 
 SAVED = {
@@ -31,7 +31,6 @@ SAVED = {
     "capitals": lambda sep: written(["USER", "Item", "RaTing"], delimiter=sep),
     "padded header": lambda sep: written(["user ", " item", " rating "], delimiter=sep),
     "quoted, with a mark": lambda sep: "\ufeff" + written(delimiter=sep, quoting=csv.QUOTE_ALL),
-    "blank lines first": lambda sep: "\ufeff\r\n \r\n" + written(delimiter=sep),
     "more columns": lambda sep: written(
         ["", *COLUMNS, "time of day"], [(7, *row, "9:30") for row in ROWS], delimiter=sep
     ),
@@ -42,6 +41,31 @@ SAVED = {
 @pytest.mark.parametrize("how", SAVED)
 def test_every_separator_gives_the_same_ratings(how, separator, tmp_path):
     assert read(tmp_path / "ratings.csv", SAVED[how](separator).encode()) == ROWS
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize(
+    "title", ["Ratings\n", 'Ratings, "all"; 2024\n\n', "Ratings{0}{0}\n", "\n \n"]
+)
+def test_a_title_needs_skiprows_and_the_error_says_so(title, separator, tmp_path):
+    data = (title.format(separator) + written(delimiter=separator)).encode("utf-8-sig")
+    assert read(tmp_path / "ratings.csv", data, skiprows=title.count("\n")) == ROWS
+    with pytest.raises(SystemExit, match="--skiprows"):
+        read(tmp_path / "ratings.csv", data)
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_decimal_commas_need_the_flag_and_leave_the_ids_alone(separator, tmp_path):
+    path, rows = tmp_path / "ratings.csv", [("1,5", "1.5", i / 2) for i in range(12)]
+    typed = [(*row[:2], str(row[2]).replace(".", ",")) for row in rows]
+    data = written(rows=typed, delimiter=separator).encode()
+    assert read(path, data, decimal=",") == rows
+    with pytest.raises(SystemExit, match=r"row 1 has '0,0' .*--decimal"):
+        read(path, data)
+    with pytest.raises(SystemExit, match=r"row 13 has '1\.234' .*like 3,5"):
+        read(
+            path, written(rows=[*typed, (1, 2, "1.234")], delimiter=separator).encode(), decimal=","
+        )
 
 
 def test_a_compressed_file_is_read(tmp_path):
@@ -61,6 +85,7 @@ def test_a_chosen_column_matches_in_any_case_and_an_exact_name_wins(tmp_path):
         (written().encode("cp1252"), "as a UTF-8 CSV"),
         (RATINGS.replace("item", "film").encode(), "no column 'item'.*--item"),
         (b"User,USER,item,rating\n", r"no column 'user'; it has \['User', 'USER'"),
+        (b"user,item,rating,rating\n", "two columns named 'rating'"),
         ((RATINGS + "a,b,five\n").encode(), "row 13 has 'five' for 'rating'"),
         ((RATINGS.replace(",", ";") + "a;b;3,5\n").encode(), "'3,5' .* not a number like 3.5"),
         ((RATINGS + "a,,1\n").encode(), "row 13 has '' for 'item'"),

@@ -40,7 +40,7 @@ class Counter:
         if counts[least] != counts[most] and max(self.betas) ** counts[least] > _FADED:
             raise ValueError(
                 f"from_paddle: an Adam has one count, but {least!r} needs {counts[least]} and "
-                f"{most!r} needs {counts[most]}. Give each an Adam of its own, with optax.partition."
+                f"{most!r} needs {counts[most]}. Give each its own Adam, with optax.partition."
             )
         return counts[most]
 
@@ -61,5 +61,5 @@ class Counter:
         if position is not None:
             facts += f", and Paddle's scheduler is at {position}, in steps or in epochs"
         raise ValueError(
-            f"from_paddle: opt has a schedule, so give steps, the count at which it goes on: {facts}."
+            f"from_paddle: give steps, the count at which the schedule of opt goes on: {facts}."
         )

@@ -15,7 +15,7 @@ from jaxops.optim._row_rules import ScaleByAdamPerRowState
 from jaxops.optim._trees import replace_leaves
 from jaxops.paddle_files.optimizer_state import ADAGRAD, ADAM, MOMENTUM
 
-# For each class of state, the optimizer of Paddle's that fills it, and the accumulator of each field.
+# For each class of state, Paddle's optimizer that fills it, and the accumulator of each field.
 _COUNTERPARTS: dict[type, tuple[str, dict[str, str]]] = {
     optax.ScaleByAdamState: (ADAM, {"mu": "moment1", "nu": "moment2"}),
     ScaleByAdamPerRowState: (ADAM, {"mu": "moment1", "nu": "moment2"}),
@@ -137,8 +137,8 @@ def _filled(node: PyTree, sources: dict[KeyPath, Source], counter: Counter) -> P
         if source.weight.optimizer != optimizer:
             raise ValueError(
                 f"from_paddle: {name_of(path)!r} was trained by {source.weight.optimizer}, but opt "
-                f"has a {type(node).__name__} for it. Paddle's Adam, AdamW, Adagrad and Momentum go "
-                "on as adam, adamw, adagrad and sgd with momentum."
+                f"has a {type(node).__name__} for it. Paddle's Adam, AdamW, Adagrad and Momentum "
+                "go on as adam, adamw, adagrad and sgd with momentum."
             )
     new = {}
     for field, accumulator in fields.items():

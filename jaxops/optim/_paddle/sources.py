@@ -76,8 +76,9 @@ def find_sources(
         key = rename.get(name, name)
         if key is not None and key not in trained:
             raise ValueError(
-                f"from_paddle: Paddle's optimizer has no state for {key!r}, but for {list(trained)}. "
-                f"Give the key of that parameter in rename={{{name!r}: ...}}, or None if it has none."
+                f"from_paddle: Paddle's optimizer has no state for {key!r}, but for "
+                f"{list(trained)}. Give the key of that parameter in rename={{{name!r}: ...}}, or "
+                "None if it has none."
             )
         sources[path] = None if key is None else _source(name, jnp.asarray(param), trained[key])
 
