@@ -53,7 +53,7 @@ def _array(
         )
     array = np.empty(0)
     # Unlike `np.frombuffer`, this gives a writable array without copying the bytes.
-    array.__setstate__((1, shape, dtype, is_fortran, data))
+    array.__setstate__((1, shape, dtype, is_fortran, data))  # type: ignore[arg-type]
     return array
 
 

@@ -190,29 +190,24 @@ def test_a_fuzzed_stream_is_refused_or_read_exactly(seed, load, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*invalid (octal )?escape")  # in a mutant's STRING opcode
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_fuzzed_pickle_is_read_or_refused_clearly(seed, load):
+@pytest.mark.parametrize(
+    ("samples", "count"),
+    [
+        (PICKLES, 1000),
+        ([EXPORTS / "objects.pd", EXPORTS / "history.pd"], 200),
+        ([EXPORTS / "safetensors.pdparams"], 500),
+    ],
+    ids=["tensors", "objects", "safetensors"],
+)
+def test_a_fuzzed_dict_is_read_or_refused_clearly(samples, count, seed, load):
     refused = 0
-    for data in mutants(PICKLES, seed, 1000):
+    for data in mutants(samples, seed, count):
         try:
             load(data)
         except ValueError as error:
             assert str(error).startswith("load_paddle: cannot load"), data
             refused += 1
-    assert 500 < refused < 1000
-
-
-@pytest.mark.filterwarnings("ignore:.*invalid (octal )?escape")
-@pytest.mark.parametrize("seed", SEEDS[:2])
-@pytest.mark.parametrize("sample", ["objects.pd", "history.pd", "safetensors.pdparams"])
-def test_fuzzed_objects_and_safetensors_are_read_or_refused_clearly(sample, seed, load):
-    refused = 0
-    for data in mutants([EXPORTS / sample], seed, 300):
-        try:
-            load(data)
-        except ValueError as error:
-            assert str(error).startswith("load_paddle: cannot load"), data
-            refused += 1
-    assert 100 < refused < 300
+    assert count / 2 < refused < count
 
 
 class TestPrograms:
