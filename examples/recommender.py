@@ -9,6 +9,7 @@ header. Without a file, it generates ratings.
 
 import argparse
 import csv
+import itertools
 import time
 
 import flax.linen as nn
@@ -22,7 +23,7 @@ from tqdm import trange
 import jaxops
 
 BATCH, RATE = 2048, 0.02
-SKIP = "If a title or blank lines are above the header, give their number with --skiprows."
+SKIP = "If a title is above the header, give the number of its lines with --skiprows."
 
 
 class Recommender(nn.Module):
@@ -92,6 +93,10 @@ def find_column(path, header, name):
 
 def read(path, columns, decimal=".", skiprows=0):
     try:
+        # pandas takes the separator from the first line that it does not skip, even a blank one.
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            lines = itertools.islice(file, skiprows, None)
+            skiprows += len(list(itertools.takewhile(str.isspace, lines)))
         frame = pd.read_csv(
             path,
             sep=None,

@@ -15,7 +15,7 @@ SAVED = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
-    "blank lines": lambda text: text.replace("\n", "\n\n").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
 }
 
 

@@ -31,6 +31,7 @@ SAVED = {
     "capitals": lambda sep: written(["USER", "Item", "RaTing"], delimiter=sep),
     "padded header": lambda sep: written(["user ", " item", " rating "], delimiter=sep),
     "quoted, with a mark": lambda sep: "\ufeff" + written(delimiter=sep, quoting=csv.QUOTE_ALL),
+    "blank lines first": lambda sep: "\ufeff\r\n \r\n" + written(delimiter=sep),
     "more columns": lambda sep: written(
         ["", *COLUMNS, "time of day"], [(7, *row, "9:30") for row in ROWS], delimiter=sep
     ),
@@ -44,12 +45,10 @@ def test_every_separator_gives_the_same_ratings(how, separator, tmp_path):
 
 
 @pytest.mark.parametrize("separator", ",;\t")
-@pytest.mark.parametrize(
-    "title", ["Ratings\n", 'Ratings, "all"; 2024\n\n', "Ratings{0}{0}\n", "\n \n"]
-)
+@pytest.mark.parametrize("title", ["Ratings\n", 'Ratings, "all"; 2024\n\n', "Ratings{0}{0}\n"])
 def test_a_title_needs_skiprows_and_the_error_says_so(title, separator, tmp_path):
     data = (title.format(separator) + written(delimiter=separator)).encode("utf-8-sig")
-    assert read(tmp_path / "ratings.csv", data, skiprows=title.count("\n")) == ROWS
+    assert read(tmp_path / "ratings.csv", data, skiprows=1) == ROWS
     with pytest.raises(SystemExit, match="--skiprows"):
         read(tmp_path / "ratings.csv", data)
 
