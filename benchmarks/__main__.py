@@ -16,6 +16,7 @@ ON_CPU = [
     "assignment",
     "quantization",
     "bags",
+    "serving",
     "vocabulary",
     "new_rows",
     "models",

@@ -106,7 +106,8 @@ def pool(
         program.store(out, index, pooled, columns < tiling.width)
 
     codec = covering_every_code(codec, nan_past_end=True)
-    inputs = _Inputs(as_matrix(table), offsets, *jax.tree.map(jnp.ravel, (ids, weights)), codec)
+    flat_ids, flat_weights = jax.tree.map(jnp.ravel, (ids, weights))
+    inputs = _Inputs(as_matrix(table), offsets, flat_ids, flat_weights, codec)
     out = jax.ShapeDtypeStruct((segments, tiling.width), values.dtype)
     (pooled,) = launch(name, kernel, tiling.programs, inputs, [out], route=route, warps=_WARPS)
     return pooled.reshape(segments, *values.shape[1:])

@@ -1,8 +1,10 @@
 """The kernel behind `embedding_bag` and `sequence_pool`: each bag is pooled in registers."""
 
 import math
+from contextlib import nullcontext
 
 import jax
+from llvmlite import ir
 
 from jaxops._base.codecs import Codec, covering_every_code, decoded_type
 from jaxops._base.dtypes import accumulator_dtype, saturate_to_int32
@@ -58,29 +60,32 @@ def _pool_kernel(
 ) -> None:
     padding_idx, values, whole_row = padding[0], decoder(table, codec), Band.row(width, out.dtype)
     members, dtype = table.rows if ids is None else ids.size, accumulator_dtype(out.dtype)
-    combine, neutral = (vectors.maximum, -math.inf) if mode == "max" else (vectors.add, 0.0)
     columns = values.spare_register_bytes // dtype.itemsize
 
     def pool_band(bag: Int, first: Int, end: Int, is_spoiled: Int | int, band: Band) -> None:
-        total, count, is_nan = (
-            Total(band, dtype, neutral),
-            Variable(end - first),
-            Variable(is_spoiled),
-        )
-        for member in loop(first, end):
-            row = member if ids is None else ids[member]
-            if ids is not None:
-                values.prefetch(ids[minimum(member + values.lookahead(width), members - 1)], band)
-            with either(row.is_index_of(table.rows) & (row != padding_idx)) as (then, otherwise):
-                with then:
-                    weight = None if weights is None else weights.read(member)
-                    total.include(combine, values.load(row, band), weight)
-                with otherwise:
-                    count.add(-1)
-                    is_nan.set(where(row >= table.rows, 1, is_nan.get()))
+        total = Total(band, dtype, -math.inf if mode == "max" else 0.0)
+        count, is_nan = Variable(end - first), Variable(is_spoiled)
+
+        def keep_maximum(row: Int, weight: ir.Value | None) -> None:
+            total.include(vectors.maximum, values.load(row, band), weight)
+
+        with nullcontext(keep_maximum) if mode == "max" else values.summing(total, band) as include:
+            for member in loop(first, end):
+                row = member if ids is None else ids[member]
+                if ids is not None:
+                    ahead = minimum(member + values.lookahead(width), members - 1)
+                    values.prefetch(ids[ahead], band)
+                is_counted = row.is_index_of(table.rows) & (row != padding_idx)
+                with either(is_counted) as (then, otherwise):
+                    with then:
+                        include(row, None if weights is None else weights.read(member))
+                    with otherwise:
+                        count.add(-1)
+                        is_nan.set(where(row >= table.rows, 1, is_nan.get()))
         if mode in ("mean", "sqrtn"):
-            divisor = vectors.convert(vectors.spread(count.get().word, 1), vectors.FLOAT64)
-            total.divide(divisor if mode == "mean" else vectors.intrinsic("sqrt", divisor))
+            size = vectors.convert(vectors.spread(count.get().word, 1), vectors.FLOAT64)
+            divisor = size if mode == "mean" else vectors.intrinsic("sqrt", size)
+            total.include_in_each_lane(vectors.divide, divisor)
         if mode != "sum":
             with when(count.get() == 0):
                 total.set(0.0)

@@ -146,11 +146,15 @@ class Total:
                 x = vectors.multiply(x, self._spread(weight, x.type.count))
             builder().store(combine(builder().load(pointer), x), pointer)
 
-    def divide(self, divisor: ir.Value) -> None:
-        """By a vector of one lane."""
-        self.include(
-            vectors.divide, Lanes(self._dtype, [self._spread(divisor, n) for n in self._lanes])
-        )
+    def include_in_each_lane(self, combine: Combine, x: ir.Value) -> None:
+        """Combine the total with a vector of one lane."""
+        self.include(combine, Lanes(self._dtype, [self._spread(x, n) for n in self._lanes]))
+
+    def add_products(self, terms: list[ir.Value], factor: ir.Value) -> None:
+        """Add working vectors times a vector of one lane, with no rounding in between."""
+        for pointer, x in zip(self._pointers, terms):
+            spread, old = self._spread(factor, x.type.count), builder().load(pointer)
+            builder().store(vectors.multiply_add(x, spread, old), pointer)
 
     def _spread(self, x: ir.Value, lanes: int) -> ir.Value:
         return vectors.spread(vectors.convert(x, self._element), lanes)

@@ -1,5 +1,7 @@
 """Emitting the instructions that load a band of a table's values, whatever its codec."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import cast
 
 from llvmlite import ir
@@ -8,14 +10,17 @@ from jaxops._base.codecs import Codec
 from jaxops._base.log_codes import LEVELS, LogCodec
 from jaxops._base.row_codes import RowCodec
 from jaxops.lowering.native.runtime import bands, vectors
-from jaxops.lowering.native.runtime.bands import Band, Lanes
+from jaxops.lowering.native.runtime.bands import Band, Lanes, Total
 from jaxops.lowering.native.runtime.buffers import CACHE_LINE, Buffer
-from jaxops.lowering.native.runtime.builder import INT32, WORD, Int, builder
+from jaxops.lowering.native.runtime.builder import INT32, WORD, Bool, Int, builder, either
 from jaxops.lowering.native.runtime.pointers import call_named
 from jaxops.lowering.native.runtime.processor import accumulator_bytes, has_avx512
 from jaxops.lowering.native.runtime.vectors import bitcast, constant_like, resized
 
 _REGISTER_BYTES = 64
+_CODE_BYTES_AHEAD, _MOST_ROWS_AHEAD = 12 * 1024, 96
+# Of a row's number, and a vector of one lane to weigh it by.
+AddRow = Callable[[Int, ir.Value | None], None]
 
 
 class Decoder:
@@ -38,6 +43,11 @@ class Decoder:
     def load(self, row: Int | int, band: Band) -> Lanes:
         return bands.load(self._table, row, band)
 
+    @contextmanager
+    def summing(self, total: Total, band: Band) -> Iterator[AddRow]:
+        """Gives a function that adds a row's band to ``total``, by the end of the block."""
+        yield lambda row, weight: total.include(vectors.add, self.load(row, band), weight)
+
 
 def decoder(table: Buffer, codec: Codec | None) -> Decoder:
     """Call this outside a kernel's loops, on what `covering_every_code` gave to `launch`."""
@@ -51,8 +61,13 @@ class _RowDecoder(Decoder):
         super().__init__(table)
         self._codec, self._float = codec, vectors.working_type(codec.scale_dtype)
 
+    @property
+    def spare_register_bytes(self) -> int:
+        return accumulator_bytes() * 2 // 3
+
     def lookahead(self, width: int) -> int:
-        return bands.lookahead(self._table, self._codec.row_bytes)
+        """A short row takes little time, so more of them must be on their way."""
+        return min(max(_CODE_BYTES_AHEAD // self._codec.row_bytes, 8), _MOST_ROWS_AHEAD)
 
     def prefetch(self, row: Int, band: Band) -> None:
         codec = self._codec
@@ -86,6 +101,35 @@ class _RowDecoder(Decoder):
             else:
                 values = [value(_signed_nibbles(x)) for x in nibbles]
         return Lanes(codec.scale_dtype, values).astype(codec.dtype)
+
+    @contextmanager
+    def summing(self, total: Total, band: Band) -> Iterator[AddRow]:
+        """Codes are added times their step, and biases apart: three instructions for five."""
+        codec = self._codec
+        if codec.bits == 4 or codec.dtype != codec.scale_dtype or band.width <= 2 * band.lanes:
+            with super().summing(total, band) as add_values:
+                yield add_values
+            return
+        biases = Total(Band.row(1, codec.dtype), codec.dtype, 0.0)
+
+        def add_row(row: Int, weight: ir.Value | None) -> None:
+            first = row * codec.row_bytes
+            scale = self._read_float(first, codec.scale_start)
+            factor = scale if weight is None else vectors.multiply(scale, weight)
+            step = vectors.multiply(factor, constant_like(factor, codec.unit))
+            # A step may have been flushed to zero.
+            is_usable = vectors.compare("!=", step, constant_like(step, 0))
+            with either(Bool(builder().extract_element(is_usable, INT32(0)))) as (then, otherwise):
+                with then:
+                    codes = (self._read_bytes(first + band.start, *piece) for piece in band.pieces)
+                    total.add_products([vectors.convert(x, self._float) for x in codes], step)
+                    bias = Lanes(codec.dtype, [self._read_float(first, codec.bias_start)])
+                    biases.include(vectors.add, bias, weight)
+                with otherwise:
+                    total.include(vectors.add, self.load(row, band), weight)
+
+        yield add_row
+        total.include_in_each_lane(vectors.add, *biases.get().vectors)
 
     def _byte_of(self, column: Int | int) -> Int | int:
         """A band starts at an even column."""
