@@ -1,5 +1,6 @@
-"""Decoding, encoding and looking up log-quantized tables."""
+"""Decoding, encoding and looking up quantized tables, and their errors on real ones."""
 
+import functools
 import itertools
 import time
 import tracemalloc
@@ -16,6 +17,12 @@ from benchmarks.workload import workload
 TOKEN_TABLES = {
     "sentence-transformers/all-MiniLM-L6-v2": "embeddings.word_embeddings.weight",
     "distilbert/distilgpt2": "transformer.wte.weight",
+}
+FORMATS = {
+    "8 bits": jaxops.quantize_rows,
+    "4 bits": functools.partial(jaxops.quantize_rows, bits=4),
+    "fitted": jaxops.quantize_log,
+    "log2": functools.partial(jaxops.quantize_log, method="log2"),
 }
 
 
@@ -52,15 +59,23 @@ def lookup():
 
 def encoding(rng):
     table = rng.standard_normal((250_000, 768), np.float32)
-    for method in ("fitted", "log2"):
+    for name, quantize in FORMATS.items():
         tracemalloc.start()
         start = time.perf_counter()
-        codes = jaxops.quantize_log(table, method=method).codes.block_until_ready()
+        codes = jax.tree.leaves(quantize(table))[0].block_until_ready()
         seconds, (_, peak) = time.perf_counter() - start, tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        yield target(f"encoding 250,000 x 768 by {method}, seconds", seconds, at_most=60)
+        yield target(f"encoding 250,000 x 768, {name}, seconds", seconds, at_most=60)
         # tracemalloc sees NumPy's memory but not JAX's copy of the codes.
         yield target("  extra memory, in tables", (peak + codes.nbytes) / table.nbytes, at_most=1)
+
+
+def percent_errors(table, quantized):
+    """Of the table and of its worst row, and the share of rows whose error is over 1%."""
+    decoded = np.asarray(jaxops.accept_quantized(lambda x: x)(quantized))
+    errors, sizes = (np.linalg.norm(np.float64(x), axis=1) for x in (decoded - table, table))
+    whole, by_row = np.linalg.norm(errors) / np.linalg.norm(sizes), errors / sizes
+    return [100 * float(x) for x in (whole, by_row.max(), np.mean(by_row > 0.01))]
 
 
 def accuracy():
@@ -70,12 +85,13 @@ def accuracy():
     for model, key in TOKEN_TABLES.items():
         with safetensors.safe_open(hub.hf_hub_download(model, "model.safetensors"), "np") as file:
             table = file.get_tensor(key)
-        fitted, log2 = (
-            np.linalg.norm(np.float64(jaxops.dequantize_log(*quantized) - table))
-            * (100 / np.linalg.norm(np.float64(table)))
-            for quantized in (jaxops.quantize_log(table, method=m) for m in ("fitted", "log2"))
-        )
-        yield target(f"{model}, % error (log2: {log2:.2f})", fitted, at_most=0.8)
+        found = {name: percent_errors(table, quantize(table)) for name, quantize in FORMATS.items()}
+        rows = [[name, *errors] for name, errors in found.items()]
+        measure.table(f"{model} (%)", ["Format", "Error", "Worst row", "Rows over 1%"], rows)
+        yield target(f"{model}, % error of fitted", found["fitted"][0], at_most=0.8)
+        over_log2 = found["fitted"][1] / found["log2"][1]
+        yield target("  its worst row, over that of log2", over_log2, at_most=1.5)
+        yield target("  % error of the worst row in 8 bits", found["8 bits"][1], at_most=1)
 
 
 def main():

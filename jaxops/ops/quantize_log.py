@@ -1,4 +1,4 @@
-"""Making log-quantized codes. This runs once for a table, in NumPy, a chunk at a time."""
+"""Making log-quantized codes. This runs once for a table, in NumPy, a few rows at a time."""
 
 from collections.abc import Iterator
 
@@ -6,26 +6,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._frontend.arguments import unwrapped
 from jaxops._frontend.input_types import ArrayInput
-from jaxops._frontend.paddle_tensors import to_numpy
+from jaxops.tables.blocks import check_finite, concrete_reals, row_blocks
 from jaxops.tables.codebooks import fitted_codebook, log2_codebook
 from jaxops.tables.log_quantized import LogQuantized
 from jaxops.tensor.dense_tensor import DenseTensor
 
-_CHUNK_SIZE = 2**20
+_BLOCK_SIZE = 2**20
 
 
 def quantize_log(x: ArrayInput | DenseTensor, *, method: str = "fitted") -> LogQuantized:
     """Encode an array in one byte for each element, with a float32 dictionary.
 
-    Zeros stay zero. This reads the values of ``x``, so call it outside ``jit``.
+    Zeros stay zero. This reads the values of ``x``, so call it outside ``jit``. For a table whose
+    rows differ in scale, `quantize_rows` is closer.
 
     Args:
         x: A real array, with no NaN or infinity.
-        method: ``"fitted"`` fits the 128 magnitudes to the data, for the least squared error.
-            ``"log2"`` is PaddleSlim's method: it rounds to eighths of an octave and keeps the 128
-            largest levels that occur.
+        method: ``"fitted"`` fits the 128 magnitudes to the data, for the least squared error of
+            each row relative to its size. Its worst row is within 1.5 times that of ``"log2"``,
+            which is PaddleSlim's method: round to eighths of an octave, and keep the 128 largest
+            levels that occur.
 
     Returns:
         A `LogQuantized` whose codes have the shape and the placement of ``x``.
@@ -42,35 +43,25 @@ def quantize_log(x: ArrayInput | DenseTensor, *, method: str = "fitted") -> LogQ
     """
     if method not in ("fitted", "log2"):
         raise ValueError(f'quantize_log: method must be "fitted" or "log2", got {method!r}')
-    x = unwrapped(x)
-    if isinstance(x, jax.core.Tracer):
-        raise TypeError(
-            "quantize_log: x must be concrete, got a traced value. Call it outside jit."
-        )
-    array = to_numpy(x)
-    if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "iu"):
-        raise TypeError(f"quantize_log: x must hold real numbers, got {array.dtype}")
-    make_codebook = fitted_codebook if method == "fitted" else log2_codebook
-    dictionary, encode = make_codebook(_chunks(array))
+    x = concrete_reals("quantize_log", "x", x)
+    array = np.asarray(x)
+
+    def magnitudes() -> Iterator[np.ndarray]:
+        return map(np.abs, _blocks(array))
+
+    dictionary, encode = (fitted_codebook if method == "fitted" else log2_codebook)(magnitudes)
     codes, done = np.empty(array.size, np.uint8), 0
-    for chunk in _chunks(array):
-        sign = np.signbit(chunk).view(np.uint8) << 7
-        codes[done : done + chunk.size] = encode(np.abs(chunk)) | sign
-        done += chunk.size
+    for block in _blocks(array):
+        sign = np.signbit(block).view(np.uint8) << 7
+        codes[done : done + block.size] = (encode(np.abs(block)) | sign).ravel()
+        done += block.size
     placement = x.sharding if isinstance(x, jax.Array) and x.committed else None
     placed = jax.device_put(codes.view(np.int8).reshape(array.shape), placement)
     return LogQuantized(placed, jnp.asarray(dictionary, jnp.float32))
 
 
-def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
-    """The elements in row-major order, as finite float32, without a copy of them all."""
-    for original in np.nditer(
-        array, ["external_loop", "buffered", "zerosize_ok"], order="C", buffersize=_CHUNK_SIZE
-    ):
-        with np.errstate(over="ignore"):
-            chunk = np.asarray(original, np.float32)
-        if not np.isfinite(chunk).all():
-            if np.isnan(chunk).any():
-                raise ValueError("quantize_log: x must be finite, got NaN")
-            raise ValueError("quantize_log: x must be finite in float32, got infinity")
-        yield chunk
+def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """The rows in order, as finite float32 matrices. Each block of a vector counts as one row."""
+    for rows, block in row_blocks(np.atleast_1d(array), np.dtype("float32"), _BLOCK_SIZE):
+        check_finite("quantize_log", "x", block, rows.start)
+        yield block if array.ndim > 1 else block.reshape(1, -1)

@@ -1,4 +1,4 @@
-"""Choosing the dictionary of a log-quantized array, in NumPy and a chunk at a time."""
+"""Choosing the dictionary of a log-quantized array, in NumPy and a few rows at a time."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -10,9 +10,15 @@ from jaxops._base.log_codes import LEVELS
 # `log2_codebook` counts eighths of an octave, from below the smallest float32 to its largest.
 _LOWEST_EIGHTH = -8 * 150
 _HIGHEST_EIGHTH = 8 * 128 - 1
-# `fitted_codebook` bins magnitudes by their float32 bits less this many: 2,048 bins to an octave.
+# Magnitudes are binned by their float32 bits less this many: 2,048 bins to an octave.
 _DROPPED_BITS = 12
 _MAX_LLOYD_ROUNDS = 1000
+# For the worst row: a bound, against the worst under log2, and a goal, against the usual row.
+_MOST_ERROR_OVER_LOG2, _MOST_ERROR_OVER_USUAL = 1.4, 5
+_MAX_ATTEMPTS = 6
+
+# Starts a pass over the magnitudes, which come as float32 matrices of consecutive rows.
+Blocks = Callable[[], Iterable[np.ndarray]]
 
 
 class Codebook(NamedTuple):
@@ -22,7 +28,7 @@ class Codebook(NamedTuple):
     encode: Callable[[np.ndarray], np.ndarray]
 
 
-def log2_codebook(chunks: Iterable[np.ndarray]) -> Codebook:
+def log2_codebook(blocks: Blocks) -> Codebook:
     """PaddleSlim's method: round to eighths of an octave, and keep the largest that occur."""
 
     def level_of(magnitudes: np.ndarray) -> np.ndarray:
@@ -32,8 +38,8 @@ def log2_codebook(chunks: Iterable[np.ndarray]) -> Codebook:
         return (np.clip(eighths, _LOWEST_EIGHTH, _HIGHEST_EIGHTH) - _LOWEST_EIGHTH).astype(np.intp)
 
     seen = np.zeros(_HIGHEST_EIGHTH - _LOWEST_EIGHTH + 1, bool)
-    for chunk in chunks:
-        seen[level_of(np.abs(chunk))] = True
+    for block in blocks():
+        seen[level_of(block)] = True
     seen[0] |= not seen.any()  # an empty array still needs a dictionary
     kept = np.flatnonzero(seen)[-LEVELS:]
     if seen[0]:  # zeros must stay zero, so they take the place of the smallest level kept
@@ -44,7 +50,51 @@ def log2_codebook(chunks: Iterable[np.ndarray]) -> Codebook:
     return Codebook(dictionary, lambda magnitudes: index_of_level[level_of(magnitudes)])
 
 
-def fitted_codebook(chunks: Iterable[np.ndarray]) -> Codebook:
+def fitted_codebook(blocks: Blocks) -> Codebook:
+    """Fit the dictionary for a small error in every row, relative to that row.
+
+    The sum of the rows' squared errors is minimized. If a row then fares much worse than is usual,
+    or than any under `log2_codebook`, it gains weight and the fit is repeated. The last resort is
+    that codebook.
+    """
+    fallback = log2_codebook(blocks)
+    squares = np.concatenate([_sum_of_squares(block) for block in blocks()] or [np.zeros(0)])
+    inverses = np.divide(1, squares, out=np.zeros_like(squares), where=squares > 0)
+
+    def errors(codebook: Codebook) -> np.ndarray:
+        """The square of each row's relative error."""
+        levels = codebook.dictionary.astype(np.float32)
+        found = [_sum_of_squares(levels[codebook.encode(x)] - x) for x in blocks()]
+        return np.concatenate(found or [squares]) * inverses
+
+    limit, weights = _MOST_ERROR_OVER_LOG2**2 * errors(fallback).max(initial=0), inverses.copy()
+    chosen = fallback._replace(dictionary=_padded(fallback.dictionary))
+    for attempt in range(_MAX_ATTEMPTS):
+        codebook = _weighted_codebook(blocks, weights)
+        found = errors(codebook)
+        worst = found.max(initial=0)
+        if worst <= limit:
+            chosen, limit = codebook, worst
+        goal = min(
+            limit, _MOST_ERROR_OVER_USUAL**2 * found.sum() / max(np.count_nonzero(squares), 1)
+        )
+        if worst <= goal or goal == 0:
+            break
+        # The rows near or past the goal gain a share of all the weight, more at each attempt.
+        blame = np.minimum(found / goal, 1) ** 4
+        weights += inverses * blame * (4.0**attempt / 64 * squares.size / blame.sum())
+    return chosen
+
+
+def _sum_of_squares(block: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", block, block, dtype=np.float64)
+
+
+def _padded(levels: np.ndarray) -> np.ndarray:
+    return np.pad(levels, (0, LEVELS - levels.size), "edge")
+
+
+def _weighted_codebook(blocks: Blocks, row_weights: np.ndarray) -> Codebook:
     """Fit the dictionary to a fine histogram of the magnitudes, for a small squared error."""
 
     def bin_of(magnitudes: np.ndarray) -> np.ndarray:
@@ -52,19 +102,22 @@ def fitted_codebook(chunks: Iterable[np.ndarray]) -> Codebook:
         return (magnitudes.view(np.uint32) + (2**_DROPPED_BITS - 1)) >> _DROPPED_BITS
 
     counts, sums = np.zeros((2, 2 ** (31 - _DROPPED_BITS)))
-    for magnitudes in map(np.abs, chunks):
-        bins = bin_of(magnitudes).astype(np.intp)
-        counts += np.bincount(bins, minlength=counts.size)
-        sums += np.bincount(bins, magnitudes, minlength=counts.size)
+    first_row, has_zero = 0, False
+    for block in blocks():
+        weights = np.repeat(row_weights[first_row : first_row + len(block)], block.shape[1])
+        bins = bin_of(block).astype(np.intp).ravel()
+        counts += np.bincount(bins, weights, minlength=counts.size)
+        sums += np.bincount(bins, weights * block.ravel(), minlength=counts.size)
+        first_row += len(block)
+        has_zero |= not block.all()
     # Zeros must stay zero, and an empty array still needs a dictionary.
-    reserved = [0.0] if counts[0] or not counts.any() else []
+    reserved = [0.0] if has_zero or not counts.any() else []
     used = 1 + np.flatnonzero(counts[1:])
     means = sums[used] / counts[used]
     levels = np.concatenate([reserved, _fit_levels(means, counts[used], LEVELS - len(reserved))])
     index_of_bin = np.zeros(counts.size, np.uint8)
     index_of_bin[used] = np.searchsorted(_midpoints(levels), means)
-    dictionary = np.pad(levels, (0, LEVELS - levels.size), "edge")
-    return Codebook(dictionary, lambda magnitudes: index_of_bin[bin_of(magnitudes)])
+    return Codebook(_padded(levels), lambda magnitudes: index_of_bin[bin_of(magnitudes)])
 
 
 def _fit_levels(points: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
@@ -76,12 +129,13 @@ def _fit_levels(points: np.ndarray, weights: np.ndarray, count: int) -> np.ndarr
     if points.size <= count:
         return points
     levels = _initial_levels(points, weights, count)
-    # The points ascend, so each level has a run of them, whose totals are differences of these.
-    mass, moment = (np.concatenate([[0], np.cumsum(x)]) for x in (weights, weights * points))
+    moments = weights * points
     for _ in range(_MAX_LLOYD_ROUNDS):
-        cuts = [0, *np.searchsorted(points, _midpoints(levels)), points.size]
-        run_mass = np.diff(mass[cuts])
-        means = np.divide(np.diff(moment[cuts]), run_mass, out=levels.copy(), where=run_mass > 0)
+        # The points ascend, so each level has a run of them. It stays where it is if that is empty.
+        cuts = np.array([0, *np.searchsorted(points, _midpoints(levels)), points.size])
+        has_points = np.diff(cuts) > 0
+        starts, means = cuts[:-1][has_points], levels.copy()
+        means[has_points] = np.add.reduceat(moments, starts) / np.add.reduceat(weights, starts)
         if np.array_equal(means, levels):
             break
         levels = means
@@ -90,7 +144,10 @@ def _fit_levels(points: np.ndarray, weights: np.ndarray, count: int) -> np.ndarr
 
 def _initial_levels(points: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
     """Levels as dense as the cube root of the points' density, which is best for many levels."""
-    shares = np.cbrt(weights * np.gradient(points) ** 2)
+    # The density is taken over quarters of an octave, or one heavy row would count for little.
+    quarter = np.unique(np.floor(4 * np.log2(points)), return_inverse=True)[1]
+    gaps = np.gradient(points)
+    shares = gaps * np.cbrt(np.bincount(quarter, weights) / np.bincount(quarter, gaps))[quarter]
     # A point can use only one level, so cap its share at that and leave the rest to the others.
     for _ in range(count):
         shares = np.minimum(shares, shares.sum() / count)

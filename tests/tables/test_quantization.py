@@ -84,6 +84,39 @@ def test_each_fitted_magnitude_is_the_mean_of_those_it_stands_for():
     np.testing.assert_allclose(dictionary, means, 1e-6)
 
 
+def _uneven_tables():
+    rng = np.random.default_rng(0)
+    x = normal(rng, 4000, 16)
+    return {
+        "three decades": x * np.logspace(-3, 0, 4000)[:, None],
+        "one small row": x * np.append(1e-3, np.ones(3999))[:, None],
+        "heavy tails": rng.standard_t(2, x.shape) * rng.lognormal(0, 1, (4000, 1)),
+        "narrow rows": x[:, :2],
+        "eighths of an octave": np.exp2(np.rint(8 * x) / 8),
+    }
+
+
+def row_errors(x, method):
+    return np.linalg.norm(round_trip(x, method) - x, axis=1) / np.linalg.norm(x, axis=1)
+
+
+@pytest.mark.parametrize("name", _uneven_tables())
+def test_fitted_gives_up_no_row(name):
+    x = np.float64(np.float32(_uneven_tables()[name]))
+    assert row_errors(x, "fitted").max() <= 1.5 * row_errors(x, "log2").max()
+
+
+@pytest.mark.parametrize("name", ["three decades", "one small row"])
+def test_fitted_stays_closer_than_log2_on_the_usual_row(name):
+    x = _uneven_tables()[name]
+    assert row_errors(x, "fitted").mean() < 0.8 * row_errors(x, "log2").mean()
+
+
+def test_fitted_serves_rows_far_below_the_range_of_log2():
+    x = normal(np.random.default_rng(0), 500, 64) * np.logspace(-20, 20, 500)[:, None]
+    assert row_errors(x, "fitted").max() < 0.4
+
+
 @methods
 def test_an_array_of_more_than_one_chunk(method):
     x = np.append(np.full(2**20, -0.5, np.float32), np.float32([4, 0]))
