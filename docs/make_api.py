@@ -32,6 +32,7 @@ TOPICS = {
     "Quantization": [
         "quantize_rows",
         "RowQuantized",
+        "accept_quantized",
         "quantize_log",
         "dequantize_log",
         "LogQuantized",

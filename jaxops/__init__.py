@@ -2,6 +2,7 @@
 
 from jaxops import eqx, linen, nnx, optim, tree
 from jaxops._frontend import pickles as _pickles
+from jaxops.autodiff.accept_quantized import accept_quantized
 from jaxops.autodiff.grad import explain_grad, grad, value_and_grad
 from jaxops.autodiff.rows_read import rows_read
 from jaxops.autodiff.sharded_lookups import sharded_lookups
@@ -41,6 +42,7 @@ __all__ = [
     "RowQuantized",
     "SelectedRows",
     "Vocabulary",
+    "accept_quantized",
     "apply_delta",
     "apply_updates",
     "backend",

@@ -97,7 +97,33 @@ class Scan:
         return carry + stacked, beside
 
 
-ControlFlow: TypeAlias = Cond | Checkpoint | Scan
+@dataclass(frozen=True)
+class While:
+    """A ``while_loop``, whose bodies are its test and its step. It gives nothing beside results.
+
+    Its operands are the constants of the test, those of the step, and then the carry.
+    """
+
+    test_constants: int
+    step_constants: int
+
+    def split(self, operands: Sequence[Held]) -> tuple[Sequence[Held], ...]:
+        """The three kinds of operand."""
+        first, second = self.test_constants, self.test_constants + self.step_constants
+        return operands[:first], operands[first:second], operands[second:]
+
+    def rebuild(
+        self, run_body: Body[Held], operands: Sequence[Held], array: ToArray[Held], extra: PyTree
+    ) -> Results:
+        *constants, start = self.split(operands)
+
+        def run(number: int, carry: list[jax.Array]) -> list[jax.Array]:
+            return run_body(number, [*constants[number], *carry], extra)[0]
+
+        return lax.while_loop(lambda x: run(0, x)[0], partial(run, 1), [*map(array, start)]), None
+
+
+ControlFlow: TypeAlias = Cond | Checkpoint | Scan | While
 
 
 def take_apart(eqn: JaxprEqn) -> tuple[ControlFlow, Sequence[AnyJaxpr]] | None:
@@ -112,6 +138,18 @@ def take_apart(eqn: JaxprEqn) -> tuple[ControlFlow, Sequence[AnyJaxpr]] | None:
         scan = Scan(scan_roles(eqn), params["length"], params["reverse"], params["unroll"])
         return scan, [params["jaxpr"]]
     return None
+
+
+def take_apart_while(eqn: JaxprEqn) -> tuple[While, Sequence[AnyJaxpr]] | None:
+    """The same for a ``while_loop``, which only work that needs no derivative can enter.
+
+    None also if ``vmap`` has given each example a test of its own.
+    """
+    params = eqn.params
+    if eqn.primitive is not primitives.while_p or params["cond_jaxpr"].out_avals[0].shape:
+        return None
+    loop = While(params["cond_nconsts"], params["body_nconsts"])
+    return loop, [params["cond_jaxpr"], params["body_jaxpr"]]
 
 
 def scan_roles(eqn: JaxprEqn) -> tuple[ScanRole, ...]:

@@ -68,7 +68,7 @@ def reshard(x: jax.Array, axes: Spec) -> jax.Array:
     return jax.sharding.reshard(x, jax.NamedSharding(mesh_of(x), PartitionSpec(*axes)))
 
 
-def split_like(x: jax.Array, other: jax.Array, axes: Spec) -> jax.Array:
+def split_like(x: jax.Array, other: jax.Array | ShapedArray, axes: Spec) -> jax.Array:
     """``x`` on the explicit mesh of ``other``, split by ``axes``."""
     return jax.sharding.reshard(x, jax.NamedSharding(mesh_of(other), PartitionSpec(*axes)))
 

@@ -9,5 +9,6 @@
 
 `lookups` and `mapped_cond` know which equations are lookups. Under ``sparse=True``, `hoisting`
 first moves them ahead of the work that `row_local` knows, unless `stacks` says that the rows are
-whole tables. `rows_read` goes the same way for the rows alone.
+whole tables. `rows_read` goes the same way for the rows alone, and `accept_quantized` to run
+the lookups on codes, by `quantized_lookups`.
 """

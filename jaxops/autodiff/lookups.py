@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, explicit_axes
 from jax.sharding import PartitionSpec as P
 
+from jaxops._base.codecs import Codec
 from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.rows import gradient_rows, is_live, names_row, per_row, without_padding
 from jaxops._base.summation import Slots, Terms
@@ -68,7 +69,7 @@ def rule_for(eqn: JaxprEqn, batch_rank: int) -> LookupRule | None:
     if result_row_shape != row_shape:
         return None
     if primitive is primitives.dynamic_slice_p:
-        return LookupRule(0, _read_then_cast, _dynamic_slice_gradient, is_slicing=count != 1)
+        return LookupRule(0, _read_then_cast, _slice_gradient, is_slicing=count != 1)
     if count == height:
         return None
     return LookupRule(0, _read_then_cast, _slice_gradient, is_slicing=True)
@@ -106,7 +107,7 @@ def _embedding_gradient(
     return without_padding(saturate_to_int32(ids), eqn.params["padding_idx"]), Terms(ct)
 
 
-def _for_each_example(
+def for_each_example(
     eqn: JaxprEqn, fun: Callable[..., SameTree], *operands: jax.Array, extra: int = 0
 ) -> SameTree:
     """``fun`` mapped as a bag's equation is. ``extra`` leading operands have all its batch axes."""
@@ -120,12 +121,12 @@ def _for_each_example(
     return batching.vmapped(on_one_example, levels)(*operands)
 
 
-def _cast_own_rows(
-    ids: jax.Array, table: jax.Array, casts: Casts, padding_idx: int
+def cast_own_rows(
+    ids: jax.Array, table: jax.Array, casts: Casts, padding_idx: int, codec: Codec | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """Ids into a table that has a cast row for each id, and that table."""
     ids = saturate_to_int32(sharding.unsplit(ids, ids.ndim))
-    rows = embedding_p(ids.ravel(), table, None, padding_idx=-1, nan_past_end=True)
+    rows = embedding_p(ids.ravel(), table, codec, padding_idx=-1, nan_past_end=True)
     positions = lax.iota(jnp.int32, ids.size).reshape(ids.shape)
     return jnp.where(names_row(ids, padding_idx), positions, -1), cast(rows, casts)
 
@@ -137,10 +138,10 @@ def _read_bags(eqn: JaxprEqn, casts: Casts, *operands: jax.Array) -> jax.Array:
     mode, padding_idx = eqn.params["mode"], eqn.params["padding_idx"]
 
     def pool(ids: jax.Array, table: jax.Array, *rest: jax.Array | None) -> jax.Array:
-        own = _cast_own_rows(ids, table, casts, padding_idx)
+        own = cast_own_rows(ids, table, casts, padding_idx)
         return embedding_bag_p(*own, *rest, mode=mode, padding_idx=-1)
 
-    return sharding.conform(_for_each_example(eqn, pool, *operands), array_type(eqn.outvars[0]))
+    return sharding.conform(for_each_example(eqn, pool, *operands), array_type(eqn.outvars[0]))
 
 
 def _bag_gradient(eqn: JaxprEqn, casts: Casts, ct: jax.Array, *operands: jax.Array) -> Slots:
@@ -149,23 +150,23 @@ def _bag_gradient(eqn: JaxprEqn, casts: Casts, ct: jax.Array, *operands: jax.Arr
     def gradient(ct: jax.Array, ids: jax.Array, table: jax.Array, *rest: PyTree) -> Slots:
         if not casts:
             return sparse_gradient(ct, ids, table, *rest, mode=mode, padding_idx=padding_idx)
-        own = _cast_own_rows(ids, table, casts, padding_idx)
+        own = cast_own_rows(ids, table, casts, padding_idx)
         positions, terms = sparse_gradient(ct, *own, *rest, mode=mode, padding_idx=-1)
         height = table.shape[0]
         rows = gradient_rows(sharding.unsplit(ids, ids.ndim).ravel(), height, padding_idx)
         return jnp.where(is_live(positions, ids.size), rows, height), terms
 
-    return _for_each_example(eqn, gradient, ct, *operands, extra=1)
+    return for_each_example(eqn, gradient, ct, *operands, extra=1)
 
 
 def _read_gather(eqn: JaxprEqn, casts: Casts, table: jax.Array, indices: jax.Array) -> jax.Array:
     """A gather that equals `embedding` becomes one, to get its kernels."""
     height, fill = table.shape[0], eqn.params["fill_value"]
     fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    if _has_own_fill(eqn) and fills and casts:  # The table's own dtype may not hold the fill value.
+    if has_own_fill(eqn) and fills and casts:  # The table's own dtype may not hold the fill value.
         plain = eqn.replace(params=eqn.params | {"fill_value": 0})
         found = _read_then_cast(plain, casts, table, indices)
-        inside = _gathered_rows(eqn, height, indices, clip=False) < height
+        inside = gathered_rows(eqn, height, indices, clip=False) < height
         inside = lax.broadcast_in_dim(inside, found.shape, result_axes(eqn, range(inside.ndim)))
         return jnp.where(sharding.reshard(inside, sharding.spec(found)), found, fill)
     on_mesh = not all(array_type(x).sharding.mesh.empty for x in eqn.invars)
@@ -174,7 +175,7 @@ def _read_gather(eqn: JaxprEqn, casts: Casts, table: jax.Array, indices: jax.Arr
     if isinstance(indices, jax.core.Tracer) and not on_mesh:
         # For `checkify`, which checks the indices of gathers. Nothing uses it, so it never runs.
         jaxprs.rebind(eqn, [table, indices])
-    rows = _gathered_rows(eqn, height, indices, clip=not fills)
+    rows = gathered_rows(eqn, height, indices, clip=not fills)
     found = embedding_p(rows, table, None, padding_idx=-1, nan_past_end=True)
     result = array_type(eqn.outvars[0])
     return cast(sharding.reshard(found.reshape(result.shape), sharding.spec(result)), casts)
@@ -190,7 +191,7 @@ def read_from_owners(
     table, params, read = operands[rule.table_position], eqn.params, None
     if eqn.primitive is primitives.gather_p and _is_plain_gather(eqn):
         clip = params["mode"] == lax.GatherScatterMode.CLIP
-        ids = _gathered_rows(eqn, table.shape[0], operands[1], clip=clip).ravel()
+        ids = gathered_rows(eqn, table.shape[0], operands[1], clip=clip).ravel()
         read = partial(embedding_p, padding_idx=-1, nan_past_end=True)
         arguments: PyTree = (ids, table, None)
     elif "call" in params and not params["call"].levels:
@@ -208,7 +209,7 @@ def read_from_owners(
         # An id out of range reads the nearest row, but gives it no gradient.
         height = table.shape[0]
         first, last = read_rows(lax.stop_gradient(table), jnp.array([0, height - 1]))
-        is_low = _gathered_rows(eqn, height, operands[1], clip=True).ravel() == 0
+        is_low = gathered_rows(eqn, height, operands[1], clip=True).ravel() == 0
         nearest = jnp.where(per_row(is_low, found.ndim), first[None], last[None])
         found = jnp.where(per_row(arguments[0] < height, found.ndim), found, nearest)
     return cast(found.reshape(array_type(eqn.outvars[0]).shape), casts)
@@ -218,15 +219,15 @@ def _is_plain_gather(eqn: JaxprEqn) -> bool:
     """Whether it fills with NaN, and has the axes of its ids first, as `embedding` does."""
     row_axes = eqn.params["dimension_numbers"].offset_dims
     rows_come_last = row_axes[:1] in ((), (array_type(eqn.invars[1]).ndim - 1,))
-    return rows_come_last and not _has_own_fill(eqn)
+    return rows_come_last and not has_own_fill(eqn)
 
 
-def _has_own_fill(eqn: JaxprEqn) -> bool:
+def has_own_fill(eqn: JaxprEqn) -> bool:
     fill = eqn.params["fill_value"]
     return fill is not None and not math.isnan(abs(fill))
 
 
-def _gathered_rows(eqn: JaxprEqn, height: int, indices: jax.Array, *, clip: bool) -> jax.Array:
+def gathered_rows(eqn: JaxprEqn, height: int, indices: jax.Array, *, clip: bool) -> jax.Array:
     """The row of each slice. Without ``clip``, the height for one out of range on any axis."""
     indices = saturate_to_int32(indices)
     axes = eqn.params["dimension_numbers"].start_index_map
@@ -245,7 +246,7 @@ def _gather_gradient(
 ) -> Slots:
     # The transpose is a scatter, which drops what is out of range unless it is told to clip.
     clip = eqn.params["mode"] == lax.GatherScatterMode.CLIP
-    rows = _gathered_rows(eqn, table.shape[0], indices, clip=clip)
+    rows = gathered_rows(eqn, table.shape[0], indices, clip=clip)
     order = (*result_axes(eqn, range(rows.ndim)), *eqn.params["dimension_numbers"].offset_dims)
     value = ct.transpose(order)
     if not goes_to_owners(rows, table):
@@ -253,14 +254,17 @@ def _gather_gradient(
     return rows, Terms(value.reshape(rows.shape + table.shape[1:]))
 
 
-def _dynamic_slice_gradient(
-    eqn: JaxprEqn, casts: Casts, ct: jax.Array, table: jax.Array, start: jax.Array, *_: jax.Array
-) -> Slots:
-    count = ct.shape[0]
-    first = jnp.clip(saturate_to_int32(jnp.asarray(start)), 0, table.shape[0] - count)
-    return first + lax.iota(jnp.int32, count), Terms(ct)
-
-
-def _slice_gradient(eqn: JaxprEqn, casts: Casts, ct: jax.Array, table: jax.Array) -> Slots:
+def sliced_rows(eqn: JaxprEqn, height: int, *starts: jax.Array) -> jax.Array:
+    """The rows that a ``slice`` reads, or a ``dynamic_slice`` with these starts."""
+    count = array_type(eqn.outvars[0]).shape[0]
+    if starts:
+        first = jnp.clip(saturate_to_int32(jnp.asarray(starts[0])), 0, height - count)
+        return first + lax.iota(jnp.int32, count)
     step = (eqn.params["strides"] or (1,))[0]
-    return eqn.params["start_indices"][0] + step * lax.iota(jnp.int32, ct.shape[0]), Terms(ct)
+    return eqn.params["start_indices"][0] + step * lax.iota(jnp.int32, count)
+
+
+def _slice_gradient(
+    eqn: JaxprEqn, casts: Casts, ct: jax.Array, table: jax.Array, *starts: jax.Array
+) -> Slots:
+    return sliced_rows(eqn, table.shape[0], *starts), Terms(ct)

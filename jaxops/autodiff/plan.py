@@ -63,7 +63,7 @@ class Lookup(NamedTuple):
 
 
 class Nested(NamedTuple):
-    """A ``jit``, ``checkpoint``, ``cond`` or ``scan``. Equal ones compute the same function.
+    """A ``jit``, ``checkpoint``, ``cond`` or loop. Equal ones compute the same function.
 
     Attributes:
         flow: How to make it again, or None for a ``jit``, which is run in line.
@@ -81,12 +81,13 @@ Action: TypeAlias = PassOn | Lookup | Nested
 class Plan:
     """A jaxpr, and an action for each equation that does not run as it is.
 
-    The first three fields decide the actions, so plans are compared by those alone.
+    The first four fields decide the actions, so plans are compared by those alone.
 
     Attributes:
         jaxpr: The jaxpr.
         inputs: Which of its inputs are tables.
         live_outputs: Which of its outputs the loss may have a derivative through.
+        only_reads: Whether it is only to be run, with no lookup perturbed.
         closed: The jaxpr with its constants.
         actions: By the position of the equation.
     """
@@ -94,5 +95,6 @@ class Plan:
     jaxpr: Jaxpr
     inputs: tuple[TableAlias | None, ...]
     live_outputs: tuple[bool, ...]
+    only_reads: bool
     closed: AnyJaxpr = field(compare=False)
     actions: dict[int, Action] = field(compare=False)

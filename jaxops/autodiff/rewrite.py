@@ -14,11 +14,12 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad
 
+from jaxops._base.codecs import Codec, decoded_type
 from jaxops._jax import jaxprs, sharding
 from jaxops._jax.control_flow import Checkpoint, ControlFlow, Scan
 from jaxops._jax.jaxprs import array_type
 from jaxops._jax.pytrees import PyTree
-from jaxops.autodiff import lookups
+from jaxops.autodiff import lookups, quantized_lookups
 from jaxops.autodiff.plan import Lookup, Nested, PassOn, Plan
 from jaxops.primitives.embedding import embedding_p
 
@@ -40,12 +41,14 @@ class DeferredTable:
         gate: If the table stands broadcast to leading axes, which of the copies have a gradient.
         casts: The dtypes to cast it to, in order.
         split: Under `sharded_lookups`, how an explicit mesh split it.
+        codec: Under `accept_quantized`, how to decode ``array``, which holds codes.
     """
 
     array: jax.Array
     gate: jax.Array | None = None
     casts: tuple[np.dtype, ...] = field(default=(), metadata={"static": True})
     split: jax.NamedSharding | None = field(default=None, metadata={"static": True})
+    codec: Codec | None = None
 
 
 # What a variable holds. A scalar or a Ref passes for an array.
@@ -68,7 +71,7 @@ def materialize(x: Operand) -> jax.Array:
     """The array that ``x`` stands for, with the deferred work done on the whole table."""
     if not isinstance(x, DeferredTable):
         return x
-    array = lookups.cast(x.array, x.casts)
+    array = lookups.cast(quantized_lookups.decode_whole(x.array, x.codec), x.casts)
     if x.gate is None:
         return array
     return _gated(lax.broadcast(array, x.gate.shape), x.gate, range(x.gate.ndim))
@@ -111,8 +114,11 @@ def run(
 
 def _pass_on(action: PassOn, eqn: JaxprEqn, operands: list[Operand]) -> DeferredTable:
     table = cast(DeferredTable, operands[-1])
-    rank = table.array.ndim
+    rank = decoded_type(table.array, table.codec).ndim
     match action:
+        case PassOn.APPLY if table.codec is not None:
+            array, codec = quantized_lookups.pass_on(eqn, table.array, table.codec)
+            return replace(table, array=array, codec=codec)
         case PassOn.APPLY:
             return replace(table, array=jaxprs.rebind(eqn, [table.array])[0])
         case PassOn.SKIP:
@@ -136,7 +142,9 @@ def _look_up(
     position = lookup.rule.table_position
     table = cast(DeferredTable, operands[position])
     arrays = [table.array if i == position else materialize(x) for i, x in enumerate(operands)]
-    if table.split is None:
+    if table.codec is not None:
+        found = quantized_lookups.read(table.codec, lookup.eqn, table.casts, *arrays)
+    elif table.split is None:
         found = lookup.rule.read(lookup.eqn, table.casts, *arrays)
     else:
         found = lookups.read_from_owners(table.split, lookup.rule, lookup.eqn, table.casts, *arrays)

@@ -55,18 +55,27 @@ def survey(
     return plan, uses
 
 
+def survey_reads(closed: jaxprs.AnyJaxpr) -> Plan:
+    """The plan for only running a jaxpr whose inputs are all tables. It perturbs nothing."""
+    jaxpr, _ = jaxprs.open_jaxpr(closed)
+    inputs = [TableAlias(i) for i in range(len(jaxpr.invars))]
+    surveyor = _Surveyor(LeafUses(), (), only_reads=True)
+    return surveyor.follow_jaxpr(closed, inputs, [False] * len(jaxpr.outvars))[0]
+
+
 @dataclass
 class _Surveyor:
     """The walk, at the depth of ``calls``. A value is live if the loss has a derivative in it."""
 
     uses: LeafUses
     calls: tuple[JaxprEqn, ...]
+    only_reads: bool = False
 
     def follow_jaxpr(
         self, closed: jaxprs.AnyJaxpr, inputs: Aliases, live_outputs: Sequence[bool]
     ) -> tuple[Plan, Aliases]:
         jaxpr, _ = jaxprs.open_jaxpr(closed)
-        live = _live_variables(jaxpr, live_outputs)
+        live = set() if self.only_reads else _live_variables(jaxpr, live_outputs)
         actions = {}
 
         def follow(number: int, eqn: JaxprEqn, operands: Aliases) -> Aliases:
@@ -79,7 +88,8 @@ class _Surveyor:
             return results or [None] * len(eqn.outvars)
 
         outputs = jaxprs.interpret(closed, inputs, follow, constant=lambda atom, value: None)
-        return Plan(jaxpr, tuple(inputs), tuple(live_outputs), closed, actions), outputs
+        plan = Plan(jaxpr, tuple(inputs), tuple(live_outputs), self.only_reads, closed, actions)
+        return plan, outputs
 
     def follow_equation(
         self, jaxpr: Jaxpr, eqn: JaxprEqn, operands: Aliases, live: list[bool]
@@ -93,6 +103,8 @@ class _Surveyor:
             return Nested(None, (plan,)), results
         if parts := control_flow.take_apart(eqn):
             return self.follow_control_flow(eqn, *parts, operands, live), []
+        if self.only_reads and (loop := control_flow.take_apart_while(eqn)):
+            return self.follow_while(eqn, *loop, operands), []
         if lookup := _as_lookup(eqn, operands, any(live)):
             operands = [x for i, x in enumerate(operands) if i != lookup.rule.table_position]
             kind = self.uses.sliced if lookup.rule.is_slicing else self.uses.looked_up
@@ -126,8 +138,22 @@ class _Surveyor:
             plans.append(plan)
         return Nested(flow, tuple(plans))
 
+    def follow_while(
+        self,
+        eqn: JaxprEqn,
+        loop: control_flow.While,
+        bodies: Sequence[jaxprs.AnyJaxpr],
+        operands: Aliases,
+    ) -> Nested:
+        *constants, carry = loop.split(operands)
+        plans = []
+        for body, own in zip(bodies, constants):
+            live = [False] * len(jaxprs.open_jaxpr(body)[0].outvars)
+            plans.append(self.inside(eqn).follow_jaxpr(body, [*own, *[None] * len(carry)], live)[0])
+        return Nested(loop, tuple(plans))
+
     def inside(self, eqn: JaxprEqn) -> "_Surveyor":
-        return _Surveyor(self.uses, (*self.calls, eqn))
+        return _Surveyor(self.uses, (*self.calls, eqn), self.only_reads)
 
     def note_dense_use(self, eqn: JaxprEqn, operands: Aliases, reaches_loss: bool) -> None:
         for x in operands:

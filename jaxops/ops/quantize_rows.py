@@ -1,7 +1,5 @@
 """Quantizing a table row by row. This runs on the host, a few rows at a time."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,11 +68,10 @@ def _encode_shards(table: jax.Array, placement: jax.NamedSharding, codec: RowCod
     by_rows = placement.update(spec=jax.P(*placement.spec[:1]))
     if any(placement.spec[1:]):
         table = jax.device_put(table, by_rows)
-    shards = {shard.index[0].start or 0: shard.data for shard in table.addressable_shards}
-
-    @functools.cache
-    def encoded(first_row: int) -> np.ndarray:
-        return _encode(np.asarray(shards[first_row]), codec, first_row)
-
-    shape = (len(table), codec.row_bytes)
-    return jax.make_array_from_callback(shape, by_rows, lambda i: encoded(i[0].start or 0))
+    encoded: dict[int, np.ndarray] = {}
+    placed = []
+    for shard in table.addressable_shards:
+        if (first_row := shard.index[0].start or 0) not in encoded:
+            encoded[first_row] = _encode(np.asarray(shard.data), codec, first_row)
+        placed.append(jax.device_put(encoded[first_row], shard.device))
+    return jax.make_array_from_single_device_arrays((len(table), codec.row_bytes), by_rows, placed)

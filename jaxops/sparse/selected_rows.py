@@ -14,7 +14,7 @@ from jaxops._base.checks import check_height
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float, saturate_to_int32
 from jaxops._base.rows import is_live, masked
 from jaxops._base.summation import Scattered, Slots, Sums, Terms
-from jaxops._frontend import display, x64
+from jaxops._frontend import display, exports, x64
 from jaxops._frontend.arguments import as_array, as_ids, as_int, unwrapped
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
 from jaxops._jax import sharding
@@ -512,3 +512,14 @@ def _scale(
     # Scaled one at a time, 16-bit duplicates could each round to zero.
     factor = jnp.asarray(scalar, accumulator_dtype(x.dtype))
     return map_values(lambda value: fun(value, factor).astype(x.dtype), wide_sums(x))
+
+
+def _exported_fields(structure: int | Structure) -> dict[str, object]:
+    if isinstance(structure, Structure):
+        return dict(height=structure.height, role=structure.decided_role().name)
+    return dict(height=structure, role=Role.PLAIN.name)
+
+
+exports.serialize_structure(
+    SelectedRows, _exported_fields, lambda height, role: _structure(height, Role[role])
+)

@@ -25,3 +25,6 @@ class LogQuantized(NamedTuple):
 
     def _repr_html_(self) -> str:
         return display.log_quantized_html(self.codes, self.dict)
+
+
+jax.export.register_namedtuple_serialization(LogQuantized, serialized_name="jaxops.LogQuantized")

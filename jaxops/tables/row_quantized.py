@@ -1,5 +1,6 @@
 """The container of a row-quantized table."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops._base.row_codes import RowCodec
-from jaxops._frontend import display
+from jaxops._frontend import display, exports
 from jaxops._frontend.arguments import as_array, as_int, as_ints
 from jaxops._frontend.input_types import ArrayInput
 from jaxops._jax import sharding
@@ -119,8 +120,8 @@ class RowQuantized:
         return self.data, self.bits, self._codec.row_shape, self.dtype.name
 
     def __setstate__(self, state: tuple[jax.Array, int, tuple[int, ...], str]) -> None:
-        self.data, *layout = state
-        self._codec = row_codec("RowQuantized", *layout)
+        self.data, bits, row_shape, dtype = state
+        self._codec = row_codec("RowQuantized", bits, row_shape, dtype)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, jax.Array]], RowCodec]:
         return [(jax.tree_util.GetAttrKey("data"), self.data)], self._codec
@@ -143,3 +144,10 @@ def row_codec(op: str, bits: int, row_shape: Sequence[int], dtype: DTypeLike) ->
     if (dtype := jnp.dtype(dtype)).name not in _DTYPES:
         raise TypeError(f"{op}: the table's dtype must be one of {_DTYPES}, got {dtype}")
     return RowCodec(bits, as_ints(op, "row_shape", row_shape), dtype)
+
+
+exports.serialize_structure(
+    RowQuantized,
+    lambda codec: dict(bits=codec.bits, row_shape=codec.row_shape, dtype=codec.dtype.name),
+    functools.partial(row_codec, "RowQuantized"),
+)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops._base.checks import check_view_in_holder
-from jaxops._frontend import display, paddle_tensors, x64
+from jaxops._frontend import display, exports, paddle_tensors, x64
 from jaxops._frontend.arguments import as_array, as_axes, as_int, unwrapped
 from jaxops._frontend.input_types import ArrayInput, BasicIndex, IntegerInput, StaticInts
 from jaxops.primitives.read_view import read_view_p
@@ -568,3 +568,8 @@ def _computed(fun: Function, *operands: ArrayInput) -> DenseTensor:
         alike = [t for t in tensors if t is operands[0] and 1 < t.ndim >= result.ndim]
         alike = [t for t in alike if t.shape[0] == result.shape[0]]
     return tensor_like(tensors[0], result, next((t.lod for t in alike if t.lod), ()))
+
+
+exports.serialize_structure(
+    DenseTensor, lambda meta: dataclasses.asdict(meta) | {"dtype": meta.dtype.name}, DenseTensorMeta
+)

@@ -119,12 +119,42 @@ def test_every_back_end_reads_the_same_bits(width, dtype, bits, backend, x64):
     np.testing.assert_array_equal(np.float64(pooled), expected)
 
 
+@pytest.mark.parametrize(
+    ("width", "bits", "dtype"),
+    [
+        (300, 8, "float32"),
+        *(pytest.param(*x, marks=exhaustive) for x in [(75, 4, "float32"), (41, 8, "float64")]),
+    ],
+)
+def test_native_sums_of_rows_of_any_scale(width, bits, dtype, native, x64):
+    rng, scales = np.random.default_rng(0), np.array([3e-37, 1e-30, 1, 1e37])
+    x = (2 + rng.uniform(-1, 1, (4, 5, width))) * scales[:, None, None]
+    x[:, 0] = scales[:, None]
+    table = quantize_rows(x.reshape(20, width).astype(dtype), bits=bits)
+    ids, weights = np.arange(20).reshape(4, 5), rng.uniform(1, 2, (4, 5)).astype(dtype)
+    ids[:, 3] = -1
+    for given in (None, weights):
+        found = jaxops.embedding_bag(ids, table, mode="mean", per_sample_weights=given)
+        terms = np.float64(decoded(table))[ids] * (1 if given is None else given[..., None])
+        np.testing.assert_allclose(found, terms[:, [0, 1, 2, 4]].mean(1), 1e-6)
+
+
 @both_sizes
 def test_a_rows_bytes_depend_on_that_row_alone(bits):
     x = normal(np.random.default_rng(0), 3000, 45).astype(jnp.bfloat16)
     whole, rows = np.asarray(quantize_rows(x, bits=bits).data), [2999, 7, 1456, 1457]
     for some in (x[rows], jnp.asarray(x[rows]), np.asfortranarray(x[rows], np.float64)):
         same_bits(quantize_rows(some, bits=bits).data, whole[rows])
+
+
+def test_a_delta_of_a_requantized_table_has_only_the_trained_rows():
+    x = normal(np.random.default_rng(0), 5000, 16)
+    served = quantize_rows(x)
+    x[[5, 4000]] += 1
+    fresh = quantize_rows(x)
+    delta = jaxops.changed_rows(fresh, jaxops.fingerprint(served))
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(delta)) < fresh.data.nbytes / 50
+    same_bits(jaxops.apply_delta(served, delta).to_dense(), decoded(fresh))
 
 
 def test_encoding_holds_no_copy_of_the_table():
