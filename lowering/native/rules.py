@@ -26,6 +26,8 @@ _LEAST_ELEMENTS, _LEAST_EAGER_ELEMENTS = 2**12, 2**16
 _CACHED_ELEMENTS = 2**13
 # Sorting a row takes XLA about as long as moving this many elements.
 _ELEMENTS_FOR_A_SORTED_ROW = 64
+# XLA hashes a longer row as fast as memory gives it.
+MOST_HASHED_COLUMNS = 64
 
 
 def _row_size(x: jax.Array, codec: Codec | None = None) -> int:
@@ -42,6 +44,11 @@ def _lookup_elements(ids: jax.Array, table: jax.Array, codec: Codec | None, **_:
     return 0 if table.size <= _CACHED_ELEMENTS else ids.size * _row_size(table, codec)
 
 
+def _hashed_elements(x: jax.Array, *_: object, count: int, **__: object) -> int:
+    """XLA hashes rows of one or two elements many at a time."""
+    return count * _row_size(x) if 2 < _row_size(x) <= MOST_HASHED_COLUMNS else 0
+
+
 def _update_elements(operands: RowOperands, **_: object) -> int:
     rows, values, summation = operands.grad
     slots = rows.size if summation is None else summation.run.size
@@ -55,6 +62,7 @@ _ELEMENTS: dict[str, Callable[..., int]] = {
     "embedding": _lookup_elements,
     "embedding_bag": lambda ids, table, *rest, **_: ids.size * _row_size(table, rest[-1]),
     "find_runs": lambda rows, **_: rows.size * _ELEMENTS_FOR_A_SORTED_ROW,
+    "hash_rows": _hashed_elements,
     "merge_selected_rows": lambda values, summation, **_: summation.run.size * _row_size(values),
     "sequence_pool": lambda x, *_, **__: x.size,
     "set_value": lambda x, *_, window: _written(x, math.prod(window_shape(window))),

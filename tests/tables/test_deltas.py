@@ -15,6 +15,7 @@ from jax.sharding import AxisType
 import jaxops
 from harness import normal, same_bits
 from jaxops import apply_delta, changed_rows, fingerprint, optim
+from jaxops._base.row_hash import RowPart
 from jaxops.tables.deltas import hashing, shards
 from steps import regression, step_of
 
@@ -177,9 +178,17 @@ def test_numpy_arrays_of_any_layout(chunked):
         same_bits(apply_delta(layout(tables[0]), changed_rows(layout(tables[1]), since)), tables[1])
 
 
+@pytest.mark.parametrize("backend_name", ["auto", "xla"])
+def test_short_rows_hash_alike_with_a_kernel_and_without(backend_name):
+    table = random_bits(np.random.default_rng(0), "bfloat16", 2**16 + 3, 12)
+    with jaxops.backend(backend_name):
+        found = fingerprint(jnp.array(table))["data"].view(np.uint32)
+    same_bits(found[: 2 * len(table)], hashing.hash_on_host(table)[0].ravel())
+
+
 def test_long_rows_hash_as_short_ones_do():
     rng = np.random.default_rng(0)
-    table = rng.integers(0, 256, (2, 3, hashing._MOST_CONSTANT_KEYS // 2), np.uint8)
+    table = rng.integers(0, 256, (2, 3, 2**15), np.uint8)
     same_bits(
         fingerprint(jnp.asarray(table))["data"].view(np.uint32),
         hashing.hash_on_host(table)[0].ravel(),
@@ -392,12 +401,12 @@ def test_a_pass_takes_little_memory_on_the_host():
 
 @pytest.mark.parametrize("dtype", ["float32", *slow("bfloat16", "float8_e5m2", "complex64")])
 def test_no_program_copies_the_table(dtype):
-    table = jax.ShapeDtypeStruct((2**22, 64), jnp.dtype(dtype))
+    table = jax.ShapeDtypeStruct((2**22, 128), jnp.dtype(dtype))
     bits, rows = jax.eval_shape(shards.to_bits, table), np.zeros(64, np.int32)
     for program in [
-        hashing.device_hasher(table).lower(table, np.zeros(3, np.uint32), 2**16, (64,), (0,)),
+        hashing.hash_on_device.lower(table, np.zeros(3, np.uint32), 2**16, RowPart((128,), (0,))),
         shards._gather.lower(table, rows),
-        shards._scatter.lower(bits, rows, jax.ShapeDtypeStruct((64, 64), bits.dtype)),
+        shards._scatter.lower(bits, rows, jax.ShapeDtypeStruct((64, 128), bits.dtype)),
     ]:
         assert program.compile().memory_analysis().temp_size_in_bytes < table.size / 20
 

@@ -2,11 +2,14 @@
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxops
+from jaxops._base.row_hash import RowPart
+from jaxops.primitives.hash_rows import hash_rows_p
 
 
 def hashes(x):
@@ -45,6 +48,32 @@ PINNED = [
 @pytest.mark.parametrize(("row", "words", "pinned"), PINNED, ids=[str(x[0].dtype) for x in PINNED])
 def test_hashes_are_pinned(row, words, pinned):
     assert int(hashes(row[None])[0]) == by_definition(words) == pinned
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "count"),
+    [
+        ("float32", (16,), 8),
+        ("float32", (), 5),
+        ("bfloat16", (3, 7), 29),
+        ("int8", (64,), 17),
+        ("float8_e5m2", (5,), 30),
+        ("bool", (3,), 7),
+        ("uint32", (33,), 2003),
+    ],
+)
+def test_the_native_kernel_gives_the_defined_hashes(dtype, shape, count, native):
+    """It reads the last rows of the second of two column shards, whose first is all zeros."""
+    dtype, rng = jnp.dtype(dtype), np.random.default_rng(0)
+    top = 2 if dtype.kind == "b" else 256**dtype.itemsize
+    bits = rng.integers(0, top, (count + 3, *shape), f"u{dtype.itemsize}")
+    part = RowPart((2 * shape[0], *shape[1:]), (shape[0], 0)) if shape else RowPart((), ())
+    found = jax.jit(lambda x: hash_rows_p(x, jnp.int32(3), count=count, part=part))(
+        bits.view(dtype)
+    )
+    zeros = [0] * (bits[0].size if shape else 0)
+    expected = [by_definition(zeros + row.ravel().tolist()) for row in bits[3:]]
+    assert np.asarray(found).view(np.uint64).ravel().tolist() == expected
 
 
 def variants(row):

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._base.dtypes import cpu_widens_writes, from_bits, to_bits
-from jaxops.tables.deltas.hashing import device_hasher, hash_on_host, host_words, is_packed
+from jaxops._base.row_hash import RowPart
+from jaxops.tables.deltas.hashing import hash_on_device, hash_on_host, host_words, is_packed
 
 Array = jax.Array | np.ndarray
 
@@ -33,9 +34,8 @@ class Shard(NamedTuple):
     first_row: int
     columns: tuple[slice, ...]
 
-    @property
-    def corner(self) -> tuple[int, ...]:
-        return tuple(axis.start or 0 for axis in self.columns)
+    def part_of(self, whole: jax.Array) -> RowPart:
+        return RowPart(whole.shape[1:], tuple(axis.start or 0 for axis in self.columns))
 
 
 class Hashed(NamedTuple):
@@ -166,11 +166,10 @@ def _launch_on_shards(x: jax.Array) -> Iterator[_Launched]:
         bands[shard.first_row].append(shard)
     most = min(_HASHED_BYTES // _row_bytes(shards[0].data), _MOST_HASHED_ROWS)
     count, chunks = _chunks(len(shards[0].data), most)
-    hasher = device_hasher(shards[0].data)
     for start, seen in chunks:
         for first_row, band in bands.items():
             where = np.array([start, first_row + start, seen], np.uint32)
-            parts = [hasher(s.data, where, count, x.shape[1:], s.corner) for s in band]
+            parts = [hash_on_device(s.data, where, count, s.part_of(x)) for s in band]
             yield _Launched(first_row + start, seen, parts)
 
 
@@ -178,7 +177,7 @@ def _launch_from_host(x: np.ndarray) -> Iterator[_Launched]:
     count, chunks = _chunks(len(x), _moved_rows(x))
     for start, seen in chunks:
         words, where = host_words(x[start : start + count]), np.array([0, start, seen], np.uint32)
-        part = device_hasher(words)(words, where, count, words.shape[1:], (0,))
+        part = hash_on_device(words, where, count, RowPart(words.shape[1:], (0,)))
         yield _Launched(start, seen, [part])
 
 
