@@ -47,7 +47,7 @@ def read(codec: Codec, eqn: JaxprEqn, casts: Casts, *operands: jax.Array) -> jax
         found = _gather(codec, eqn, casts, *operands)
     else:
         codes, *starts = operands
-        found = _read_rows(codec, casts, codes, lookups.sliced_rows(eqn, len(codes), *starts))
+        found = _read_rows(codec, casts, codes, lookups.sliced_rows(eqn, codes.shape[0], *starts))
     return sharding.conform(found, array_type(eqn.outvars[0]))
 
 

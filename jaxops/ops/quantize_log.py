@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._frontend.input_types import ArrayInput
+from jaxops._jax.host_memory import aligned_empty
 from jaxops.tables.blocks import check_finite, concrete_reals, row_blocks
 from jaxops.tables.codebooks import fitted_codebook, log2_codebook
 from jaxops.tables.log_quantized import LogQuantized
@@ -50,13 +51,13 @@ def quantize_log(x: ArrayInput | DenseTensor, *, method: str = "fitted") -> LogQ
         return map(np.abs, _blocks(array))
 
     dictionary, encode = (fitted_codebook if method == "fitted" else log2_codebook)(magnitudes)
-    codes, done = np.empty(array.size, np.uint8), 0
+    codes, done = aligned_empty((array.size,), np.dtype("uint8")), 0
     for block in _blocks(array):
         sign = np.signbit(block).view(np.uint8) << 7
         codes[done : done + block.size] = (encode(np.abs(block)) | sign).ravel()
         done += block.size
     placement = x.sharding if isinstance(x, jax.Array) and x.committed else None
-    placed = jax.device_put(codes.view(np.int8).reshape(array.shape), placement)
+    placed = jax.device_put(codes.view(np.int8).reshape(array.shape), placement, may_alias=True)
     return LogQuantized(placed, jnp.asarray(dictionary, jnp.float32))
 
 

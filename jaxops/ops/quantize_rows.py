@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxops._base.row_codes import RowCodec
 from jaxops._frontend.input_types import ArrayInput
+from jaxops._jax.host_memory import aligned_empty
 from jaxops.tables.blocks import check_finite, concrete_reals, row_blocks
 from jaxops.tables.row_encoding import encode_rows
 from jaxops.tables.row_quantized import RowQuantized, row_codec
@@ -51,12 +52,12 @@ def quantize_rows(table: ArrayInput | DenseTensor, *, bits: int = 8) -> RowQuant
         data = _encode_shards(array, array.sharding, codec)
     else:
         placement = array.sharding if isinstance(array, jax.Array) and array.committed else None
-        data = jax.device_put(_encode(np.asarray(array), codec), placement)
+        data = jax.device_put(_encode(np.asarray(array), codec), placement, may_alias=True)
     return RowQuantized.tree_unflatten(codec, [data])
 
 
 def _encode(table: np.ndarray, codec: RowCodec, first_row: int = 0) -> np.ndarray:
-    data = np.empty((len(table), codec.row_bytes), np.uint8)
+    data = aligned_empty((len(table), codec.row_bytes), np.dtype("uint8"))
     for rows, block in row_blocks(table, codec.scale_dtype, _BLOCK_SIZE):
         check_finite("quantize_rows", "table", block, first_row + rows.start)
         encode_rows(block, codec, data[rows])
@@ -73,5 +74,5 @@ def _encode_shards(table: jax.Array, placement: jax.NamedSharding, codec: RowCod
     for shard in table.addressable_shards:
         if (first_row := shard.index[0].start or 0) not in encoded:
             encoded[first_row] = _encode(np.asarray(shard.data), codec, first_row)
-        placed.append(jax.device_put(encoded[first_row], shard.device))
+        placed.append(jax.device_put(encoded[first_row], shard.device, may_alias=True))
     return jax.make_array_from_single_device_arrays((len(table), codec.row_bytes), by_rows, placed)

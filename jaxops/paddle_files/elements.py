@@ -6,10 +6,9 @@ import jax
 import numpy as np
 
 from jaxops._frontend.x64 import REMEDY
+from jaxops._jax.host_memory import aligned_empty
 from jaxops.paddle_files.reader import Reader, UnreadableError
 
-# On a CPU, JAX adopts NumPy's memory without a copy if it is aligned to so many bytes.
-_ALIGNMENT = 64
 # The number of 64-bit elements that are held at a time while they are narrowed.
 _CHUNK = 2**18
 
@@ -18,7 +17,7 @@ def read_elements(reader: Reader, dtype: np.dtype, shape: tuple[int, ...]) -> ja
     """The next elements of the file. Without x64, those of 64 bits are narrowed if they fit."""
     count = math.prod(shape)
     reader.require(count * dtype.itemsize, "the elements")
-    elements = _aligned_empty(count, jax.dtypes.canonicalize_dtype(dtype))
+    elements = aligned_empty((count,), jax.dtypes.canonicalize_dtype(dtype))
     if elements.dtype == dtype:
         _fill(reader, elements)
     else:
@@ -29,13 +28,6 @@ def read_elements(reader: Reader, dtype: np.dtype, shape: tuple[int, ...]) -> ja
     if dtype == np.bool_ and elements.view(np.uint8).max(initial=0) > 1:
         raise UnreadableError("it is damaged: a bool is neither 0 nor 1")
     return jax.device_put(elements.reshape(shape), may_alias=True)
-
-
-def _aligned_empty(count: int, dtype: np.dtype) -> np.ndarray:
-    size = count * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype)
 
 
 def _fill(reader: Reader, array: np.ndarray) -> None:

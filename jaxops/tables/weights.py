@@ -21,9 +21,15 @@ def stored_form(op: str, weight: TableInput) -> tuple[jax.Array, Codec | None]:
     """The stored rows, and their codec if they are codes."""
     if isinstance(weight, LogQuantized):
         return as_array(op, "weight", weight.codes), LogCodec(as_array(op, "dict", weight.dict))
-    if isinstance(weight, RowQuantized):
-        return weight._rows(op), weight._codec
-    return as_array(op, "weight", weight), None
+    if not isinstance(weight, RowQuantized):
+        return as_array(op, "weight", weight), None
+    rows = weight._rows(op)
+    if rows.ndim != 2:
+        raise ValueError(
+            f"{op}: the data of a RowQuantized must be a matrix, got shape {rows.shape}. "
+            "Look a stack of tables up under jax.vmap."
+        )
+    return rows, weight._codec
 
 
 def as_table(
@@ -31,11 +37,6 @@ def as_table(
 ) -> tuple[jax.Array, Codec | None, int]:
     """The stored rows, their codec, and the padding row."""
     table, codec = stored_form(op, weight)
-    if isinstance(weight, RowQuantized) and table.ndim != 2:
-        raise ValueError(
-            f"{op}: the data of a RowQuantized must be a matrix, got shape {table.shape}. "
-            "Look a stack of tables up under jax.vmap."
-        )
     padding_idx = as_padding(op, padding_idx)
     check_table(op, table, padding_idx)
     return table, codec, padding_idx

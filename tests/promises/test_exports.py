@@ -41,6 +41,7 @@ def serialized(fun, *args):
     return jax.export.export(jax.jit(fun))(*args).serialize()
 
 
+@pytest.mark.slow
 def test_every_container_is_an_argument_and_a_result():
     given = containers()
     assert jax.tree.structure(given["update"]) != jax.tree.structure(given["gradient"])

@@ -76,11 +76,12 @@ LOOKUPS = {
 
 
 @pytest.mark.parametrize("name", LOOKUPS)
-@pytest.mark.parametrize("kind", ["4 bits", pytest.param("log", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["4 bits", pytest.param("log", marks=pytest.mark.exhaustive)])
 def test_lookups_decode_only_their_rows(kind, name):
     check(LOOKUPS[name], FORMATS[kind](TABLE), IDS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(HEIGHT,), (HEIGHT, 3, 2)])
 def test_rows_of_other_ranks_in_16_bits(shape):
     table = jaxops.quantize_rows(np.resize(TABLE, shape).astype(jnp.bfloat16))
@@ -108,6 +109,29 @@ def test_other_arguments_and_results_are_left_as_they_are():
         accept_quantized(tables)
 
 
+@pytest.mark.slow
+def test_another_table_keeps_its_sparse_gradient(x64):
+    def loss(trained, frozen, ids):
+        return jnp.tanh(trained[ids] * frozen[ids]).sum()
+
+    trained, frozen = jnp.float64(TABLE), jaxops.quantize_rows(np.float64(TABLE[::-1]))
+    found = jax.jit(jaxops.grad(accept_quantized(loss)))(trained, frozen, IDS)
+    close(found.to_dense(), jax.grad(loss)(trained, frozen.to_dense(), IDS), 1e-12)
+
+
+@pytest.mark.slow
+def test_a_stack_of_tables_under_vmap_and_scan():
+    tables = [jaxops.quantize_rows(x) for x in (TABLE, -TABLE)]
+    stack = jax.tree.map(lambda *data: jnp.stack(data), *tables)
+    expected = np.stack([x.to_dense()[ids] for x, ids in zip(tables, IDS)])
+    look_up = accept_quantized(lambda table, ids: table[ids])
+    close(jax.vmap(look_up)(stack, IDS), expected)
+    close(lax.map(lambda x: look_up(*x), (stack, IDS)), expected)
+    with pytest.raises(ValueError, match=r"under jax\.vmap"):
+        look_up(stack, IDS)
+
+
+@pytest.mark.slow
 def test_a_head_trains_on_a_frozen_table_under_vmap():
     def loss(weights, table, ids):
         return jnp.tanh(table[ids] @ weights).sum()
@@ -119,7 +143,7 @@ def test_a_head_trains_on_a_frozen_table_under_vmap():
     close(gradients(accept_quantized(loss), table), gradients(loss, table.to_dense()))
 
 
-@pytest.mark.parametrize("kind", ["8 bits", pytest.param("log", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["8 bits", pytest.param("log", marks=pytest.mark.exhaustive)])
 def test_a_table_that_is_split_over_a_mesh(kind):
     ids, mesh = np.int32([7, 0, 999, 512]), jax.make_mesh((2,), ("x",), devices=jax.devices("cpu"))
     expected = np.asarray(decoded(FORMATS[kind](TABLE[:1000])))[ids]
@@ -150,6 +174,7 @@ def test_linen():
     check(lambda v, i: Model().apply(v, i, rngs={"dropout": jax.random.key(1)}), variables, IDS)
 
 
+@pytest.mark.slow
 def test_equinox():
     key = jax.random.key(0)
     layers = [eqx.nn.LayerNorm(6), eqx.nn.Lambda(jax.nn.relu), eqx.nn.Dropout(0.5)]
@@ -164,6 +189,7 @@ def test_equinox():
     assert not decodes_whole(serve(accept_quantized, model), IDS[0])
 
 
+@pytest.mark.slow
 def test_nnx_keeps_its_changes_and_its_codes(nnx):
     def make(table):
         rngs = nnx.Rngs(0)

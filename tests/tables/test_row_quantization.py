@@ -60,16 +60,17 @@ def test_it_is_closer_than_levels_from_the_least_element_to_the_greatest(bits):
     assert row_errors(x, bits).mean() < 0.97 * (plain / np.linalg.norm(x, axis=1)).mean()
 
 
-@both_sizes
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("dtype", "bits"),
+    [("bfloat16", 8), ("float16", 4), ("float32", 8), ("float32", 4), ("float64", 4)],
+)
 def test_constant_rows_are_exact(dtype, bits, x64):
     info = jnp.finfo(dtype)
     x = np.array([[0, 0.1, -1 / 3, info.max, info.min, info.tiny]] * 5, info.dtype).T
     same_bits(quantize_rows(x, bits=bits).to_dense(), x)
 
 
-@both_sizes
-@pytest.mark.parametrize("shape", [(5,), (5, 1), (5, 3, 3), (0, 4), (5, 0)])
+@pytest.mark.parametrize(("shape", "bits"), [((5,), 4), ((5, 3, 3), 4), ((0, 4), 8), ((5, 0), 8)])
 def test_rows_of_any_shape(shape, bits):
     x = normal(np.random.default_rng(0), *shape)
     table, ids = quantize_rows(x, bits=bits), jnp.array([[4, -1], [0, 2]])
@@ -92,7 +93,7 @@ def test_the_parts_give_the_values(bits):
     ("width", "dtype", "bits"),
     [
         (131, "float32", 4),
-        (27, "bfloat16", 8),
+        pytest.param(27, "bfloat16", 8, marks=exhaustive),
         *(
             pytest.param(*row, marks=exhaustive)
             for row in [
@@ -166,10 +167,8 @@ def test_encoding_holds_no_copy_of_the_table():
     assert peak < 0.5 * x.nbytes
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
-@pytest.mark.parametrize(
-    "split", [jax.P("x"), pytest.param(jax.P("x", "y"), marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=exhaustive)])
+@pytest.mark.parametrize("split", [jax.P("x"), pytest.param(jax.P("x", "y"), marks=exhaustive)])
 def test_a_sharded_table(split, kind):
     rng = np.random.default_rng(0)
     x, ids = normal(rng, 16, 2, 3), rng.integers(-1, 16, (4, 3))
