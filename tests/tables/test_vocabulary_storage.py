@@ -13,6 +13,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
+import jaxops
 from jaxops import Vocabulary
 from jaxops.tables.ids import stored
 
@@ -22,7 +23,7 @@ PINNED = Path(__file__).parents[1] / "data" / "vocabulary.npz"
 IDS = {
     "integers": [-1, 2**64 - 1, 2**40, 0, -(2**63)],
     "strings": ["", "a\0", "\ud83d\ude00", "\U0001f600", "a"],
-    "bytes": [b"", b"a\0", b"\xff", b"\0", b"a"],
+    "bytes": [b"", b"a\0", b"\xff" * 300, b"\0", b"a"],
 }
 
 
@@ -80,6 +81,17 @@ def test_a_new_vocabulary_can_be_saved_and_is_a_target_for_orbax(tmp_path):
     assert through_orbax(Vocabulary(2), tmp_path / "new").assign("a")[0] == 0
     target = Vocabulary(3, min_count=2).to_arrays()
     check_that_it_goes_on(through_orbax(used(IDS["integers"]), tmp_path, target), IDS["integers"])
+
+
+def test_a_delta_ships_only_the_strings_that_are_new():
+    ids = [f"item-{n}" for n in range(5000)] + ["long\0" * 999, "é" * 99]
+    (v := Vocabulary(len(ids))).assign(ids)
+    since = jaxops.fingerprint(base := v.to_arrays())
+    v.assign("another length")
+    delta = jaxops.changed_rows(v.to_arrays(), since)
+    assert delta["data"].nbytes < 300 and since["data"].nbytes < 32 * len(ids)
+    rebuilt = Vocabulary.from_arrays(jaxops.apply_delta(base, delta))
+    assert rebuilt.lookup(["another length", *ids[1:]]).tolist() == list(range(len(ids)))
 
 
 def test_the_arrays_are_a_snapshot():
@@ -170,8 +182,8 @@ def edited(v, **edits):
         ("integers", dict(settings=(2, 0)), "no kind"),
         ("integers", dict(settings=(2, 4)), "out of range"),
         ("strings", dict(settings=(2, 1)), "its text"),
-        ("strings", dict(ids=((0, 0), 1)), "its text"),
-        ("strings", dict(text=(0, 255)), "utf-8"),
+        ("strings", dict(ids=((0, 0), 999)), "its text"),
+        ("strings", dict(text=(1, 255)), "utf-8"),
     ],
 )
 def test_an_inconsistent_form_is_refused(kind, edits, message):

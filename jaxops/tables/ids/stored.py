@@ -8,11 +8,11 @@ rebuilt. Version 1 has these, in uint32 unless they say otherwise:
 - ``last_seen``: for each row, the last call that had its id, or 0 if it is free.
 - ``ids``: for each row, an integer's low word, its high word and whether it is negative, or the
   length in bytes of a string and two zeros.
-- ``text``, in uint8: the strings in order of their rows, in UTF-8, and then one zero.
-- The last three again for the ids that have no row yet, after ``waiting_``, and their ``counts``.
+- ``text`` and ``text_overflow``, in uint8: the strings in UTF-8, as `stored_texts` lays them out.
+  For integers, ``text`` has one row.
+- The last four again for the ids that have no row yet, after ``waiting_``, and their ``counts``.
 """
 
-import itertools
 import zlib
 from collections.abc import Mapping
 
@@ -21,13 +21,14 @@ from numpy.typing import ArrayLike
 
 from jaxops._base.checks import MAX_HEIGHT
 from jaxops._frontend.raw_ids import Keys, Kind
+from jaxops.tables.ids import stored_texts
 from jaxops.tables.ids.index import distinct
 from jaxops.tables.ids.roster import Entries, Roster
 from jaxops.tables.ids.state import State, waiting_capacity
 
 VERSION = 1
 _OP = "Vocabulary.from_arrays"
-_ROSTER = ("last_seen", "ids", "text")
+_ROSTER = ("last_seen", "ids", "text", "text_overflow")
 _CONTENTS = ("version", "settings", *_ROSTER, *(f"waiting_{name}" for name in _ROSTER), "counts")
 
 
@@ -89,23 +90,23 @@ def _save_roster(roster: Roster, prefix: str) -> dict[str, np.ndarray]:
     last_seen = np.zeros(roster.capacity, np.uint32)
     last_seen[rows] = times
     ids = np.zeros((roster.capacity, 3), np.uint32)
-    texts = []
     if keys.kind is Kind.INTEGERS:
         for column, words in enumerate([keys.codes, keys.codes >> np.uint64(32), keys.details]):
             ids[rows, column] = words.astype(np.uint32)
+        text = stored_texts.spread([], rows[:0], height=1)
     else:
         texts = keys.details.tolist()
         if keys.kind is Kind.STRINGS:
             texts = [text.encode("utf-8", "surrogatepass") for text in texts]
         ids[rows, 0] = list(map(len, texts))
-    text = np.frombuffer(b"".join([*texts, b"\0"]), np.uint8).copy()
-    return {f"{prefix}last_seen": last_seen, f"{prefix}ids": ids, f"{prefix}text": text}
+        text = stored_texts.spread(texts, rows, roster.capacity)
+    return {prefix + name: x for name, x in zip(_ROSTER, (last_seen, ids, *text))}
 
 
 def _load_roster(
     arrays: Mapping[str, np.ndarray], prefix: str, kind: Kind | None, capacity: int, clock: int
 ) -> Roster:
-    last_seen, ids, text = (arrays[prefix + name] for name in _ROSTER)
+    last_seen, ids, text, overflow = (arrays[prefix + name] for name in _ROSTER)
     fits = last_seen.shape == (capacity,) and ids.shape == (capacity, 3)
     _require(fits, "its arrays do not fit its capacity")
     _require(last_seen.max() <= clock, "an id was seen after the last call")
@@ -114,19 +115,19 @@ def _load_roster(
     low, high, negative = ids.take(rows, axis=0).T
     if kind in (None, Kind.INTEGERS):
         _require((negative <= high >> 31).all(), "an id does not fit 64 bits")
-        _require(text.shape == (1,), "its text belongs to no id")
+        _require(not (text.any() or overflow.any()), "its text belongs to no id")
         keys = Keys(Kind.INTEGERS, high.astype(np.uint64) << np.uint64(32) | low, negative != 0)
     else:
-        keys = _load_texts(kind, low, text)
+        _require(text.ndim == 2 and len(text) == capacity, "its text does not fit its capacity")
+        keys = _load_texts(kind, low, text.take(rows, axis=0), overflow)
     _require(len(distinct(keys)[0]) == len(keys), "an id has two rows")
     return Roster.of(Entries(rows, keys, last_seen.take(rows)), capacity)
 
 
-def _load_texts(kind: Kind, lengths: np.ndarray, text: np.ndarray) -> Keys:
-    offsets = list(itertools.accumulate(lengths.tolist(), initial=0))
-    _require(text.shape == (offsets[-1] + 1,), "its text does not fit the lengths of its ids")
-    data = text.tobytes()
-    texts = [data[start:end] for start, end in itertools.pairwise(offsets)]
+def _load_texts(kind: Kind, lengths: np.ndarray, starts: np.ndarray, overflow: np.ndarray) -> Keys:
+    fits = starts.shape[1] and stored_texts.fits(overflow, lengths, starts.shape[1])
+    _require(fits, "its text does not fit the lengths of its ids")
+    texts = stored_texts.gather(starts, overflow, lengths)
     if kind is Kind.BYTES:
         return Keys.of_texts(kind, texts)
     try:

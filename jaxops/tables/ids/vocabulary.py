@@ -239,7 +239,7 @@ class Vocabulary:
 
         Returns:
             A flat dict of new uint32 and uint8 arrays, with a version and a checksum. For integer
-            ids their shapes depend only on ``capacity`` and ``min_count``. The length of the text
+            ids their shapes depend only on ``capacity`` and ``min_count``. The size of the text
             of strings varies, so let Orbax restore those without a target.
         """
         return stored.save(self._state)
