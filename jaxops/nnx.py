@@ -136,7 +136,7 @@ def reset_rows(model: PyTree, optimizer: PyTree, new: PyTree) -> None:
 
 
 def grow(model: PyTree, optimizer: PyTree, new_rows: PyTree) -> None:
-    """`jaxops.optim.grow`, in place. Only variables change, and no layer's record of its size.
+    """`jaxops.optim.grow`, in place. An ``nnx.Embed`` also gets its new ``num_embeddings``.
 
     Args:
         model: The model.

@@ -99,7 +99,7 @@ def _padded(x: jax.Array, count: int) -> jax.Array:
 
 def _placed_like(x: jax.Array, old: jax.Array) -> jax.Array:
     """On an automatic mesh, the type of an array does not say how it is sharded."""
-    placement = _named_sharding(old)
+    placement = None if isinstance(old, jax.core.Tracer) else _named_sharding(old)
     if placement is None or placement.mesh.abstract_mesh.explicit_axes:
         return x
     return jax.lax.with_sharding_constraint(x, placement)

@@ -118,9 +118,9 @@ def _init_now(
     if expected != jax.tree.structure(state):
         raise ValueError(
             f"{op}: the state must have the structure that opt.init(params) gives. Pass the whole "
-            "optimizer, and restore a checkpoint with opt.init(params) as the target. For an "
-            f"nnx.Optimizer, call jaxops.nnx.{op}. Expected {expected}, got "
-            f"{jax.tree.structure(state)}"
+            "optimizer, and of a partly frozen Equinox model the trained half. Restore a "
+            f"checkpoint with opt.init(params) as the target. For an nnx.Optimizer, call "
+            f"jaxops.nnx.{op}. Expected {expected}, got {jax.tree.structure(state)}"
         )
     return _as_of(initial, state, dict(zip(paths, tables)))
 

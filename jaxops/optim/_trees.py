@@ -1,5 +1,6 @@
 """Pairing gradients and states with their parameters."""
 
+import textwrap
 from typing import TypeVar
 
 import jax
@@ -33,7 +34,8 @@ def params_of(grads: PyTree, params: PyTree) -> list[jax.Array | None]:
 def entries_by_path(op: str, name: str, tree: PyTree, params: PyTree) -> dict[KeyPath, PyTree]:
     """What ``tree`` has in the place of each leaf of ``params``, which may be a list.
 
-    Keys are matched by name, so a dictionary can stand for a model, whose keys are attributes.
+    Keys are matched by name, so a dictionary can stand for a model, whose keys are attributes. A
+    box around one array, such as Flax's ``Partitioned``, need not be named.
     """
 
     def names(path: KeyPath) -> tuple[str, ...]:
@@ -45,12 +47,15 @@ def entries_by_path(op: str, name: str, tree: PyTree, params: PyTree) -> dict[Ke
     paths = {names(path): path for path, _ in jax.tree.leaves_with_path(params)}
     found = {}
     for path, entry in jax.tree.leaves_with_path(tree, is_entry, True):
-        if names(path) not in paths:
+        key = names(path)
+        below = [key] if key in paths else [x for x in paths if x[: len(key)] == key]
+        if below not in ([key], [(*key, "value")]):
+            known = textwrap.shorten(", ".join(map(".".join, below or paths)), 300)
             raise ValueError(
                 f"{op}: {name} must be a tree like params, but params{jax.tree_util.keystr(path)} "
-                "is not one of their arrays"
+                f"is not one of their arrays, such as {known or 'params itself'}"
             )
-        found[paths[names(path)]] = entry
+        found[paths[below[0]]] = entry
     return found
 
 
@@ -100,7 +105,8 @@ def replace_leaves(params: PyTree, new: dict[KeyPath, jax.Array]) -> PyTree:
 
 def one_per_row(p: jax.Array, fill: ArrayLike, dtype: DTypeLike) -> jax.Array:
     """A vector as long as ``p`` is high, and sharded as its rows are."""
-    placement = (jax.typeof(p) if isinstance(p, jax.core.Tracer) else jnp.asarray(p)).sharding
+    p = jnp.asarray(p)
+    placement = (jax.typeof(p) if isinstance(p, jax.core.Tracer) else p).sharding
     if not isinstance(placement, jax.NamedSharding) or placement.mesh.empty:
         return jnp.full_like(p, fill, dtype, jnp.shape(p)[:1])
     rows = placement.update(spec=jax.P(*placement.spec[:1]))

@@ -85,6 +85,9 @@ def reset_rows(model: PyTree, optimizer: PyTree, new: PyTree) -> None:
 def grow(model: PyTree, optimizer: PyTree, new_rows: PyTree) -> None:
     _check_optimizer("nnx.grow", optimizer)
     _edit(partial(optim.grow, optimizer.tx), model, optimizer, nnx.as_pure(new_rows))
+    for _, layer in nnx.iter_graph(model, graph=True):
+        if isinstance(layer, nnx.Embed):  # One that thinks it has a single row looks nothing up.
+            layer.num_embeddings = len(layer.embedding)
 
 
 def _edit(fun: Callable[..., PyTree], model: PyTree, optimizer: PyTree, argument: PyTree) -> None:

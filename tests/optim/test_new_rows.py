@@ -5,6 +5,7 @@ import pickle
 from functools import partial
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -182,6 +183,26 @@ def test_before_any_step_and_from_numpy(edit):
     jax.tree.map(same_bits, change(opt, *jax.device_get(fresh)), by_hand(opt, *fresh))
 
 
+def test_an_eager_reset_beside_numpy_arrays_and_numbers():
+    params = jax.device_get(start()) | {"offset": 0.5}
+    state = CAUGHT_UP.init(params)
+    found = optim.reset_rows(CAUGHT_UP, params, state, NEW)[0]
+    close(found["table"][ROWS], VALUES[LIVE])
+
+
+def test_a_table_in_a_box_is_named_without_it():
+    opt, params = optim.sgd(0.1), {"table": nn.Partitioned(start()["table"], ("x", None))}
+    found, _ = optim.grow(opt, params, opt.init(params), {"table": VALUES})
+    close(found["table"].value[HEIGHT:], VALUES)
+
+
+def test_growing_under_jit_keeps_the_sharding_of_an_automatic_mesh():
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    opt, table = optim.adagrad(0.1), jax.device_put(VALUES[:4], jax.NamedSharding(mesh, jax.P("x")))
+    grown = jax.jit(partial(optim.grow, opt))(table, opt.init(table), VALUES[1:])
+    assert all(x.sharding.is_equivalent_to(table.sharding, 2) for x in jax.tree.leaves(grown))
+
+
 def test_a_row_is_read_as_it_was_written_however_long_it_had_lagged():
     opt, table = optim.adamw(0.1, weight_decay=1.0, catch_up=True), jnp.ones((3, 1))
     state, step = opt.init(table), jaxops.make_step(lambda table, row: table[row].sum(), opt)
@@ -279,6 +300,22 @@ def test_an_equinox_model():
     model, state = optim.grow(opt, model, state, {"layers": [{"weight": [[7.0]]}]})
     assert model[0].weight[1::2, 0].tolist() == [5, 7] and model[2].fn is jax.nn.gelu
     assert state[0].sum_of_squares[0].weight[:, 0].tolist() == [1, 0.5, 1, 0.5]
+
+
+def test_the_trained_half_of_a_partly_frozen_equinox_model():
+    model, opt = [eqx.nn.Embedding(weight=jnp.zeros((3, 1))) for _ in range(2)], optim.adagrad(0.1)
+    trained, frozen = eqx.partition(model, [True, False])
+    state, new = opt.init(trained), [{"weight": [[7.0]]}]
+    with pytest.raises(ValueError, match="the trained half"):
+        optim.grow(opt, model, state, new)
+    assert eqx.combine(optim.grow(opt, trained, state, new)[0], frozen)[0](3) == 7
+
+
+def test_an_nnx_layer_of_one_row_grows(nnx):
+    model = nnx.Embed(1, 1, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optim.sgd(0.1), wrt=nnx.Param)
+    jaxops.nnx.grow(model, optimizer, {"embedding": [[5.0], [7.0]]})
+    assert model(jnp.array([2, 2, 1])).ravel().tolist() == [7, 7, 5]
 
 
 def test_an_nnx_model(nnx):

@@ -47,9 +47,10 @@ def change_hands(split):
     page = (Path(__file__).parents[2] / "docs" / "tables.md").read_text("utf-8")
     manual = {"jax": jax, "np": np}
     exec(re.search(r"(?s)### Several hosts.*?```python\n(.*?)```", page)[1], manual)
-    ids = np.array([[2**40, -7], [2**41, 2**40]])
+    ids = np.array([[2**40, 2**41], [2**64 - 7, 2**40]], np.uint64).T
     own = ids[jax.process_index()]
-    rows, fresh = manual["assign_on_every_host"](jaxops.Vocabulary(4), own)
+    rows, fresh = manual["assign_on_every_host"](vocabulary := jaxops.Vocabulary(4), own)
+    np.testing.assert_equal(vocabulary.lookup(own), rows)
     alone = jaxops.Vocabulary(4).assign(ids)
     np.testing.assert_equal((rows, fresh), (alone[0][jax.process_index()], alone[1]))
 
