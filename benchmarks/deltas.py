@@ -15,7 +15,7 @@ from benchmarks.measure import target
 TABLE_BYTES = 2**28
 CHANGED = 0.01
 TABLES = [
-    *(("float32", width) for width in (8, 16, 64, 100, 1024)),
+    *(("float32", width) for width in (1, 4, 8, 16, 64, 100, 1024)),
     *(("bfloat16", width) for width in (32, 128)),
     *(("int8", width) for width in (64, 256)),
 ]
