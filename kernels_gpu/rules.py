@@ -46,7 +46,7 @@ def _route(target: Target) -> Route | str:
         found = (
             f"the program may run on the {oldest.name}, which is older than the "
             f"sm_{gpu.LEAST_CAPABILITY} that Triton needs. Hide that card with "
-            "CUDA_VISIBLE_DEVICES, or put the arrays on a mesh of the others"
+            "CUDA_VISIBLE_DEVICES, or name the others with jax.set_mesh"
         )
     else:
         return f"the GPU is older than sm_{gpu.LEAST_CAPABILITY}, which Triton needs"

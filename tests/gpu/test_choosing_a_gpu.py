@@ -65,6 +65,15 @@ def test_the_mesh_of_the_arrays_decides(axis_type, machine):
         assert has_kernel(NamedSharding(mesh, jax.P())) == is_new
 
 
+def test_under_set_mesh_a_whole_step_has_kernels_beside_a_display_card(machine):
+    h100, _ = machine("H100", "T4")
+    opt, table = jaxops.optim.adam(0.1), like(5000, 128)
+    step = jaxops.make_step(lambda table, ids: table[ids].sum(), opt)
+    with jax.set_mesh(jax.make_mesh((1,), ("x",), devices=[h100])):
+        text = step.lower(table, jax.eval_shape(opt.init, table), like(9, dtype="int32")).as_text()
+    assert "@jaxops_find_runs" in text and "@jaxops_update_rows" in text
+
+
 def test_the_devices_decide_where_jax_names_them(machine):
     @custom_partitioning
     def needs_devices(x):
