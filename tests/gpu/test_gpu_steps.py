@@ -56,10 +56,11 @@ def compile_step(name, devices=1):
     table, y = like(1_000_000, 128, dtype=dtype), like(1024, 128, dtype=dtype)
     step, ids = jaxops.make_step(loss, opt), like(1024, dtype="int32")
     state = jax.eval_shape(lambda t, *batch: step(t, opt.init(t), *batch)[1], table, ids, y)
+    options = dict(donate_argnums=(0, 1), devices=devices)
+    if name == "accumulate" and jax.__version_info__ < (0, 11, 1):  # The manual's remedy
+        options["xla_gpu_copy_insertion_use_region_analysis"] = True
     with jaxops.backend("pallas"):  # It raises if any call would take XLA's lowering.
-        return compile_for_gpu(
-            lambda *a: step(*a)[:2], table, state, ids, y, donate_argnums=(0, 1), devices=devices
-        )
+        return compile_for_gpu(lambda *a: step(*a)[:2], table, state, ids, y, **options)
 
 
 @pytest.mark.cuda_sample
@@ -73,7 +74,12 @@ def test_the_launches_of_an_adam_step_besides_the_sort_and_the_loss(name, launch
 
 
 @pytest.mark.parametrize(
-    ("name", "devices"), [*((x, 1) for x in STEPS), ("bfloat16", 4), ("catch_up", 4)]
+    ("name", "devices"),
+    [
+        *(pytest.param(x, 1, marks=[pytest.mark.cuda_sample] * (x == "accumulate")) for x in STEPS),
+        ("bfloat16", 4),
+        ("catch_up", 4),
+    ],
 )
 def test_every_step_takes_the_kernels_and_copies_no_table(name, devices):
     build = compile_step(name, devices)
