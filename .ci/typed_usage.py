@@ -89,3 +89,19 @@ def dense_tensors(array: jax.Array, host: np.ndarray) -> None:
     DenseTensor.from_array(None)  # type: ignore[arg-type]
     DenseTensorMeta((2,), None)  # type: ignore[arg-type]
     jaxops.sequence_pool(array, "SUM")  # type: ignore[arg-type]
+
+
+def tables(array: jax.Array, host: np.ndarray, params: dict[str, jax.Array]) -> None:
+    vocabulary, opt = jaxops.Vocabulary(8, min_count=2), jaxops.optim.adam(0.1)
+    assert_type(vocabulary.assign(["a", "b"]), tuple[np.ndarray, np.ndarray])
+    assert_type(vocabulary.lookup_sequences([host, [1]]), DenseTensor)
+    assert_type(jaxops.optim.reset_rows(opt, params, (), {})[0], dict[str, jax.Array])
+    assert_type(jaxops.optim.grow(opt, params, (), {})[0], dict[str, jax.Array])
+    delta = jaxops.changed_rows(params, jaxops.fingerprint(params))
+    assert_type(jaxops.apply_delta(params, delta), dict[str, jax.Array])
+    small = assert_type(jaxops.quantize_rows(array, bits=4), jaxops.RowQuantized)
+    assert_type(jaxops.embedding_bag(array, small), jax.Array)
+
+    vocabulary.assign(0.5)  # type: ignore[call-overload]
+    jaxops.apply_delta(params, None)  # type: ignore[arg-type]
+    jaxops.quantize_rows(None)  # type: ignore[arg-type]
