@@ -145,3 +145,23 @@ def test_emulated_steps_on_a_sharded_table():
     with jax.set_mesh(jax.make_mesh((4,), ("x",), devices=jax.devices("cpu")[:4])):
         found = train("catch_up", lambda x: jax.device_put(x, jax.P("x")))
     compare("catch_up", found)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "catch_up"])
+def test_reset_rows_takes_the_kernels_and_gives_what_the_cpu_does(name):
+    def reset(table, state, rows, values):
+        return optim.reset_rows(opt, table, state, jaxops.SelectedRows(rows, len(table), values))
+
+    opt, _, dtype, _ = STEPS[name]
+    table, values = like(1_000_000, 128, dtype=dtype), like(1024, 128, dtype=dtype)
+    types = table, jax.eval_shape(opt.init, table), like(1024, dtype="int32"), values
+    with jaxops.backend("pallas"):
+        build = compile_for_gpu(reset, *types, donate_argnums=(0, 1))
+    assert not [copy for copy in build.copies if "[1000000" in copy]
+
+    table, [(_, values), *_] = problem(STEPS[name])
+    rows = np.int32([7, -1, 40, 0])
+    args = table, jax.tree.map(lambda x: x + 3, opt.init(table)), rows, values[: rows.size]
+    expected = reset(*args)
+    with emulating():
+        jax.tree.map(np.testing.assert_array_equal, jax.jit(reset)(*args), expected)
