@@ -169,3 +169,14 @@ def nnx_of(model: object) -> ModuleType | None:
     """The module ``flax.nnx``, if ``model`` is one of its models."""
     is_model = isinstance(model, _loaded_classes("flax.nnx", "Module"))
     return sys.modules["flax.nnx"] if is_model else None
+
+
+def is_nnx_object(x: object) -> bool:
+    """Whether ``x`` is a model, an optimizer, a metric, a variable or the like."""
+    return isinstance(x, _loaded_classes("flax.nnx", "Pytree", "Variable"))
+
+
+def nnx_within(tree: PyTree) -> ModuleType | None:
+    """The module ``flax.nnx``, if ``tree`` holds any of its objects."""
+    holds_any = any(map(is_nnx_object, jax.tree.leaves(tree, is_nnx_object)))
+    return sys.modules["flax.nnx"] if holds_any else None

@@ -76,6 +76,18 @@ def interpret(
     return read(jaxpr.outvars)
 
 
+def forwarded_inputs(closed: AnyJaxpr) -> list[int | None]:
+    """For each output, the position of the input that it merely hands on, through any calls."""
+
+    def apply(_: int, eqn: JaxprEqn, sources: list[int | None]) -> list[int | None]:
+        if (body := callee(eqn)) is None:
+            return [None] * len(eqn.outvars)
+        return [None if i is None else sources[i] for i in forwarded_inputs(body)]
+
+    positions: list[int | None] = list(range(len(open_jaxpr(closed)[0].invars)))
+    return interpret(closed, positions, apply, lambda atom, value: None)
+
+
 def rebind(eqn: JaxprEqn, operands: Sequence[ArrayLike]) -> list[jax.Array]:
     """Run an equation on new operands, as if from the user's own source line."""
     with at_source_of(eqn):

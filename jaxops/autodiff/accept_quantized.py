@@ -2,20 +2,25 @@
 
 import functools
 import inspect
-import sys
+import operator
 from collections.abc import Callable
+from types import ModuleType
 from typing import TypeVar
 
 import jax
 from jax.tree_util import Partial
 
 from jaxops._base.codecs import check_codes, decoded_type
+from jaxops._frontend.frameworks import is_nnx_object, nnx_within
+from jaxops._jax import jaxprs
 from jaxops._jax.pytrees import PyTree
 from jaxops.autodiff import rewrite
 from jaxops.autodiff.survey import survey_reads
 from jaxops.tables.weights import Quantized, stored_form
 
 Result = TypeVar("Result")
+
+_CONTEXT = "jaxops.accept_quantized"
 
 
 def accept_quantized(fun: Callable[..., Result]) -> Callable[..., Result]:
@@ -28,7 +33,8 @@ def accept_quantized(fun: Callable[..., Result]) -> Callable[..., Result]:
 
     Args:
         fun: A function that ``jax.jit`` could trace. Tables may be anywhere in its arguments, such
-            as in a tree of parameters or an Equinox or NNX model, or in ``fun`` if it is a model.
+            as in a tree of parameters or an Equinox or NNX model, or in ``fun`` if it is a model,
+            a method or a ``functools.partial``. A table that it closes over is not seen.
 
     Returns:
         A function with the arguments and the results of ``fun``.
@@ -45,76 +51,102 @@ def accept_quantized(fun: Callable[..., Result]) -> Callable[..., Result]:
     if not callable(fun):
         raise TypeError(f"accept_quantized: fun must be callable, got {type(fun).__name__}")
 
-    # A method's model may hold tables, and `Partial` makes it a part of the tree.
-    model = Partial(fun.__func__, fun.__self__) if inspect.ismethod(fun) else fun
-
     @functools.wraps(fun, updated=())
     def wrapped(*args: PyTree, **kwargs: PyTree) -> Result:
-        return _with_nnx_state(_call, (model, args, kwargs))
+        inputs = _as_tree(fun), args, kwargs
+        if not any(map(_is_quantized, jax.tree.leaves(inputs, _is_quantized))):
+            return fun(*args, **kwargs)
+        if (nnx := nnx_within(inputs)) is not None:
+            return _with_nnx_objects(nnx, inputs)
+        return _decoding_lookups(lambda inputs: (_call(*inputs), None), inputs)[0]
 
     return wrapped
 
 
-def _call(inputs: PyTree) -> PyTree:
-    fun, args, kwargs = inputs
+def _as_tree(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """A method's model, or what a partial has bound, may hold tables."""
+    if isinstance(fun, functools.partial):
+        return Partial(_call_bound, _as_tree(fun.func), fun.args, fun.keywords)
+    return Partial(fun.__func__, fun.__self__) if inspect.ismethod(fun) else fun
+
+
+def _call(fun: Callable[..., PyTree], args: tuple, kwargs: dict) -> PyTree:
     return fun(*args, **kwargs)
 
 
-def _with_nnx_state(fun: Callable[[PyTree], PyTree], inputs: PyTree) -> PyTree:
-    """`_decoding_lookups`, keeping what ``fun`` changes in NNX models, such as a key's count."""
-    if (nnx := sys.modules.get("flax.nnx")) is None:
-        return _decoding_lookups(fun, inputs)
-
-    def is_model(x: object) -> bool:
-        return isinstance(x, nnx.Module | nnx.Rngs)
-
-    if not (models := list(filter(is_model, jax.tree.leaves(inputs, is_model)))):
-        return _decoding_lookups(fun, inputs)
-    graph, state = nnx.split(models)
-    gap = object()
-
-    def pure(given: PyTree) -> PyTree:
-        state, others = given
-        copies = nnx.merge(graph, state, copy=True)
-        before = {path: _leaf_ids(x) for path, x in nnx.to_flat_state(state)}
-        remaining = iter(copies)
-        result = fun(jax.tree.map(lambda x: next(remaining) if x is gap else x, others))
-        after = nnx.to_flat_state(nnx.state(copies))
-        return result, nnx.from_flat_state(
-            [(p, x) for p, x in after if _leaf_ids(x) != before.get(p)]
-        )
-
-    others = jax.tree.map(lambda x: gap if is_model(x) else x, inputs, is_leaf=is_model)
-    result, changed = _decoding_lookups(pure, (state, others))
-    nnx.update(models, changed)
-    return result
+def _call_bound(
+    fun: Callable[..., PyTree], bound: tuple, keywords: dict, /, *args: PyTree, **kwargs: PyTree
+) -> PyTree:
+    return fun(*bound, *args, **keywords | kwargs)
 
 
-def _leaf_ids(tree: PyTree) -> list[int]:
-    return [id(x) for x in jax.tree.leaves(tree)]
+def _is_quantized(x: object) -> bool:
+    return isinstance(x, Quantized)
 
 
-def _decoding_lookups(fun: Callable[[PyTree], PyTree], inputs: PyTree) -> PyTree:
-    """``fun(inputs)``, traced as a function of the decoded tables alone, and run on their codes."""
-    leaves, tree = jax.tree.flatten(inputs, lambda x: isinstance(x, Quantized))
-    tables = {i: _deferred(x) for i, x in enumerate(leaves) if isinstance(x, Quantized)}
-    if not tables:
-        return fun(inputs)
-    traced_results = []
+def _with_nnx_objects(nnx: ModuleType, inputs: PyTree) -> PyTree:
+    """Make the call as NNX's own transformations do, so that the objects keep what it changes."""
 
-    def arrays_returned(*decoded: jax.Array) -> list[jax.Array]:
+    def has_changed(x: PyTree, graph: PyTree, leaves: list[object]) -> bool:
+        new_graph, new_leaves = contents(x)
+        return new_graph != graph or not all(map(operator.is_, new_leaves, leaves))
+
+    def contents(x: PyTree) -> tuple[PyTree, list[object]]:
+        graph, state = nnx.split(x, graph=True)
+        return graph, jax.tree.leaves(state)
+
+    def pure(split: PyTree) -> tuple[PyTree, PyTree]:
+        merged = nnx.from_tree(split, ctxtag=_CONTEXT, is_inner=True)
+        objects = list(filter(is_nnx_object, jax.tree.leaves(merged, is_nnx_object)))
+        before = list(map(contents, objects))
+        result = _call(*merged)
+        # The others are not written to, which NNX forbids if a `jit` has closed over them.
+        changed = [x for x, old in zip(objects, before) if has_changed(x, *old)]
+        return nnx.to_tree((result, changed), ctxtag=_CONTEXT)
+
+    with nnx.update_context(_CONTEXT):
+        after = _decoding_lookups(pure, nnx.to_tree(inputs, ctxtag=_CONTEXT))
+        return nnx.from_tree(after, ctxtag=_CONTEXT, is_inner=False)[0]
+
+
+def _decoding_lookups(
+    fun: Callable[[PyTree], tuple[PyTree, PyTree]], inputs: PyTree
+) -> tuple[PyTree, PyTree]:
+    """``fun(inputs)``, traced as a function of the decoded tables alone, and run on their codes.
+
+    It returns a result and a state. A table that the state has unchanged stays quantized there.
+    """
+    leaves, tree = jax.tree.flatten(inputs, _is_quantized)
+    tables = {i: x for i, x in enumerate(leaves) if _is_quantized(x)}
+    deferred, traced = list(map(_deferred, tables.values())), []
+
+    def tracers_returned(*decoded: jax.Array) -> list[jax.Array]:
         given = dict(zip(tables, decoded))
-        result = fun(jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)]))
-        traced_results.append(jax.tree.flatten(result))
-        return [x for x in traced_results[0][0] if isinstance(x, jax.Array)]
+        dense = jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)])
+        traced.append(fun(dense))
+        return list(filter(_is_tracer, jax.tree.leaves(traced)))
 
-    types = [decoded_type(table.array, table.codec) for table in tables.values()]
-    plan = survey_reads(jax.make_jaxpr(arrays_returned)(*types))
-    outputs, _ = rewrite.run(plan, list(tables.values()), rewrite.perturbations(plan))
-    arrays = map(rewrite.materialize, outputs)
-    results, result_tree = traced_results[0]
-    results = [next(arrays) if isinstance(x, jax.Array) else x for x in results]
-    return jax.tree.unflatten(result_tree, results)
+    closed = jax.make_jaxpr(tracers_returned)(*(decoded_type(x.array, x.codec) for x in deferred))
+    plan, quantized = survey_reads(closed), list(tables.values())
+    outputs, _ = rewrite.run(plan, deferred, rewrite.perturbations(plan))
+    remaining = zip(outputs, jaxprs.forwarded_inputs(closed))
+
+    def computed(part: PyTree, *, keeps_codes: bool) -> PyTree:
+        found, structure = jax.tree.flatten(part)
+        places = [i for i, x in enumerate(found) if _is_tracer(x)]
+        for i, (output, source) in zip(places, remaining):
+            if keeps_codes and source is not None:
+                found[i] = quantized[source]
+            else:
+                found[i] = rewrite.materialize(output)
+        return jax.tree.unflatten(structure, found)
+
+    result, state = traced[0]
+    return computed(result, keeps_codes=False), computed(state, keeps_codes=True)
+
+
+def _is_tracer(x: object) -> bool:
+    return isinstance(x, jax.core.Tracer) and isinstance(x, jax.Array)
 
 
 def _deferred(table: Quantized) -> rewrite.DeferredTable:

@@ -9,11 +9,14 @@ import numpy as np
 
 from jaxops._frontend.arguments import unwrapped
 from jaxops._frontend.paddle_tensors import to_numpy
+from jaxops.tables.weights import Quantized
 
 
 def concrete_reals(op: str, name: str, x: object) -> jax.Array | np.ndarray:
     """``x`` as an array of real numbers whose values can be read. It is left where it is."""
     x = unwrapped(x)
+    if isinstance(x, Quantized):
+        raise TypeError(f"{op}: {name} is quantized already: it is a {type(x).__name__}")
     if isinstance(x, jax.core.Tracer):
         raise TypeError(f"{op}: {name} must be concrete, got a traced value. Call it outside jit.")
     array = x if isinstance(x, jax.Array) else to_numpy(x)

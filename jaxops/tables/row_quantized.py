@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,10 @@ from jaxops._frontend.input_types import ArrayInput
 from jaxops._jax import sharding
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
+_REMEDY = (
+    "Use jaxops.embedding or .to_dense(), or pass it as an argument to a function that "
+    "jaxops.accept_quantized wraps."
+)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -108,6 +113,12 @@ class RowQuantized:
         rows = as_array(op, "data", self.data)
         self._codec.check(op, jax.typeof(rows))
         return sharding.reshard(rows, sharding.spec(rows)[:-1])
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NoReturn:
+        raise TypeError(f"A RowQuantized is not an array. {_REMEDY} To store it, save its .data.")
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(f"A RowQuantized cannot be indexed. {_REMEDY}")
 
     def __repr__(self) -> str:
         return display.row_quantized_text(self.data, self._codec)

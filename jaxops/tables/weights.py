@@ -27,7 +27,7 @@ def stored_form(op: str, weight: TableInput) -> tuple[jax.Array, Codec | None]:
     if rows.ndim != 2:
         raise ValueError(
             f"{op}: the data of a RowQuantized must be a matrix, got shape {rows.shape}. "
-            "Look a stack of tables up under jax.vmap."
+            "For a stack of tables, put jax.vmap around the lookup, or around accept_quantized."
         )
     return rows, weight._codec
 

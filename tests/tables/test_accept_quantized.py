@@ -1,10 +1,13 @@
 """An unchanged model on quantized tables, against the same model on the decoded ones."""
 
+import functools
+
 import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
@@ -127,7 +130,7 @@ def test_a_stack_of_tables_under_vmap_and_scan():
     look_up = accept_quantized(lambda table, ids: table[ids])
     close(jax.vmap(look_up)(stack, IDS), expected)
     close(lax.map(lambda x: look_up(*x), (stack, IDS)), expected)
-    with pytest.raises(ValueError, match=r"under jax\.vmap"):
+    with pytest.raises(ValueError, match=r"put jax\.vmap around"):
         look_up(stack, IDS)
 
 
@@ -190,16 +193,72 @@ def test_equinox():
 
 
 @pytest.mark.slow
-def test_nnx_keeps_its_changes_and_its_codes(nnx):
-    def make(table):
-        rngs = nnx.Rngs(0)
-        layers = nnx.BatchNorm(6, rngs=rngs), nnx.relu, nnx.Dropout(0.5, rngs=rngs)
-        model = nnx.Sequential(nnx.Embed(HEIGHT, 6, rngs=rngs), *layers)
-        model.layers[0].embedding.set_value(table)
-        return model
+def nnx_model(nnx, table):
+    rngs = nnx.Rngs(0)
+    layers = nnx.BatchNorm(6, rngs=rngs), nnx.relu, nnx.Dropout(0.5, rngs=rngs)
+    model = nnx.Sequential(nnx.Embed(HEIGHT, 6, rngs=rngs), *layers)
+    model.layers[0].embedding.set_value(table)
+    return model
 
+
+def test_nnx_optimizers_metrics_and_modes_keep_their_changes(nnx):
+    def step(model, optimizer, metric, calls):
+        model.eval()
+        grad = nnx.value_and_grad(lambda m: m(IDS[0]).sum(), argnums=nnx.DiffState(0, norm))
+        loss, grads = grad(model)
+        optimizer.update(model, grads)
+        metric.update(values=loss)
+        calls[...] += 1
+
+    def train(step, table):
+        model = nnx_model(nnx, table)
+        others = nnx.Optimizer(model, optax.adam(0.1), wrt=norm), nnx.metrics.Average()
+        others += (nnx.Variable(jnp.zeros(())),)
+        for _ in range(3):
+            step(model, *others)
+        assert model.layers[3].deterministic
+        return nnx.state(model, norm), nnx.state(others)
+
+    norm, table = nnx.All(nnx.Param, nnx.PathContains(1)), jaxops.quantize_rows(TABLE)
+    trees_close(train(nnx.jit(accept_quantized(step)), table), train(step, table.to_dense()))
+
+
+@pytest.mark.parametrize("transform", ["jit", "remat"])
+def test_an_nnx_table_stays_quantized_unless_it_is_changed(transform, nnx):
+    def doubling(model):
+        model.layers[0].embedding[...] *= 2
+
+    model = nnx_model(nnx, table := jaxops.quantize_rows(TABLE))
+    inner, variable = getattr(nnx, transform), model.layers[0].embedding
+    accept_quantized(inner(lambda model: model(IDS[0])))(model)
+    same_bits(variable.get_value().data, table.data)
+    accept_quantized(inner(doubling))(model)
+    close(variable[...], 2 * table.to_dense())
+
+
+def test_an_nnx_model_that_jit_closes_over(nnx):
     table = jaxops.quantize_rows(TABLE)
-    model, dense = make(table), make(table.to_dense())
+    model, dense = nnx_model(nnx, table), nnx_model(nnx, table.to_dense())
+    for each in (model, dense):
+        each.eval()
+    close(jax.jit(accept_quantized(model))(IDS[0]), dense(IDS[0]))
+    close(accept_quantized(model)(IDS[0]), dense(IDS[0]))  # It holds no tracer.
+
+
+def test_a_table_in_a_partial_is_seen_and_one_in_a_closure_names_the_remedy():
+    table = jaxops.quantize_rows(TABLE)
+    bound = functools.partial(lambda t, i, scale: scale * t[i], table, scale=2)
+    close(accept_quantized(bound)(IDS[0], scale=3), 3 * table.to_dense()[IDS[0]])
+    for misuse in (lambda: table[IDS[0]], lambda: np.asarray(table)):
+        with pytest.raises(TypeError, match="as an argument to a function that"):
+            accept_quantized(misuse)()
+    with pytest.raises(TypeError, match="quantized already"):
+        jaxops.quantize_log(table)
+
+
+def test_nnx_keeps_its_changes_and_its_codes(nnx):
+    table = jaxops.quantize_rows(TABLE)
+    model, dense = nnx_model(nnx, table), nnx_model(nnx, table.to_dense())
     served = accept_quantized(lambda model, ids: model(ids))
     for call in (
         nnx.jit(lambda m, ids: accept_quantized(m)(ids)),

@@ -192,7 +192,7 @@ def test_a_stack_of_tables_under_vmap():
     stack = jax.tree.map(lambda *data: jnp.stack(data), *map(quantize_rows, x))
     assert stack.shape == x.shape
     close(jax.vmap(jaxops.embedding)(jnp.array([4, 1]), stack), x[[0, 1], [4, 1]], 0.01)
-    with pytest.raises(ValueError, match=r"under jax\.vmap"):
+    with pytest.raises(ValueError, match=r"put jax\.vmap around"):
         jaxops.embedding([0], stack)
 
 
