@@ -144,7 +144,7 @@ def test_lazy_refuses_noise_for_a_whole_table(model):
 @pytest.mark.parametrize("opt", [optim.adam(0.1), optim.rowwise_adagrad(0.1)])
 def test_the_state_of_a_shorter_table_names_both_heights(opt):
     g = SelectedRows([5], 6, np.ones((1, 2)))
-    with pytest.raises(ValueError, match=r"shape \(4,.*shape \(6, 2\).*call init again"):
+    with pytest.raises(ValueError, match=r"shape \(4,.*shape \(6, 2\).*optim\.grow"):
         opt.update(g, opt.init(jnp.ones((4, 2))))
 
 

@@ -20,6 +20,7 @@ import jaxops
 )
 def test_each_function_names_the_remedy(name, broken, message, monkeypatch):
     monkeypatch.setitem(sys.modules, broken, None)
-    arguments = (None, None) if name == "catch_up" else (lambda model: 0.0,)
+    counts = {"catch_up": 2, "grow": 3, "reset_rows": 3}
+    arguments = [lambda model: 0.0] * counts.get(name, 1)
     with pytest.raises(ImportError, match=message):
         getattr(jaxops.nnx, name)(*arguments)

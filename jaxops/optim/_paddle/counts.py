@@ -29,7 +29,8 @@ class Counter:
         else:
             raise ValueError(
                 f"from_paddle: Paddle's Adam did not have betas={self.betas}, to judge by their "
-                f"powers for {weight.key!r}. Give its beta1 and beta2 as betas, and to opt."
+                f"powers for {weight.key!r}. Give its beta1 and beta2 as betas, and to opt. If "
+                "they differ between parameters, give steps."
             )
         return number + (weight.key in self.sparse)
 

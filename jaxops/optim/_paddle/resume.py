@@ -138,7 +138,7 @@ def _filled(node: PyTree, sources: dict[KeyPath, Source], counter: Counter) -> P
             raise ValueError(
                 f"from_paddle: {name_of(path)!r} was trained by {source.weight.optimizer}, but opt "
                 f"has a {type(node).__name__} for it. Paddle's Adam, AdamW, Adagrad and Momentum "
-                "go on as adam, adamw, adagrad and sgd with momentum."
+                "go on as adam, adamw, adagrad and sgd with momentum. No other can, nor amsgrad."
             )
     new = {}
     for field, accumulator in fields.items():

@@ -64,7 +64,8 @@ def find_sources(
         hint = "" if NAME_TABLE in weights else " Load weights with keep_name_table=True."
         raise ValueError(
             "from_paddle: saved has no state for any of weights. They must be the state dicts of a "
-            f"model and of its optimizer, after a step. Its keys start {list(saved)[:2]}.{hint}"
+            f"model and of its optimizer, after a step; SGD has no state to resume. Its keys start "
+            f"{list(saved)[:2]}.{hint}"
         )
     leaves = dict(jax.tree.leaves_with_path(params))
     names = list(map(name_of, leaves))
