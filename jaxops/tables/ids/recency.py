@@ -11,7 +11,7 @@ import numpy as np
 FREE = 0
 _SAMPLES = 2**12
 _CHUNK = 2**16
-_QUEUED_ONE_IN = 32
+_QUEUED_ONE_IN = 16
 
 
 class Recency:

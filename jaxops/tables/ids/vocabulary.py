@@ -28,7 +28,7 @@ class Vocabulary:
     which. An integer is known by its value, whatever its dtype, and a negative one is an id like
     any other. Without x64 JAX cuts an int64 to 32 bits, so pass such ids in NumPy arrays or lists.
 
-    It keeps 30 bytes for each row, or 63 with a ``min_count``. Strings add 7 or 14, and the string
+    It keeps 30 bytes for each row, or 64 with a ``min_count``. Strings add 7 or 14, and the string
     objects themselves. ``len`` gives the number of rows in use. A pickle holds `to_arrays`.
 
     Args:
