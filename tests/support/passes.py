@@ -24,5 +24,5 @@ def first_by_default(cases, count=1):
 
 
 def slow(*values):
-    """A case that is exhaustive, and that CI runs on the newest JAX as well as the oldest."""
+    """A case that is exhaustive, and that CI runs on the newest JAX and not the oldest."""
     return pytest.param(*values, marks=pytest.mark.slow)
