@@ -34,6 +34,13 @@ def mesh_of(*operands: PyTree) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
+def on_mesh(x: object) -> jax.NamedSharding | None:
+    """How ``x`` lies on its mesh, if it has one. A tracer knows only what its type says."""
+    placement = getattr(aval(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
+    is_named = isinstance(placement, jax.NamedSharding) and not placement.mesh.empty
+    return placement if is_named else None
+
+
 def result_type(
     like: ShapedArray,
     shape: Sequence[Dim],

@@ -99,16 +99,10 @@ def _padded(x: jax.Array, count: int) -> jax.Array:
 
 def _placed_like(x: jax.Array, old: jax.Array) -> jax.Array:
     """On an automatic mesh, the type of an array does not say how it is sharded."""
-    placement = None if isinstance(old, jax.core.Tracer) else _named_sharding(old)
+    placement = None if isinstance(old, jax.core.Tracer) else sharding.on_mesh(old)
     if placement is None or placement.mesh.abstract_mesh.explicit_axes:
         return x
     return jax.lax.with_sharding_constraint(x, placement)
-
-
-def _named_sharding(x: jax.Array) -> jax.NamedSharding | None:
-    placement = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
-    is_named = isinstance(placement, jax.NamedSharding) and not placement.mesh.empty
-    return placement if is_named else None
 
 
 def _check_new_rows(path: KeyPath, given: object, table: jax.Array) -> jax.Array:
@@ -121,7 +115,7 @@ def _check_new_rows(path: KeyPath, given: object, table: jax.Array) -> jax.Array
         )
     height = shape[0] + len(rows)
     check_height("grow", height)
-    if (placement := _named_sharding(table)) is not None:
+    if (placement := sharding.on_mesh(table)) is not None:
         devices = math.prod(placement.mesh.shape[x] for x in sharding.names(placement.spec[:1]))
         if height % devices:
             raise ValueError(

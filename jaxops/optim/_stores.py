@@ -106,8 +106,8 @@ class Store(NamedTuple):
 
         ids = sharding.unsplit(dropped.rows)
         ascending, _ = plan_sums(ids, Terms(ids), dropped.height, ids.size)
-        on_mesh = sharding.automatic(emptied, sharding.mesh_of(self.rows, ids), self.rows)
-        return self._replace(rows=on_mesh(self.rows, ascending))
+        empty = sharding.automatic(emptied, sharding.mesh_of(self.rows, ids), self.rows)
+        return self._replace(rows=empty(self.rows, ascending))
 
     def _split_like(self, g: SelectedRows) -> "Store":
         """Slots that are scattered over a mesh stay on their devices."""

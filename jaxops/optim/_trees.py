@@ -106,8 +106,7 @@ def replace_leaves(params: PyTree, new: dict[KeyPath, jax.Array]) -> PyTree:
 def one_per_row(p: jax.Array, fill: ArrayLike, dtype: DTypeLike) -> jax.Array:
     """A vector as long as ``p`` is high, and sharded as its rows are."""
     p = jnp.asarray(p)
-    placement = (jax.typeof(p) if isinstance(p, jax.core.Tracer) else p).sharding
-    if not isinstance(placement, jax.NamedSharding) or placement.mesh.empty:
+    if (placement := sharding.on_mesh(p)) is None:
         return jnp.full_like(p, fill, dtype, jnp.shape(p)[:1])
     rows = placement.update(spec=jax.P(*placement.spec[:1]))
     filled = jnp.full(jnp.shape(p)[:1], fill, dtype, device=rows)
