@@ -2,11 +2,12 @@
 
 from jaxops import eqx, linen, nnx, optim, tree
 from jaxops._frontend import pickles as _pickles
-from jaxops.autodiff.accept_quantized import accept_quantized
+from jaxops._frontend.pickles import _unpickle as _unpickle
 from jaxops.autodiff.grad import explain_grad, grad, value_and_grad
-from jaxops.autodiff.rows_read import rows_read
-from jaxops.autodiff.sharded_lookups import sharded_lookups
 from jaxops.explain.step import explain_step
+from jaxops.lookups.accept_quantized import accept_quantized
+from jaxops.lookups.rows_read import rows_read
+from jaxops.lookups.sharded_lookups import sharded_lookups
 from jaxops.ops.dequantize_log import dequantize_log
 from jaxops.ops.embedding import embedding
 from jaxops.ops.embedding_bag import embedding_bag

@@ -1,19 +1,24 @@
 """A whole training step for a Flax Linen ``TrainState``, and catching its rows up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import jax
 
 from jaxops import optim
 from jaxops._jax.pytrees import PyTree
+from jaxops.autodiff.grad import value_and_grad
 from jaxops.autodiff.traced import Sparsity
-from jaxops.optim._accumulate import explaining_misplaced_guard
-from jaxops.training.shared import DonatingStep, check_loss, gradient_at_current_rows, is_traced
+from jaxops.optim._lagging import lagging_paths
+from jaxops.training.optimizer_errors import call_optimizer
+from jaxops.training.shared import DonatingStep, check_loss, is_traced, rows_to_catch_up
 
 __all__ = ["catch_up", "make_step"]
 
 TrainState = TypeVar("TrainState")
+
+# If the parameters have this collection, a `TrainState` gives its optimizer only their "params".
+_FP8_SCALES = "_overwrite_with_gradient"
 
 
 def make_step(
@@ -55,12 +60,16 @@ def make_step(
         def loss(params: PyTree) -> PyTree:
             return loss_fn(state.replace(params=params), *batch, **named)
 
-        params, opt_state, value, grads = gradient_at_current_rows(
-            loss, state.params, state.opt_state, has_aux=has_aux, sparse=sparse
-        )
-        state = state.replace(params=params, opt_state=opt_state)
-        with explaining_misplaced_guard(opt_state):
-            return state.apply_gradients(grads=grads), value
+        if lagging_paths(state.opt_state):
+            loss = jax.jit(loss)  # Traced once, so both uses see the same ids.
+            rows = rows_to_catch_up(loss, state.params)
+            current = _catch_up(state, rows)
+        else:
+            current = state
+        value, grads = value_and_grad(loss, has_aux=has_aux, sparse=sparse)(current.params)
+        return call_optimizer(
+            op, lambda grads: current.apply_gradients(grads=grads), grads, state.opt_state
+        ), value
 
     return DonatingStep(op, jax.jit(step, donate_argnums=0), donated=1)
 
@@ -94,7 +103,14 @@ def catch_up(state: TrainState, rows: PyTree = None) -> TrainState:
 
 
 def _catch_up(state: PyTree, rows: PyTree) -> PyTree:
-    params, opt_state = optim.catch_up(state.params, state.opt_state, rows)
+    if not (isinstance(state.params, Mapping) and _FP8_SCALES in state.params):
+        params, opt_state = optim.catch_up(state.params, state.opt_state, rows)
+        return state.replace(params=params, opt_state=opt_state)
+    rows = None if rows is None else rows.get("params")
+    trained, opt_state = optim.catch_up(state.params["params"], state.opt_state, rows)
+    params = jax.tree.unflatten(
+        jax.tree.structure(state.params), jax.tree.leaves({**state.params, "params": trained})
+    )
     return state.replace(params=params, opt_state=opt_state)
 
 

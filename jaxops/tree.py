@@ -8,12 +8,15 @@ import jax.numpy as jnp
 from jaxops._base.rows import is_live, masked
 from jaxops._frontend.arguments import as_array
 from jaxops._jax.pytrees import PyTree
+from jaxops.sparse.arithmetic import concatenate
+from jaxops.sparse.merging import merge
+from jaxops.sparse.parts import Parts
 from jaxops.sparse.selected_rows import (
     SelectedRows,
     assemble,
-    check_changeable,
-    concatenate,
+    changeable_parts,
     is_sparse,
+    parts_of,
 )
 
 __all__ = ["leaves", "map"]
@@ -75,7 +78,10 @@ def leaves(tree: PyTree) -> list[jax.Array]:
         >>> jaxops.tree.leaves(jaxops.SelectedRows([1, 1], 4, [3.0, 4.0]))
         [Array([7., 0.], dtype=float32)]
     """
-    return [x.merge().value if is_sparse(x) else x for x in jax.tree.leaves(tree, is_sparse)]
+    return [
+        merge(parts_of("tree.leaves", x)).value if is_sparse(x) else x
+        for x in jax.tree.leaves(tree, is_sparse)
+    ]
 
 
 def _map_slots(f: Callable[..., jax.Array], xs: Sequence[PyTree]) -> SelectedRows:
@@ -85,7 +91,7 @@ def _map_slots(f: Callable[..., jax.Array], xs: Sequence[PyTree]) -> SelectedRow
             f"{' and '.join(type(x).__name__ for x in xs)}. To add a SelectedRows to an array, use "
             "+ or optax.apply_updates; for anything else, call .to_dense() first."
         )
-    aligned = _on_the_same_rows([check_changeable("tree.map", x) for x in xs])
+    aligned = _on_the_same_rows([changeable_parts("tree.map", x) for x in xs])
     rows, height = aligned[0].rows, aligned[0].height
     live = is_live(rows, height)
     # The mask keeps a derivative of `f` that is infinite at zero out of the empty slots.
@@ -96,19 +102,18 @@ def _map_slots(f: Callable[..., jax.Array], xs: Sequence[PyTree]) -> SelectedRow
             f"{getattr(value, 'shape', type(value).__name__)}. To reduce, use jaxops.tree.leaves."
         )
     value = as_array("tree.map", "the result of f", value)
-    return assemble(rows, height, masked(live, value), merged=True, role=max(x._role for x in xs))
+    return assemble(aligned[0].with_slots(rows, masked(live, value), merged=True))
 
 
-def _on_the_same_rows(xs: list[SelectedRows]) -> list[SelectedRows]:
+def _on_the_same_rows(xs: list[Parts]) -> list[Parts]:
     """Each of ``xs``, merged, with zeros in the rows that only the others have."""
     if len({x.shape for x in xs}) > 1:
         raise ValueError(
             f"tree.map: SelectedRows in one place must have one shape, got {[x.shape for x in xs]}"
         )
 
-    def widened(own: SelectedRows) -> SelectedRows:
-        zeros = [assemble(x.rows, x.height, jnp.zeros_like(x.value, own.dtype)) for x in xs]
-        place = next(i for i, x in enumerate(xs) if x is own)
-        return concatenate([*zeros[:place], own, *zeros[place + 1 :]])
+    def widened(place: int) -> Parts:
+        zeros = [x.with_slots(x.rows, jnp.zeros_like(x.value, xs[place].dtype)) for x in xs]
+        return concatenate([*zeros[:place], xs[place], *zeros[place + 1 :]])
 
-    return [x.merge() for x in xs] if len(xs) == 1 else [widened(x).merge() for x in xs]
+    return [merge(widened(place)) for place in range(len(xs))]

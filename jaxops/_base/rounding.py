@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base.rows import per_row
 
@@ -59,6 +59,14 @@ def random_bits(seed: jax.Array, places: Places) -> jax.Array:
     """An int32 for each place, whose upper bits are uniform."""
     start = _scrambled(lax.add(lax.mul(places.row, _GOLDEN), seed))
     return lax.add(start, lax.mul(places.column, _GOLDEN))
+
+
+def seed_for_shard(seed: jax.Array, first_row: ArrayLike, first_column: ArrayLike) -> jax.Array:
+    """The seed with which a shard's rows, counted from zero, get the bits of its global rows.
+
+    Shards of one row's columns draw independently.
+    """
+    return seed + jnp.int32(first_row) * _GOLDEN + _scrambled(jnp.int32(first_column))
 
 
 def round_array(x: jax.Array, dtype: DTypeLike, seed: jax.Array) -> jax.Array:

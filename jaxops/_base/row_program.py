@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, cast
+from typing import Generic, Literal, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxops._base import rounding
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.rounding import Places
-from jaxops._base.summation import Sums
+from jaxops._base.summation import Summands
 from jaxops._jax import primitives
 
 Arrays = tuple[jax.Array, ...]
@@ -25,17 +25,20 @@ SourceKind = Literal["grad", "state", "read", "shared", "constant", "step"]
 SHAPE_PARAMS = {primitives.broadcast_in_dim_p: "shape", primitives.reshape_p: "new_sizes"}
 
 
-class RowOperands(NamedTuple):
+Gradient = TypeVar("Gradient", bound=Summands)
+
+
+class RowOperands(NamedTuple, Generic[Gradient]):
     """The arrays that a `RowProgram` is run on.
 
     Attributes:
-        grad: The touched rows, and the gradient of each.
+        grad: The touched rows, and the gradient of each. A back end always gets `Sums`.
         state: Arrays with a row for each of the table's, whose touched rows are rewritten.
         read: More such arrays, which are only read.
         shared: Arrays without rows, such as a learning rate.
     """
 
-    grad: Sums
+    grad: Gradient
     state: Arrays = ()
     read: Arrays = ()
     shared: Arrays = ()
@@ -103,7 +106,7 @@ class RowProgram:
             "state": state,
             "read": read,
             "shared": shared,
-            "constant": self._constant_arrays(),
+            "constant": self.constant_arrays(),
             "step": steps,
         }
         for primitive, sources, fixed in self.steps:
@@ -179,7 +182,7 @@ class RowProgram:
                 return Source("shared", len(self.constants) + source.number)
             return Source("shared", source.number) if source.kind == "constant" else source
 
-        return replace(self._with_sources(moved), constants=()), self._constant_arrays()
+        return replace(self._with_sources(moved), constants=()), self.constant_arrays()
 
     def _with_sources(self, moved: Callable[[Source], Source]) -> "RowProgram":
         return replace(
@@ -189,7 +192,7 @@ class RowProgram:
             fresh=tuple(map(moved, self.fresh)),
         )
 
-    def _constant_arrays(self) -> list[np.ndarray]:
+    def constant_arrays(self) -> list[np.ndarray]:
         return [np.frombuffer(data, dtype).reshape(()) for dtype, data in self.constants]
 
     def _made_from_gradient(self) -> set[Source | None]:

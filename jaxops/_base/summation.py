@@ -1,7 +1,7 @@
 """How the slots of a row-sparse value are summed into distinct rows."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -88,8 +88,29 @@ class Sums(NamedTuple):
     values: jax.Array
     summation: Summation | None
 
+    @property
+    def has_distinct_rows(self) -> bool:
+        return True
 
-class Scattered(Sums):
-    """Slots that stay on the devices that made them, unsorted and unsummed, with no summation."""
+    def with_values(self, values: jax.Array) -> "Sums":
+        """The same rows, with a value for each."""
+        return Sums(self.rows, values, None)
 
-    __slots__ = ()
+
+class Scattered(NamedTuple):
+    """Slots that stay on the devices that made them. They are unsorted, and rows may repeat."""
+
+    rows: jax.Array
+    values: jax.Array
+
+    @property
+    def has_distinct_rows(self) -> bool:
+        return False
+
+    def with_values(self, values: jax.Array) -> "Scattered":
+        """The same slots, with other values."""
+        return Scattered(self.rows, values)
+
+
+# A row-sparse value in the form in which an optimizer's kernel takes it.
+Summands: TypeAlias = Sums | Scattered

@@ -39,11 +39,6 @@ def callee(eqn: JaxprEqn) -> AnyJaxpr | None:
     return None if name is None else eqn.params[name]
 
 
-def is_opaque(eqn: JaxprEqn) -> bool:
-    """Whether its primitive is JAX's generic one, which may stand for any function at all."""
-    return "_prim" in eqn.params
-
-
 def array_type(atom: Atom) -> ShapedArray:
     """The type of a variable or literal that is known to be an array."""
     return cast(ShapedArray, atom.aval)

@@ -54,12 +54,5 @@ REDUCTIONS = named(
 )
 # Along the parameter `axis`.
 CUMULATIVE = named("cumlogsumexp cummax cummin cumprod cumsum")
-# The others that compute new numbers from several elements.
-COMBINING = named(
-    """dot_general pmax pmin psum psum_invariant scatter_add scatter_max scatter_min scatter_mul
-    sort"""
-)
 # The result is the first operand, with the last one written to a part of it.
 SCATTERS = named("scatter scatter_add scatter_max scatter_min scatter_mul scatter_sub")
-# Every operand is a part of the result.
-JOINING = named("concatenate stack")

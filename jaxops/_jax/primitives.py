@@ -67,7 +67,6 @@ def _sum_over_shards() -> JaxprEqn:
 _PROBES: Mapping[str, Callable[[], JaxprEqn]] = {
     "debug_callback_p": lambda: equations_of(lambda x: jax.debug.callback(print, x))[-1],
     "debug_print_p": lambda: equations_of(lambda x: jax.debug.print("{}", x))[-1],
-    "psum_invariant_p": lambda: _sum_over_shards().params["jaxpr"].eqns[-1],
     "pvary_p": lambda: _sum_over_shards().params["jaxpr"].eqns[0],
     "reshard_p": lambda: _on_a_mesh(lambda x: jax.sharding.reshard(x, jax.P("x"))),
     "shard_map_p": _sum_over_shards,

@@ -1,29 +1,20 @@
 """Looking inside tracers."""
 
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
-from jax.typing import ArrayLike
+
+# The result is its operand, repeated or in another dtype or place.
+_FILLS = {"broadcast_in_dim", "convert_element_type", "pvary", "random_wrap", "reshard"}
 
 
-def innermost(x: Any) -> Any:
-    """The array or ``jit`` tracer that the tracers of ``vmap``, ``jvp`` and the like wrap."""
-    while isinstance(x, jax.core.Tracer) and not hasattr(type(x), "parent"):
-        x = x.primal if hasattr(x, "primal") else x.val
-    return x
-
-
-def producer(tracer: jax.core.Tracer) -> tuple[JaxprEqn, list[jax.core.Tracer]] | None:
-    """The equation that made a ``jit`` tracer, and its operands. None for an input or constant."""
-    eqn = tracer.parent
-    return None if eqn is None else (eqn, eqn.in_tracers)
-
-
-def literal_value(tracer: jax.core.Tracer) -> ArrayLike | None:
-    """The scalar that a ``jit`` tracer stands for, or None if it is a variable."""
-    return getattr(tracer.val, "val", None)
+def is_known_zero(x: object) -> bool:
+    """Whether ``x`` was made by ``zeros_like`` in this ``jit`` trace. False is always safe."""
+    while (eqn := getattr(x, "parent", None)) is not None and eqn.primitive.name in _FILLS:
+        x = eqn.in_tracers[0]
+    literal = getattr(getattr(x, "val", None), "val", None) if hasattr(x, "parent") else None
+    return literal is not None and not np.any(literal)
 
 
 def is_readable(x: object) -> TypeGuard[jax.Array | np.ndarray]:

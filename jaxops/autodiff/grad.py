@@ -7,22 +7,21 @@ from typing import ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxops._frontend import frameworks
-from jaxops._frontend.frameworks import naming_the_framework_function
+from jaxops._frontend import nnx_refusals
+from jaxops._frontend.argnums import ArgNums, argument_positions
+from jaxops._frontend.framework_errors import naming_the_framework_function
 from jaxops._jax import scopes
 from jaxops._jax.jaxprs import open_jaxpr
 from jaxops._jax.pytrees import PyTree, SameTree
-from jaxops.autodiff import rewrite, slots
-from jaxops.autodiff.survey import survey
 from jaxops.autodiff.traced import (
-    ArgNums,
     LeafReport,
     Sparsity,
     TracedLoss,
     advised_reports,
-    argument_positions,
     trace_loss,
 )
+from jaxops.lookups import rewrite, slots
+from jaxops.lookups.survey import survey
 from jaxops.primitives.fence import fence_p
 
 Arguments = ParamSpec("Arguments")
@@ -45,6 +44,9 @@ def grad(
     Flax or Equinox embedding layer, at any depth of ``jit``, ``vmap``, ``scan``, ``cond`` and
     ``checkpoint``. Once densified, the result equals that of ``jax.grad``. As under ``jit``,
     ``fun`` is traced, so Python cannot branch on the values of its arrays.
+
+    An array that the loss does not depend on, such as the table of another task, gets a
+    `SelectedRows` with no slots, so that a lazy optimizer leaves it as it is.
 
     A leaf for which ``sparse`` is ``True`` may also be worked on row by row before the lookup, as
     in ``(table * 8)[ids]``, have a padding row zeroed or joined on, or be read in part, as in
@@ -135,8 +137,8 @@ def value_and_grad(
     def both(*args: Arguments.args, **kwargs: Arguments.kwargs) -> tuple[PyTree, PyTree]:
         numbers = argument_positions("grad", argnums, len(args))
         for n in numbers:
-            frameworks.refuse_nnx_state("grad", args[n])
-        watched = frameworks.refusing_lost_changes("grad", fun, numbers)
+            nnx_refusals.refuse_nnx_state("grad", args[n])
+        watched = nnx_refusals.refusing_lost_changes("grad", fun, numbers)
         return unguarded_value_and_grad(
             watched, args, kwargs, argnums, has_aux, sparse, holomorphic, allow_int, with_logs
         )
@@ -160,7 +162,7 @@ def unguarded_value_and_grad(
     with naming_the_framework_function(_differentiated(args, argnums), allow_int):
         traced = trace_loss(fun, argnums, has_aux, sparse, args, kwargs)
         loss, aux, leaves, logs = _differentiate(traced, with_logs, options)
-    value = (loss, traced.rebuild_aux(aux)) if has_aux else loss
+    value = traced.result_from([loss, *aux]) if has_aux else loss
     grads = traced.tree.unflatten(leaves)
     return value, ((grads, logs) if with_logs else grads)
 

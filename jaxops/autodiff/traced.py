@@ -1,8 +1,8 @@
 """Tracing a loss, and deciding which of its leaves get sparse gradients."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, SupportsIndex, TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,13 @@ from jax.extend.core import ClosedJaxpr
 from jax.tree_util import keystr
 from jax.typing import ArrayLike
 
-from jaxops._frontend.arguments import as_int
+from jaxops._frontend.argnums import ArgNums, argument_positions
 from jaxops._jax.pytrees import PyTree, TreeDef
-from jaxops.autodiff import stacks
-from jaxops.autodiff.hoisting.hoist import hoist_lookups
-from jaxops.autodiff.sources import source_line
-from jaxops.autodiff.survey import LeafUses, survey
+from jaxops.lookups import driver, stacks
+from jaxops.lookups.hoisting.hoist import hoist_lookups
+from jaxops.lookups.sources import source_line
+from jaxops.lookups.survey import LeafUses, survey
 
-ArgNums: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 # True, False or "auto", or a pytree prefix of the gradient that holds them.
 Sparsity: TypeAlias = bool | str | PyTree
 
@@ -52,14 +51,14 @@ class TracedLoss:
         leaves: Those leaves.
         tree: The structure of the gradient.
         reports: The kind of gradient that each leaf gets.
-        rebuild_aux: From the jaxpr's outputs after the loss to ``aux``.
+        result_from: From the jaxpr's outputs to the loss and ``aux``.
     """
 
     jaxpr: ClosedJaxpr
     leaves: list[jax.Array]
     tree: TreeDef
     reports: list[LeafReport]
-    rebuild_aux: Callable[[Sequence[jax.Array]], PyTree]
+    result_from: Callable[[Sequence[jax.Array]], PyTree]
 
 
 def trace_loss(
@@ -78,29 +77,22 @@ def trace_loss(
     paths = [
         f"args[{n}]{keystr(p)}" for n in numbers for p, _ in jax.tree.leaves_with_path(args[n])
     ]
-    aux_leaves: list[object] = []
-    aux_tree: TreeDef = None
 
-    def flat(*leaves: jax.Array) -> list[object]:
-        nonlocal aux_leaves, aux_tree
-        given = dict(zip(numbers, tree.unflatten(leaves) if many else [tree.unflatten(leaves)]))
+    def loss_and_aux(chosen: PyTree) -> tuple[object, PyTree]:
+        given = dict(zip(numbers, chosen if many else [chosen]))
         out = fun(*(given.get(i, x) for i, x in enumerate(args)), **kwargs)
         if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
             raise TypeError(f"grad: with has_aux, fun must return (loss, aux), got {out!r}")
         loss, aux = out if has_aux else (out, None)
         if not isinstance(loss, jax.Array | np.ndarray | np.generic | float) or np.ndim(loss):
             raise TypeError(f"grad: fun must return a scalar loss, got {loss!r}")
-        found, aux_tree = jax.tree.flatten(aux)
-        # Anything else, such as a string, bypasses the jaxpr.
-        aux_leaves = [None if isinstance(x, jax.core.Tracer) else x for x in found]
-        return [loss, *(x for x in found if isinstance(x, jax.core.Tracer))]
+        # The loss must be the jaxpr's first output, even if it is a constant.
+        return loss if isinstance(loss, jax.core.Tracer) else jnp.copy(jnp.asarray(loss)), aux
 
-    def rebuild_aux(arrays: Sequence[jax.Array]) -> PyTree:
-        rest = iter(arrays)
-        return aux_tree.unflatten(next(rest) if x is None else x for x in aux_leaves)
-
-    wishes = _wishes(sparse, tree.unflatten(leaves))
-    jaxpr = jax.make_jaxpr(flat)(*leaves)
+    params = tree.unflatten(leaves)
+    wishes = _wishes(sparse, params)
+    call = driver.trace(loss_and_aux, params, dict(enumerate(leaves)))
+    jaxpr = call.jaxpr
     candidates = {i for i, x in enumerate(leaves) if wishes[i] is not False and _may_be_table(x)}
     _, uses = survey(jaxpr, candidates)
     insisted = {i for i in uses.not_plainly_read if wishes[i] is True}
@@ -110,7 +102,7 @@ def trace_loss(
         _report(i, path, wish, i in candidates, uses_after if wish is True else uses)
         for i, (path, wish) in enumerate(zip(paths, wishes))
     ]
-    return TracedLoss(hoisted, leaves, tree, reports, rebuild_aux)
+    return TracedLoss(hoisted, leaves, tree, reports, call.result_from)
 
 
 def advised_reports(traced: TracedLoss) -> list[LeafReport]:
@@ -125,22 +117,6 @@ def advised_reports(traced: TracedLoss) -> list[LeafReport]:
         else x
         for i, x in enumerate(reports)
     ]
-
-
-def argument_positions(op: str, argnums: ArgNums, count: int) -> list[int]:
-    """The positions that ``argnums`` names among ``count`` arguments."""
-    asked = argnums if np.iterable(argnums) else [argnums]
-    numbers = [_position(op, n, count) for n in cast(Iterable[SupportsIndex], asked)]
-    if len(set(numbers)) != len(numbers):
-        raise ValueError(f"{op}: argnums must not name an argument twice, got {argnums}")
-    return numbers
-
-
-def _position(op: str, argnum: SupportsIndex, count: int) -> int:
-    number = as_int(op, "argnums", argnum)
-    if not -count <= number < count:
-        raise TypeError(f"{op}: argnums names argument {number}, but only {count} came by position")
-    return number % count
 
 
 def _wishes(sparse: Sparsity, params: PyTree) -> list[bool | str]:
@@ -178,8 +154,12 @@ def _report(
         report = LeafReport(path, False, reason, operation, source)
     elif leaf in uses.looked_up or wish is True:
         report = LeafReport(path, True, "it is read only by row lookups")
+    elif leaf in uses.sliced:
+        report = LeafReport(path, False, "it is sliced, but no row of it is looked up")
     else:
-        report = LeafReport(path, False, "no row of it is looked up")
+        report = LeafReport(
+            path, True, "the loss does not depend on it, so its gradient has no slots"
+        )
     if wish is True and not report.sparse:
         raise ValueError(f"grad: sparse is True for {path}, but {report.reason}")
     return report

@@ -19,7 +19,7 @@ from jax.tree_util import keystr
 from jaxops._jax import jaxprs, primitives
 from jaxops._jax.jaxprs import array_type
 from jaxops._jax.pytrees import KeyPath, PyTree, TreeDef
-from jaxops.autodiff.sources import LIBRARIES, location
+from jaxops.lookups.sources import LIBRARIES, location
 
 Array = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
 from jaxops._jax import control_flow, jaxprs, primitives, scopes
-from jaxops.autodiff.sources import user_line
 from jaxops.explain.accesses import HANDED_ON, Access, Touch, accesses
+from jaxops.lookups.sources import user_line
 
 Vertex = TypeVar("Vertex")
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from jaxops._jax import kinds, primitives, scopes
-from jaxops.autodiff import stacks
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import (
     Operation,
@@ -24,6 +23,7 @@ from jaxops.explain.tables import (
     projected_rows,
     same_rows,
 )
+from jaxops.lookups import stacks
 
 # For each kind of pass, what it does to the array and the remedy.
 _PASSES = {

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 from jaxops._jax import kinds, primitives
-from jaxops.autodiff.stacks import is_stacked_lookup
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import Operation, StepValue, Use, is_filled, reachable, uses_of
+from jaxops.lookups.stacks import is_stacked_lookup
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
 

@@ -16,6 +16,7 @@ from jaxops.primitives.embedding import read_rows
 from jaxops.primitives.embedding_grad_sparse import gradient_slots
 from jaxops.primitives.find_runs import plan_sums
 from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
+from jaxops.sparse.parts import Parts
 from jaxops.sparse.selected_rows import SelectedRows, assemble
 from jaxops.tables.weights import Quantized, TableInput, stored_form
 from jaxops.tensor.dense_tensor import DenseTensor
@@ -70,7 +71,7 @@ def embedding_grad_sparse(
     rows, value = gradient_slots(ids, cast(op, out_grad, wide), height, padding_idx)
     if wide != dtype:
         value = _summed_into_first_slots(rows, value, height).astype(dtype)
-    return assemble(rows, height, value)
+    return assemble(Parts(rows, height, value))
 
 
 def _summed_into_first_slots(rows: jax.Array, value: jax.Array, height: int) -> jax.Array:

@@ -3,7 +3,7 @@
 import jax
 
 from jaxops.primitives.get_tensor_from_selected_rows import get_tensor_p
-from jaxops.sparse.selected_rows import SelectedRows, check_sparse
+from jaxops.sparse.selected_rows import SelectedRows, parts_of
 
 
 def get_tensor_from_selected_rows(x: SelectedRows) -> jax.Array:
@@ -22,4 +22,4 @@ def get_tensor_from_selected_rows(x: SelectedRows) -> jax.Array:
         >>> jaxops.get_tensor_from_selected_rows(jaxops.SelectedRows([2, 2], 4, [1.0, 3.0]))
         Array([1., 3.], dtype=float32)
     """
-    return get_tensor_p.bind(check_sparse("get_tensor_from_selected_rows", x).value)[0]
+    return get_tensor_p.bind(parts_of("get_tensor_from_selected_rows", x).value)[0]

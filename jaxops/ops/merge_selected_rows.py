@@ -1,6 +1,7 @@
 """Summing the duplicate rows of a `SelectedRows`."""
 
-from jaxops.sparse.selected_rows import SelectedRows, check_sparse
+from jaxops.sparse.merging import merge
+from jaxops.sparse.selected_rows import SelectedRows, assemble, parts_of
 
 
 def merge_selected_rows(x: SelectedRows) -> SelectedRows:
@@ -21,4 +22,4 @@ def merge_selected_rows(x: SelectedRows) -> SelectedRows:
         >>> merged.rows, merged.value
         (Array([0, 2, 4], dtype=int32), Array([2., 4., 0.], dtype=float32))
     """
-    return check_sparse("merge_selected_rows", x).merge()
+    return assemble(merge(parts_of("merge_selected_rows", x)))

@@ -7,7 +7,7 @@ import jax
 from jaxops._frontend.arguments import as_array
 from jaxops._frontend.input_types import ArrayInput
 from jaxops.primitives.share_data import share_data_p
-from jaxops.sparse.selected_rows import SelectedRows, assemble, check_sparse
+from jaxops.sparse.selected_rows import SelectedRows, assemble, parts_of
 from jaxops.tensor.dense_tensor import DenseTensor, unchecked_tensor
 
 
@@ -40,6 +40,6 @@ def share_data(
     if isinstance(x, DenseTensor):
         return unchecked_tensor(share_data(x.holder), x.meta, lod=())
     if isinstance(x, SelectedRows):
-        x = check_sparse("share_data", x)
-        return assemble(x.rows, x.height, share_data(x.value))
+        parts = parts_of("share_data", x)
+        return assemble(parts.with_slots(parts.rows, share_data(parts.value)))
     return share_data_p.bind(x if isinstance(x, jax.Array) else as_array("share_data", "x", x))[0]

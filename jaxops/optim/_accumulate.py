@@ -1,8 +1,8 @@
 """Averaging the gradients of micro-batches, without making them dense."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -15,9 +15,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._frontend.arguments import as_int
 from jaxops._jax.pytrees import KeyPath, PyTree, TreeDef
+from jaxops.optim._lazy.transformation import sealed
 from jaxops.optim._stores import Store
-from jaxops.optim._trees import states_within
-from jaxops.sparse.selected_rows import SelectedRows, assemble, check_changeable, is_sparse
+from jaxops.sparse.parts import Parts
+from jaxops.sparse.selected_rows import (
+    SelectedRows,
+    assemble,
+    changeable_parts,
+    is_sparse,
+    parts_of,
+)
 
 # From the gradients, the number of steps so far and the parameters, to whether to skip, and a tree.
 ShouldSkip: TypeAlias = Callable[[PyTree, jax.Array, PyTree], tuple[jax.Array, PyTree]]
@@ -72,7 +79,7 @@ def accumulate(
 
     The updates in between change nothing. A sparse leaf keeps the slots of ``every``
     micro-batches, so storage follows the batch and not the table. The state's ``mini_step`` counts
-    the micro-batches since the last step.
+    the micro-batches since the last step. A leaf that has had a dense gradient keeps a dense sum.
 
     Args:
         tx: The transformation to apply, which must understand `SelectedRows`.
@@ -94,8 +101,7 @@ def accumulate(
         A transformation whose updates have the structure of those of ``tx``.
 
     Raises:
-        ValueError: If ``every`` is below 1, or is a schedule without ``max_every``. From
-            ``update``, if a leaf is sparse in one micro-batch and dense in another.
+        ValueError: If ``every`` is below 1, or is a schedule without ``max_every``.
 
     Example:
         >>> opt = jaxops.optim.accumulate(jaxops.optim.sgd(1.0), every=2)
@@ -125,7 +131,7 @@ def accumulate(
         stores = [Store.unused() for _ in leaves]
         if like is not None and not is_probe:
             stores = [
-                store.with_room_for(g, capacity, accumulator_dtype, param)
+                store.with_room_for(_types_of(g), 0, capacity, accumulator_dtype, param)
                 for store, g, param in zip(stores, tree.flatten_up_to(like), leaves)
             ]
         state = AccumulateState(_zero(), *_as_trees(stores, tree), inner.init(params))
@@ -139,7 +145,7 @@ def accumulate(
     ) -> tuple[PyTree, PyTree]:
         tree: TreeDef
         leaves, tree = jax.tree.flatten(updates, is_sparse)
-        leaves = [check_changeable("accumulate", g) if is_sparse(g) else g for g in leaves]
+        leaves = [changeable_parts("accumulate", g) if is_sparse(g) else g for g in leaves]
         count, skip, skip_state = capacity, None, ()
         if callable(every):
             count = jnp.asarray(every(state.gradient_step), jnp.int32)  # type: ignore[assignment]
@@ -147,7 +153,9 @@ def accumulate(
             skip, skip_state = should_skip(updates, state.gradient_step, params)
         old = map(Store, tree.flatten_up_to(state.rows), tree.flatten_up_to(state.values))
         stores = [
-            store.with_room_for(g, capacity, accumulator_dtype, g).add(g, state.mini_step, skip)
+            store.with_room_for(g, state.mini_step, capacity, accumulator_dtype, g).add(
+                g, state.mini_step, skip
+            )
             for store, g in zip(old, leaves)
         ]
 
@@ -156,7 +164,9 @@ def accumulate(
             if callable(every):
                 divisor = jnp.where(count > capacity, jnp.nan, jnp.float32(divisor))
             totals = (store.total(g, count, divisor) for store, g in zip(stores, leaves))
-            steps, fresh = inner.update(tree.unflatten(totals), inner_state, params, **extra)
+            steps, fresh = inner.update(
+                sealed(tree.unflatten(totals)), inner_state, params, **extra
+            )
             return steps, jax.tree.map(lambda new, old: new.astype(old.dtype), fresh, inner_state)
 
         seen = state.mini_step + 1
@@ -177,7 +187,11 @@ def without_rows(state: PyTree, dropped: Mapping[KeyPath, SelectedRows]) -> PyTr
     """``state``, in which no stored micro-batch has a slot for the rows that ``dropped`` has."""
 
     def emptied(path: KeyPath, rows: jax.Array, values: jax.Array) -> jax.Array:
-        return Store(rows, values).without(dropped[path]).rows if path in dropped else rows
+        return (
+            Store(rows, values).without(parts_of("reset_rows", dropped[path])).rows
+            if path in dropped
+            else rows
+        )
 
     def visit(node: PyTree) -> PyTree:
         if not isinstance(node, ACCUMULATE_STATES):
@@ -188,23 +202,6 @@ def without_rows(state: PyTree, dropped: Mapping[KeyPath, SelectedRows]) -> PyTr
     return jax.tree.map(visit, state, is_leaf=lambda node: isinstance(node, ACCUMULATE_STATES))
 
 
-@contextmanager
-def explaining_misplaced_guard(state: PyTree) -> Iterator[None]:
-    """Name the cause if an update fails because a ``cond`` around `accumulate` cannot skip it."""
-    try:
-        yield
-    except TypeError as error:
-        guards = states_within(state, optax.ApplyIfFiniteState)
-        is_guarded = any(states_within(guards, kind) for kind in ACCUMULATE_STATES)
-        if "cond" not in str(error) or not is_guarded:
-            raise
-        raise TypeError(
-            "optax.apply_if_finite cannot go around accumulate, whose updates have the slots of "
-            "several gradients. Put it inside, or give accumulate "
-            "should_skip_update_fn=optax.skip_not_finite."
-        ) from error
-
-
 def _capacity(every: object, max_every: int | None) -> int:
     """How many micro-batches a store must hold."""
     if callable(every) and max_every is None:
@@ -213,6 +210,14 @@ def _capacity(every: object, max_every: int | None) -> int:
     if (capacity := as_int("accumulate", name, given)) < 1:
         raise ValueError(f"accumulate: {name} must be at least 1, got {capacity}")
     return capacity
+
+
+def _types_of(g: PyTree) -> PyTree:
+    """A gradient that was given as ``like``, whose leaves may be only the types of arrays."""
+    if not is_sparse(g):
+        return g
+    rows, value = jax.tree.leaves(g)
+    return Parts(rows, g.height, value)
 
 
 def _zero() -> jax.Array:
@@ -235,22 +240,46 @@ def _step_if(
     due: jax.Array, step: Callable[[PyTree], tuple[PyTree, PyTree]], state: PyTree
 ) -> tuple[PyTree, PyTree]:
     """``step(state)`` if it is due, else updates that change nothing and ``state`` as it is."""
-    jaxpr, shapes = jax.make_jaxpr(step, return_shape=True)(state)
+    if not isinstance(due, jax.core.Tracer) and due:
+        return step(state)
+    # The updates leave the `cond` as plain arrays, so that each role can stay static.
+    layouts: list[tuple[TreeDef, list[PyTree]]] = []
+
+    def step_to_arrays(state: PyTree) -> tuple[list[PyTree], PyTree]:
+        updates, state = step(state)
+        leaves, tree = jax.tree.flatten(updates, is_sparse)
+        leaves = [parts_of("accumulate", u) if is_sparse(u) else u for u in leaves]
+        layouts.append((tree, leaves))
+        return [_arrays_of(u) if isinstance(u, Parts) else u for u in leaves], state
+
+    jaxpr, shapes = jax.make_jaxpr(step_to_arrays, return_shape=True)(state)
     tree, count = jax.tree.structure(shapes), len(jax.tree.leaves(shapes[0]))
 
     def take_step(state: PyTree) -> tuple[PyTree, PyTree]:
         return jax.tree.unflatten(tree, jaxpr_as_fun(jaxpr)(*jax.tree.leaves(state)))
 
-    def emptied(u: PyTree) -> PyTree:
-        if not is_sparse(u):
-            return u
-        return assemble(u.rows + u.height, u.height, u.value, role=u._role)
-
     def wait(state: PyTree) -> tuple[PyTree, PyTree]:
         zeros = map(ad.zeros_like_aval, jaxpr.out_avals[:count])
-        updates = jax.tree.unflatten(jax.tree.structure(shapes[0]), zeros)
-        return jax.tree.map(emptied, updates, is_leaf=is_sparse), state
+        return jax.tree.unflatten(jax.tree.structure(shapes[0]), zeros), state
 
-    if isinstance(due, jax.core.Tracer):
-        return lax.cond(due, take_step, wait, state)
-    return take_step(state) if due else wait(state)
+    is_traced = isinstance(due, jax.core.Tracer)
+    arrays, state = lax.cond(due, take_step, wait, state) if is_traced else wait(state)
+    updates_tree, traced = layouts[0]
+    updates = (_rebuilt(u, x) if isinstance(u, Parts) else x for u, x in zip(traced, arrays))
+    return updates_tree.unflatten(updates), state
+
+
+def _arrays_of(update: Parts) -> dict[str, jax.Array]:
+    """The traced fields. The rows are counted from the height, so that zeros are empty slots."""
+    fields = {
+        "rows": update.rows - update.height,
+        "value": update.value,
+        "role": update.role,
+        "step": update.step,
+    }
+    return {name: x for name, x in fields.items() if isinstance(x, jax.Array)}
+
+
+def _rebuilt(like: Parts, arrays: dict[str, PyTree]) -> SelectedRows:
+    plain = like.with_slots(like.rows, like.value, merged=like.merged)
+    return assemble(replace(plain, **arrays | {"rows": arrays["rows"] + like.height}))

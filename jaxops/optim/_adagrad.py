@@ -5,7 +5,7 @@ from jax.typing import ArrayLike
 
 from jaxops.optim import _row_rules
 from jaxops.optim._lazy.precision import check_hyperparameters
-from jaxops.optim._lazy.transformation import Optimizer, lazy_optimizer
+from jaxops.optim._lazy.transformation import Optimizer, lazy
 
 
 def adagrad(
@@ -38,9 +38,9 @@ def adagrad(
     """
     check_hyperparameters("adagrad", learning_rate, eps)
     if eps_in_sqrt:
-        return lazy_optimizer(optax.adagrad(learning_rate, initial_accumulator_value, eps))
+        return lazy(optax.adagrad(learning_rate, initial_accumulator_value, eps), last=True)
     rule = _row_rules.scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt, rowwise=False)
-    return lazy_optimizer(optax.chain(rule, optax.scale_by_learning_rate(learning_rate)))
+    return lazy(optax.chain(rule, optax.scale_by_learning_rate(learning_rate)), last=True)
 
 
 def rowwise_adagrad(
@@ -81,7 +81,7 @@ def rowwise_adagrad(
     check_hyperparameters("rowwise_adagrad", learning_rate, eps)
     rule = _row_rules.scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt, rowwise=True)
     rule = _row_rules.with_weight_decay(rule, weight_decay)
-    return lazy_optimizer(optax.chain(rule, optax.scale_by_learning_rate(learning_rate)))
+    return lazy(optax.chain(rule, optax.scale_by_learning_rate(learning_rate)), last=True)
 
 
 def ftrl(
@@ -96,7 +96,8 @@ def ftrl(
     where ``s`` is the growth of ``sqrt(n)`` over ``learning_rate``. Both start at zero. The row
     becomes zero where ``abs(z) <= l1``, and elsewhere
     ``-(z - sign(z) * l1) / ((beta + sqrt(n)) / learning_rate + l2)``. So a row's first step
-    replaces most of its initial value, unless ``beta`` is small beside the gradient.
+    replaces most of its initial value, unless ``beta`` is small beside the gradient. An element
+    whose gradient has always been zero keeps its value.
 
     Args:
         learning_rate: A positive number, or a schedule of the number of steps.
@@ -117,4 +118,4 @@ def ftrl(
         Array([0.5, 0. , 0. ], dtype=float32)
     """
     check_hyperparameters("ftrl", learning_rate)
-    return lazy_optimizer(_row_rules.follow_regularized_leader(learning_rate, l1, l2, beta))
+    return lazy(_row_rules.follow_regularized_leader(learning_rate, l1, l2, beta), last=True)

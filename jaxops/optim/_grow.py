@@ -13,7 +13,7 @@ from jaxops._base.checks import check_height
 from jaxops._frontend.arguments import as_array
 from jaxops._jax import sharding
 from jaxops._jax.pytrees import KeyPath, PyTree, SameTree, TreeDef
-from jaxops.optim._param_ema import upgrade_state
+from jaxops.optim._param_ema import with_last_seen
 from jaxops.optim._reset_rows import find_arrays, write_new_rows
 from jaxops.optim._trees import entries_by_path, replace_leaves
 from jaxops.sparse.selected_rows import SelectedRows
@@ -53,7 +53,7 @@ def grow(
         path: _check_new_rows(path, x, leaves[path])
         for path, x in entries_by_path("grow", "new_rows", new_rows, params).items()
     }
-    before = params, upgrade_state(params, state)
+    before = params, with_last_seen(params, state)
     old = dict(jax.tree.leaves_with_path(before))
     arrays = {path: x for path, x in old.items() if hasattr(x, "shape")}
 

@@ -10,7 +10,7 @@ from jaxops.optim import _row_rules
 from jaxops.optim._catch_up import forecasts
 from jaxops.optim._catch_up.optimizer import caught_up
 from jaxops.optim._lazy.precision import check_hyperparameters
-from jaxops.optim._lazy.transformation import Optimizer, lazy_optimizer
+from jaxops.optim._lazy.transformation import Optimizer, lazy
 
 
 def sgd(
@@ -49,7 +49,7 @@ def sgd(
     check_hyperparameters("sgd", learning_rate, momentum=momentum)
     tx = optax.sgd(learning_rate, momentum, nesterov, accumulator_dtype)
     if not catch_up or momentum is None:
-        return lazy_optimizer(tx)
+        return lazy(tx, last=True)
     return caught_up(tx, forecasts.of_momentum("sgd", learning_rate, momentum, nesterov))
 
 
@@ -100,7 +100,7 @@ def rmsprop(
     options = (eps_in_sqrt, centered, momentum, nesterov, bias_correction)
     tx = optax.rmsprop(learning_rate, decay, eps, initial_scale, *options)
     if not catch_up:
-        return lazy_optimizer(tx)
+        return lazy(tx, last=True)
     return caught_up(tx, forecasts.of_momentum("rmsprop", None, momentum, nesterov, decay))
 
 
@@ -159,7 +159,7 @@ def adam(
     rule = _scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov, per_row_count, catch_up)
     tx = optax.chain(rule, optax.scale_by_learning_rate(learning_rate))
     if not catch_up:
-        return lazy_optimizer(tx)
+        return lazy(tx, last=True)
     return caught_up(tx, forecasts.of_adam("adam", learning_rate, b1, b2, eps, eps_root, nesterov))
 
 
@@ -216,7 +216,7 @@ def adamw(
         optax.scale_by_learning_rate(learning_rate),
     )
     if not catch_up:
-        return lazy_optimizer(tx)
+        return lazy(tx, last=True)
     options = (eps, eps_root, nesterov, weight_decay, mask)
     return caught_up(tx, forecasts.of_adam("adamw", learning_rate, b1, b2, *options))
 

@@ -11,7 +11,7 @@ from jax.tree_util import keystr
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.rows import per_row
 from jaxops._jax.pytrees import KeyPath, PyTree, SameTree, TreeDef
-from jaxops.optim._lazy.transformation import Optimizer, lazy
+from jaxops.optim._lazy.transformation import Optimizer, lazy_update, sealed
 from jaxops.optim._log_sums import LogSum
 from jaxops.optim._trees import (
     one_per_row,
@@ -23,7 +23,7 @@ from jaxops.optim._trees import (
     tracked_params,
 )
 from jaxops.sparse.roles import Role
-from jaxops.sparse.selected_rows import is_sparse
+from jaxops.sparse.selected_rows import is_sparse, parts_of
 
 
 class ParamEmaState(NamedTuple):
@@ -113,18 +113,17 @@ def param_ema(decay: optax.ScalarOrSchedule) -> Optimizer:
         count = optax.safe_increment(state.count)
         return updates, ParamEmaState(count, log_decay, average, marks, seen)
 
-    on_rows = lazy(optax.GradientTransformation(init, update))
-
     def update_rows(
         updates: PyTree, state: PyTree, params: PyTree = None, **_: PyTree
     ) -> tuple[PyTree, PyTree]:
         if params is None:
             raise ValueError("param_ema: update needs the parameters, got params=None")
         leaves = jax.tree.leaves_with_path(updates, is_sparse)
-        refuse_averages(
-            state, [path for path, u in leaves if is_sparse(u) and u._role is Role.FINAL]
-        )
-        return on_rows.update(updates, upgrade_state(params, state), params)
+        sparse = {path: parts_of("param_ema", u) for path, u in leaves if is_sparse(u)}
+        refuse_averages(state, [path for path, u in sparse.items() if u.role is Role.FINAL])
+        tx, state = optax.GradientTransformation(init, update), with_last_seen(params, state)
+        updates, state = lazy_update(tx, updates, state, params, counts=(state.count,))
+        return sealed(updates), state
 
     return optax.GradientTransformationExtraArgs(init, update_rows)
 
@@ -169,29 +168,8 @@ def averaged(params: SameTree, state: PyTree) -> SameTree:
     return replace_leaves(params, averages)
 
 
-def upgrade_state(params: PyTree, state: SameTree) -> SameTree:
-    """Complete a state of `param_ema` that an earlier release stored without ``last_seen``.
-
-    A pickle opens as it is. Where a target is needed, it is
-    ``optax.tree.set(opt.init(params), last_seen=None)``. Give that to Orbax as
-    ``ocp.args.PyTreeRestore(target, partial_restore=True)``.
-
-    Args:
-        params: The parameters that were stored with the state.
-        state: The optimizer's state, which holds that of `param_ema` at any depth.
-
-    Returns:
-        A state with the structure that ``init`` gives. One that is complete is left as it is.
-
-    Raises:
-        ValueError: If ``state`` does not match ``params``.
-
-    Example:
-        >>> opt, table = jaxops.optim.param_ema(0.9), jnp.ones(2)
-        >>> stored = optax.tree.set(opt.init(table), last_seen=None)
-        >>> jaxops.optim.upgrade_state(table, stored).last_seen
-        Array([1., 1.], dtype=float32)
-    """
+def with_last_seen(params: PyTree, state: SameTree) -> SameTree:
+    """``state``, in which each average that was stored without ``last_seen`` has it."""
 
     def complete(node: PyTree) -> PyTree:
         if not isinstance(node, ParamEmaState) or node.last_seen is not None:

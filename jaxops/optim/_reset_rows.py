@@ -11,12 +11,15 @@ from jax.tree_util import keystr
 from jaxops._frontend.frameworks import holds_equinox_model
 from jaxops._jax.pytrees import KeyPath, PyTree, SameTree, TreeDef
 from jaxops.optim._accumulate import ACCUMULATE_STATES, without_rows
-from jaxops.optim._catch_up.missed_steps import CatchUpState, stamped
-from jaxops.optim._lazy.transformation import lazy
-from jaxops.optim._param_ema import upgrade_state
+from jaxops.optim._catch_up.missed_steps import stamped
+from jaxops.optim._lagging import CatchUpState
+from jaxops.optim._lazy.step_counts import with_counts_like, without_counts
+from jaxops.optim._lazy.transformation import lazy_update
+from jaxops.optim._param_ema import with_last_seen
 from jaxops.optim._row_states import find_row_states
 from jaxops.optim._trees import entries_by_path, replace_leaves
-from jaxops.sparse.selected_rows import SelectedRows, check_changeable, is_sparse
+from jaxops.sparse.merging import first_of_each_row
+from jaxops.sparse.selected_rows import SelectedRows, assemble, changeable_parts, is_sparse
 
 
 def reset_rows(
@@ -33,8 +36,8 @@ def reset_rows(
         params: The parameters, or an Equinox model.
         state: The state of ``opt``.
         new: A tree like ``params``, with a `SelectedRows` for each table to change. The others are
-            None or left out, and a dictionary may stand for any node. Each row that it has becomes
-            that row of its ``to_dense()``, so an empty slot changes nothing and duplicates add up.
+            None or left out, and a dictionary may stand for any node. Each slot sets its row, and
+            an empty slot changes nothing. Of several slots with one row, the first counts.
 
     Returns:
         The parameters and the state, sharded as they were.
@@ -57,7 +60,7 @@ def reset_rows(
         path: _check_change(path, x, leaves[path])
         for path, x in entries_by_path("reset_rows", "new", new, params).items()
     }
-    return write_new_rows("reset_rows", opt, params, upgrade_state(params, state), changes)
+    return write_new_rows("reset_rows", opt, params, with_last_seen(params, state), changes)
 
 
 def write_new_rows(
@@ -79,11 +82,11 @@ def write_new_rows(
     def overwrite(values: PyTree, old: PyTree, _: PyTree = None) -> PyTree:
         return values, first_seen(values)
 
-    on_rows: PyTree = lazy(optax.GradientTransformation(first_seen, overwrite))  # type: ignore[arg-type]
+    tx = optax.GradientTransformation(first_seen, overwrite)  # type: ignore[arg-type]
     leaves, tree = jax.tree.flatten(without_rows(state, changes))
     old = list(tables.values()), [[leaves[number] for number in own] for own in numbers]
     new_values = [changes[path].astype(table.dtype) for path, table in tables.items()]
-    _, (new_tables, new_arrays) = on_rows.update(new_values, old)
+    _, (new_tables, new_arrays) = lazy_update(tx, new_values, old)
     for number, x in zip(jax.tree.leaves(numbers), jax.tree.leaves(new_arrays)):
         leaves[number] = x
     return replace_leaves(params, dict(zip(paths, new_tables))), tree.unflatten(leaves)
@@ -113,16 +116,16 @@ def _init_now(
         import equinox
 
         params = equinox.filter(params, equinox.is_inexact_array)
-    initial = opt.init(params)
+    initial = without_counts(opt.init(params))  # The tables may have been widened to float32.
     expected: TreeDef = jax.tree.structure(initial)
-    if expected != jax.tree.structure(state):
+    if expected != jax.tree.structure(without_counts(state)):
         raise ValueError(
             f"{op}: the state must have the structure that opt.init(params) gives. Pass the whole "
             "optimizer, and of a partly frozen Equinox model the trained half. Restore a "
             f"checkpoint with opt.init(params) as the target. For an nnx.Optimizer, call "
             f"jaxops.nnx.{op}. Expected {expected}, got {jax.tree.structure(state)}"
         )
-    return _as_of(initial, state, dict(zip(paths, tables)))
+    return _as_of(with_counts_like(state, initial), state, dict(zip(paths, tables)))
 
 
 def _as_of(initial: PyTree, state: PyTree, tables: Mapping[KeyPath, jax.Array]) -> PyTree:
@@ -157,4 +160,4 @@ def _check_change(path: KeyPath, change: object, table: jax.Array) -> SelectedRo
             f"reset_rows: new{name} must have the shape of params{name}, {jnp.shape(table)}, and "
             f"no batch axes; got {change.shape}"
         )
-    return check_changeable("reset_rows", change)
+    return assemble(first_of_each_row(changeable_parts("reset_rows", change)))

@@ -145,7 +145,8 @@ def follow_regularized_leader(
             new_z = jnp.where(rate == 0, z, z + g - (root - jnp.sqrt(n)) / rate * w)
             solution = (jnp.sign(new_z) * l1 - new_z) / ((beta + root) / rate + l2)
             new_w = jnp.where(jnp.abs(new_z) <= l1, 0, solution)
-            return jnp.where(rate == 0, 0, new_w - w), new_n, new_z
+            # The solution for a weight that has had no gradient is zero, which would erase it.
+            return jnp.where((rate == 0) | (new_n == 0), 0, new_w - w), new_n, new_z
 
         tree: TreeDef
         grads, tree = jax.tree.flatten(updates)

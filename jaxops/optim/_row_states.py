@@ -7,7 +7,7 @@ import jax
 from jax.tree_util import keystr
 
 from jaxops._jax.pytrees import KeyPath, PyTree
-from jaxops.sparse.selected_rows import SelectedRows
+from jaxops.sparse.parts import Parts
 
 # A height that no real axis has, for seeing which axes of a state follow a table's height.
 _PROBE_HEIGHT = 2**31 + 11
@@ -18,7 +18,7 @@ _Shape: TypeAlias = tuple[int, ...]
 def find_row_states(
     op: str,
     init: Callable[[list[jax.Array]], PyTree],
-    tables: Mapping[KeyPath, jax.Array | SelectedRows],
+    tables: Mapping[KeyPath, jax.Array | Parts],
     state: PyTree,
     remedy: str = "",
 ) -> list[list[int]]:

@@ -10,18 +10,14 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._base.dtypes import accumulator_dtype, from_bits, to_bits
 from jaxops._base.summation import Terms
 from jaxops._jax import sharding
+from jaxops._jax.pytrees import PyTree
 from jaxops.primitives.find_runs import plan_sums
-from jaxops.sparse.selected_rows import (
-    SelectedRows,
-    assemble,
-    is_sparse,
-    map_values,
-    unsummed,
-    wide_sums,
-)
+from jaxops.sparse.arithmetic import add_to_dense, map_values
+from jaxops.sparse.merging import unmerged, wide_sums
+from jaxops.sparse.parts import Parts
 from jaxops.sparse.sums import is_scattered
 
-Gradient: TypeAlias = jax.Array | SelectedRows
+Gradient: TypeAlias = jax.Array | Parts
 
 
 class Store(NamedTuple):
@@ -39,36 +35,56 @@ class Store(NamedTuple):
     def unused(cls) -> "Store":
         return cls(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32))
 
+    @property
+    def is_unused(self) -> bool:
+        return self.rows.ndim == 0
+
+    @property
+    def is_dense(self) -> bool:
+        return self.rows.ndim == 1
+
     def with_room_for(
-        self, g: Gradient, capacity: int, sum_dtype: DTypeLike | None, dense_like: jax.Array
+        self,
+        g: Gradient,
+        count: ArrayLike,
+        capacity: int,
+        sum_dtype: DTypeLike | None,
+        dense_like: PyTree,
     ) -> "Store":
-        """A store that ``g`` fits. It grows if a micro-batch is larger than any before."""
-        is_unused = self.rows.ndim == 0
-        if not is_unused and is_sparse(g) != (self.rows.ndim == 2):
-            raise ValueError(
-                "accumulate: a leaf's gradient must be sparse in every micro-batch or dense in "
-                "every one, got both. Fix the choice with the sparse argument of jaxops.grad."
-            )
-        if not isinstance(g, SelectedRows):
-            if not is_unused:
-                return self
+        """This store of ``count`` micro-batches, in a form that ``g`` fits.
+
+        It grows if a micro-batch is larger than any before, and turns dense at a dense gradient.
+        """
+        if self.is_dense or (isinstance(g, Parts) and g.rows.shape == (0,)):
+            return self
+        if not isinstance(g, Parts):
             dtype = accumulator_dtype(jnp.result_type(g)) if sum_dtype is None else sum_dtype
-            return Store(jnp.zeros(1, jnp.int32), jnp.zeros_like(dense_like, dtype))
+            total = jnp.zeros_like(dense_like, dtype)
+            if not self.is_unused:  # The leaf was sparse so far, as that of another task is.
+                total = add_to_dense(total, self._slots(len(total), count))
+            return Store(jnp.zeros(1, jnp.int32), total)
         store = self
-        if is_unused:
+        if self.is_unused:
             rows = jnp.zeros((capacity, 0), jnp.int32)
             store = Store(rows, jnp.zeros((capacity, 0, *g.shape[1:]), g.dtype))
-        slots = max(g.rows.shape[0], 1)
+        slots = g.rows.shape[0]
         return (
             store if slots <= store.rows.shape[1] else store._padded(slots, g.height)._split_like(g)
         )
 
     def add(self, g: Gradient, index: jax.Array, skip: jax.Array | None) -> "Store":
         """Record ``g`` as micro-batch number ``index``. If ``skip``, that number comes again."""
-        if not isinstance(g, SelectedRows):
-            total = jnp.where(index == 0, 0, self.values) + jnp.asarray(g, self.values.dtype)
+        if self.is_dense or not isinstance(g, Parts):
+            total = jnp.where(index == 0, 0, self.values)
+            total = (
+                add_to_dense(total, g)
+                if isinstance(g, Parts)
+                else total + jnp.asarray(g, total.dtype)
+            )
             return Store(self.rows, total if skip is None else jnp.where(skip, self.values, total))
-        g = unsummed(g)
+        if self.is_unused:  # No gradient so far has had a slot.
+            return self
+        g = unmerged(g)
         new = Store(g.rows[None], g.value[None])._padded(self.rows.shape[1], g.height)
         is_split = any(sharding.spec(self.rows))
         new = Store(*map(sharding.place_like, new, self)) if is_split else new._unsplit()
@@ -80,22 +96,32 @@ class Store(NamedTuple):
     def total(self, like: Gradient, count: ArrayLike, divisor: ArrayLike) -> Gradient:
         """The sum of the first ``count`` micro-batches over ``divisor``, rounded once."""
 
+        dtype = like.dtype if isinstance(like, Parts) else jnp.result_type(like)
+
         def divide(total: jax.Array) -> jax.Array:
             return (total / jnp.asarray(divisor, total.dtype)).astype(dtype)
 
-        if not isinstance(like, SelectedRows):
-            dtype = jnp.result_type(like)
+        if self.is_dense or not isinstance(like, Parts):
             return divide(self.values)
-        rows, dtype = self.rows, like.dtype
+        if self.is_unused:
+            return like
+        return map_values(divide, wide_sums(self._slots(like.height, count).with_role_of(like)))
+
+    def _slots(self, height: int, count: ArrayLike) -> Parts:
+        """The slots of the first ``count`` micro-batches."""
+        rows = self.rows
         if not isinstance(count, int):  # The later ones are left from a longer step.
             rows = jnp.where(lax.broadcasted_iota(jnp.int32, rows.shape, 0) < count, rows, -1)
         if (axis := sharding.spec(rows)[1]) is None:
-            rows, values = rows.reshape(rows.size), self.values.reshape(rows.size, *like.shape[1:])
+            rows, values = (
+                rows.reshape(rows.size),
+                self.values.reshape(rows.size, *self.values.shape[2:]),
+            )
         else:
             rows, values = (sharding.flatten_split(x, 2, axis) for x in (rows, self.values))
-        return map_values(divide, wide_sums(assemble(rows, like.height, values)))
+        return Parts(rows, height, values)
 
-    def without(self, dropped: SelectedRows) -> "Store":
+    def without(self, dropped: Parts) -> "Store":
         """The store with empty slots in place of those of some rows. A dense one has no slots."""
         if self.rows.ndim != 2 or dropped.rows.size == 0:
             return self
@@ -109,7 +135,7 @@ class Store(NamedTuple):
         empty = sharding.automatic(emptied, sharding.mesh_of(self.rows, ids), self.rows)
         return self._replace(rows=empty(self.rows, ascending))
 
-    def _split_like(self, g: SelectedRows) -> "Store":
+    def _split_like(self, g: Parts) -> "Store":
         """Slots that are scattered over a mesh stay on their devices."""
         (axis,) = sharding.spec(g.rows)
         if not (

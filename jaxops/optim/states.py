@@ -2,11 +2,12 @@
 
 from jaxops._frontend import pickles
 from jaxops.optim._accumulate import AccumulateState, CountingAccumulateState
-from jaxops.optim._catch_up.missed_steps import CatchUpState, Constants, Mark
+from jaxops.optim._lagging import CatchUpState, Constants, Mark
+from jaxops.optim._lazy.step_counts import RoundingState
 from jaxops.optim._log_sums import LogSum
 from jaxops.optim._param_ema import ParamEmaState
 from jaxops.optim._row_rules import FtrlState, ScaleByAdamPerRowState
-from jaxops.optim._transforms import StochasticRoundState
+from jaxops.optim._stochastic_round import StochasticRoundState
 
 pickles.store_as_members_of(
     __name__,
@@ -18,6 +19,7 @@ pickles.store_as_members_of(
     LogSum,
     Mark,
     ParamEmaState,
+    RoundingState,
     ScaleByAdamPerRowState,
     StochasticRoundState,
 )

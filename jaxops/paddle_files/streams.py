@@ -30,7 +30,8 @@ from jaxops.paddle_files import descriptor
 from jaxops.paddle_files.arrays import as_storable
 from jaxops.paddle_files.elements import read_elements
 from jaxops.paddle_files.reader import Reader, UnreadableError
-from jaxops.sparse.selected_rows import SelectedRows, check_sparse
+from jaxops.sparse.parts import Parts
+from jaxops.sparse.selected_rows import SelectedRows, parts_of
 from jaxops.tensor.dense_tensor import DenseTensor
 from jaxops.tensor.lod import Lod, as_lod
 from jaxops.tensor.meta import DenseTensorMeta
@@ -47,7 +48,7 @@ def read_stream(reader: Reader) -> DenseTensor | SelectedRows:
 
 def write_stream(file: BinaryIO, name: str, x: object) -> None:
     if isinstance(x, SelectedRows):
-        rows, value = _live_slots(name, check_sparse("save_paddle", x))
+        rows, value = _live_slots(name, parts_of("save_paddle", x))
         file.write(VERSION + _words(rows.size) + _words(rows) + _words(x.height))
     else:
         value = as_storable(name, x)
@@ -133,7 +134,7 @@ def _read_body_header(reader: Reader) -> tuple[np.dtype, tuple[int, ...]]:
     return descriptor.decode(reader.read(size, "a descriptor"))
 
 
-def _live_slots(name: str, x: SelectedRows) -> tuple[np.ndarray, np.ndarray]:
+def _live_slots(name: str, x: Parts) -> tuple[np.ndarray, np.ndarray]:
     """The rows and the values without the empty slots, which Paddle would take for rows."""
     if x.rows.ndim != 1:
         raise ValueError(

@@ -11,7 +11,6 @@ from jaxops._base.dtypes import is_narrow_float
 from jaxops._base.rounding import checksum, sample_count
 from jaxops._base.row_program import Arrays, RowOperands
 from jaxops._base.rows import is_live
-from jaxops._base.summation import Scattered
 from jaxops._jax.sharding import result_type
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import PALLAS, Implementation
@@ -24,10 +23,10 @@ def with_seed(operands: RowOperands, height: int, *others: jax.Array) -> RowOper
     It must change between steps even when the gradient does not. So it has some touched rows of
     the state, and of ``others``: the table, and scalars such as the count of steps.
     """
-    rows, values, _ = operands.grad
+    rows, values = operands.grad.rows, operands.grad.values
     narrow = [x for x in operands.state[1:] if is_narrow_float(x.dtype)]
     arrays = (*operands.state[:1], *narrow, *others)
-    merged = not isinstance(operands.grad, Scattered)
+    merged = operands.grad.has_distinct_rows
     seed = rounding_seed_p(rows, values, arrays, height=height, merged=merged)
     return operands._replace(shared=(*operands.shared, seed))
 

@@ -28,7 +28,7 @@ from jaxops.primitives.merge_selected_rows import sum_duplicates
 
 
 def operator_for(operands: RowOperands) -> Operator:
-    return update_owners_p if isinstance(operands.grad, Scattered) else update_rows.update_rows_p
+    return update_rows.update_rows_p if operands.grad.has_distinct_rows else update_owners_p
 
 
 def run_program(program: RowProgram, operands: RowOperands, height: int) -> Arrays:
@@ -50,7 +50,7 @@ def _on_all_slots(
     operands: RowOperands, *, height: int, program: RowProgram, **_: object
 ) -> Arrays:
     """The whole of it on one device."""
-    rows, values, _summation = operands.grad
+    rows, values = operands.grad
     slots = most_distinct_rows(rows.size, height)
     distinct, summation = plan_sums(rows, Terms(values), height, slots)
     results = run_program(
@@ -81,7 +81,7 @@ def _update_owners_shard_rule(
         return None
 
     def body(operands: RowOperands) -> Arrays:
-        rows, values, _ = operands.grad
+        rows, values = operands.grad
         shard_height, row_shape = height // lax.axis_size(axis), values.shape[1:]
         wide = values.astype(accumulator_dtype(values.dtype))
         distinct, sums, summation = sum_duplicates(rows, wide, height)
@@ -92,7 +92,7 @@ def _update_owners_shard_rule(
             else:
                 received = jnp.zeros((own.asked.size, *row_shape), sums.dtype)
             state = carry[len(updates) :]
-            here = operands._replace(grad=Scattered(own.asked, received, None), state=state)
+            here = operands._replace(grad=Scattered(own.asked, received), state=state)
             results = _on_all_slots(here, height=shard_height, program=program)
             return (own.reply(results[0], carry[0]), *results[1:]) if updates else results
 
@@ -101,8 +101,8 @@ def _update_owners_shard_rule(
         results = exchange.in_rounds(distinct, axis, shard_height, serve, carry)
         return (_in_first_slots(results[0], summation), *results[1:]) if updates else results
 
-    grad = Scattered(P(axis), P(axis, *columns), None)  # type: ignore[arg-type]
-    return update_rows.on_each_shard(body, mesh, operands, program, grad, P(axis, *columns))
+    grad = Scattered(P(axis), P(axis, *columns))  # type: ignore[arg-type]
+    return update_rows.on_each_shard(body, mesh, operands, height, program, grad, P(axis, *columns))
 
 
 update_owners_p = define(

@@ -5,21 +5,23 @@ pass. The results are the update of each row, if the program has one, and then t
 update is zero in an empty slot.
 """
 
+import math
 from collections.abc import Callable
 
 import jax
+from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from jaxops._base.dtypes import accumulator_dtype
-from jaxops._base.rounding import Places
+from jaxops._base.rounding import Places, seed_for_shard
 from jaxops._base.row_program import Arrays, RowOperands, RowProgram
 from jaxops._base.rows import is_live, masked, scatter_set, take
-from jaxops._base.summation import Sums
+from jaxops._base.summation import Summands, Sums
 from jaxops._jax.extending import register_dce_rule
-from jaxops._jax.sharding import aval, per_shard, result_type, spec, vary_over, varying
+from jaxops._jax.sharding import aval, names, per_shard, result_type, spec, vary_over, varying
 from jaxops.primitives.core import shards
 from jaxops.primitives.core.define import define
 from jaxops.primitives.core.dispatch import NATIVE, PALLAS, XLA
@@ -29,7 +31,8 @@ from jaxops.primitives.merge_selected_rows import merge_selected_rows_p
 def result_types(
     operands: RowOperands, *, height: int, program: RowProgram
 ) -> tuple[ShapedArray, ...]:
-    (rows, values, _), state, read, _ = operands
+    grad, state, read, _ = operands
+    rows, values = grad.rows, grad.values
     fresh = tuple(aval(x).update(weak_type=False) for x in state)
     if program.update is None:
         return fresh
@@ -94,15 +97,16 @@ def _update_rows_shard_rule(
         return shards.combine(update, row_axis), *results[1:]
 
     grad = Sums(P(), P(None, *columns), P())  # type: ignore[arg-type]
-    return on_each_shard(body, mesh, operands, program, grad, P(row_axis, *columns))
+    return on_each_shard(body, mesh, operands, height, program, grad, P(row_axis, *columns))
 
 
 def on_each_shard(
     body: Callable[[RowOperands], Arrays],
     mesh: AbstractMesh,
     operands: RowOperands,
+    height: int,
     program: RowProgram,
-    grad_specs: Sums,
+    grad_specs: Summands,
     table_spec: P,
 ) -> Arrays:
     """Run ``body`` with the state split like the table, and the update like the gradient."""
@@ -110,10 +114,26 @@ def on_each_shard(
     def like_table(group: Arrays) -> tuple[P, ...]:
         return tuple(P(*table_spec[: x.ndim]) for x in group)
 
+    def with_own_seed(operands: RowOperands) -> Arrays:
+        """Each shard counts its rows and columns from zero, and would round as the others do."""
+        row_axis, *columns = table_spec
+        first_row = (
+            0
+            if row_axis is None
+            else lax.axis_index(row_axis) * (height // lax.axis_size(row_axis))
+        )
+        shard = lax.axis_index(names(columns)) if any(columns) else 0
+        seed = seed_for_shard(
+            operands.shared[-1], first_row, shard * math.prod(operands.grad.values.shape[1:])
+        )
+        return body(operands._replace(shared=(*operands.shared[:-1], seed)))
+
     state = like_table(operands.state)
     in_specs = RowOperands(grad_specs, state, like_table(operands.read), P())  # type: ignore[arg-type]
     out_specs = state if program.update is None else (grad_specs.values, *state)
-    return per_shard(body, mesh, (in_specs,), out_specs)(operands)
+    return per_shard(with_own_seed if program.rounds else body, mesh, (in_specs,), out_specs)(
+        operands
+    )
 
 
 def drop_unused_update(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:

@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxops._base.dtypes import accumulator_dtype, is_narrow_float
 from jaxops._base.row_program import Arrays, RowOperands, RowProgram
-from jaxops._base.summation import Scattered, Sums
+from jaxops._base.summation import Summands
 from jaxops._jax.extending import register_dce_rule
 from jaxops._jax.sharding import aval
 from jaxops.primitives import update_owners, update_rows
@@ -25,12 +25,12 @@ from jaxops.primitives.core.dispatch import Implementation
 from jaxops.primitives.rounding_seed import with_seed
 
 
-def add_stochastically(table: jax.Array, update: Sums) -> jax.Array:
-    """Add to a 16-bit table."""
+def add_stochastically(table: jax.Array, update: Summands, step: jax.Array) -> jax.Array:
+    """Add to a 16-bit table. ``step`` is an integer that differs from step to step."""
     if accumulator_dtype(update.values.dtype) != jnp.float32:
         update = update._replace(values=update.values.astype(jnp.float32))
     program = RowProgram.passing_on(table.dtype).writing_table(was_read=False).without_update()
-    operands = with_seed(RowOperands(update, state=(table,)), table.shape[0])
+    operands = with_seed(RowOperands(update, state=(table,)), table.shape[0], step)
     return update_owners.run_program(program, operands, table.shape[0])[0]
 
 
@@ -47,10 +47,10 @@ def _in_two_passes(
 ) -> Arrays:
     operands = _reading(operands, table) if reads_table else operands
     update, *state = update_owners.run_program(program, operands, table.shape[0])
-    steps = operands.grad._replace(values=update, summation=None)
+    steps = operands.grad.with_values(update)
     if is_narrow_float(table.dtype):
-        return update, *state, add_stochastically(table, steps)
-    merged = not isinstance(steps, Scattered)
+        return update, *state, add_stochastically(table, steps, operands.shared[-1])
+    merged = steps.has_distinct_rows
     return update, *state, add_rows_p(table, steps.rows, update, merged=merged, onto_zeros=False)
 
 

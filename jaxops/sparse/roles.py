@@ -1,65 +1,37 @@
-"""What a `SelectedRows` is for. That is part of its tree structure, so ``jit`` keeps it."""
+"""Whether a row-sparse array is a gradient or an update, which decides what may be done to it."""
 
 import enum
-from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
 
 
 class Role(enum.IntEnum):
-    """A combination of several `SelectedRows` has the greatest of their roles."""
+    """A sum of several row-sparse arrays has the greatest of their roles."""
 
-    # A gradient, or anything else that is not one of the two below.
+    # A gradient, or anything else that no optimizer made.
     PLAIN = 0
-    # The update of a 16-bit table. Adding it to the table rounds stochastically.
+    # An optimizer's update. Adding it to a 16-bit table rounds stochastically.
     UPDATE = 1
-    # The update of an optimizer with `catch_up=True`. It also must reach its table as it is.
-    FINAL = 2
+    # An update that leaves out rows which the same transformation moves on a dense gradient.
+    LAZY = 2
+    # The update of an optimizer with `catch_up=True`. It must reach its table unchanged.
+    FINAL = 3
 
 
-@dataclass(eq=False)
-class Structure:
-    """The static part of a `SelectedRows` that is not plain. That of a plain one is its height.
-
-    Attributes:
-        height: The height.
-        role: The role, or None for zeros that were made in the shape of a gradient. Wrappers such
-            as ``optax.apply_if_finite`` return those from one branch of a ``cond``, and an update
-            from the other, so the zeros take the role of the first structure that they meet.
-    """
-
-    height: int
-    role: Role | None
-
-    def decided_role(self) -> Role:
-        """Zeros whose role is asked for become plain, so that no cache takes them for an update."""
-        if self.role is None:
-            self.role = Role.PLAIN
-        return self.role
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, int):
-            other = Structure(other, Role.PLAIN)
-        if not isinstance(other, Structure):
-            return NotImplemented
-        if self.height != other.height:
-            return False
-        if self.role is None:
-            self.role = other.role
-        elif other.role is None:
-            other.role = self.role
-        return self.role == other.role
-
-    def __hash__(self) -> int:
-        return hash(self.height)
-
-    def __repr__(self) -> str:
-        return f"{self.height}{_DESCRIPTIONS.get(self.role, '')}"
+# After a `jit` or a `cond`, the role is an int32 scalar that was read from the sealed rows.
+MaybeTracedRole: TypeAlias = Role | jax.Array
 
 
-_DESCRIPTIONS: dict[Role | None, str] = {
-    Role.UPDATE: ", the update of a 16-bit table",
-    Role.FINAL: ", the update of an optimizer with catch_up=True",
-}
+_Integer = TypeVar("_Integer", bound=int)
+
+
+def greatest(a: _Integer | jax.Array, b: _Integer | jax.Array) -> _Integer | jax.Array:
+    """The maximum, which stays a Python integer if both are."""
+    if isinstance(a, int) and isinstance(b, int):
+        return max(a, b)
+    return jnp.maximum(*(int(x) if isinstance(x, int) else x for x in (a, b)))
 
 
 def refuse_change_of_final_update(op: str) -> NoReturn:

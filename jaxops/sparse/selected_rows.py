@@ -1,8 +1,7 @@
 """The row-sparse container."""
 
-import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, TypeGuard, overload
 
 import jax
@@ -11,39 +10,48 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base.checks import check_height
-from jaxops._base.dtypes import accumulator_dtype, is_narrow_float, saturate_to_int32
-from jaxops._base.rows import is_live, masked
-from jaxops._base.summation import Scattered, Slots, Sums, Terms
+from jaxops._base.dtypes import saturate_to_int32
 from jaxops._frontend import display, exports, x64
 from jaxops._frontend.arguments import as_array, as_ids, as_int, unwrapped
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
-from jaxops._jax import sharding
+from jaxops._jax import keys, tracers
 from jaxops._jax.pytrees import PyTree
-from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.embedding import read_rows
-from jaxops.primitives.merge_selected_rows import sum_duplicates
-from jaxops.primitives.update_table import add_stochastically
-from jaxops.sparse import map_guard
-from jaxops.sparse.roles import Role, Structure, refuse_change_of_final_update
-from jaxops.sparse.sums import is_scattered, merged_leaves, planned, unmerged_leaves
+from jaxops.sparse import arithmetic, merging, sealing, stored
+from jaxops.sparse.parts import Parts
+from jaxops.sparse.stored import Static
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO
 
 
+class _ShowsRemedy(type):
+    """Mapping over a gradient and a dense state, as ``optax.adam`` does, fails with this text."""
+
+    def __repr__(cls) -> str:
+        return (
+            f"<class 'jaxops.SelectedRows', a sparse gradient: {sealing.SHORT_REMEDY}; add updates "
+            "with jaxops.apply_updates; call a function of labels or masks on the parameters once>"
+        )
+
+
 @jax.tree_util.register_pytree_with_keys_class
-class SelectedRows:
+class SelectedRows(metaclass=_ShowsRemedy):
     """An array of ``height`` rows that is zero but for ``value[i]`` added to row ``rows[i]``.
 
     Rows may repeat and come in any order. A row outside ``[0, height)`` is an empty slot: it adds
-    nothing and has no derivative, whatever its value holds. This is a pytree whose leaves are
-    ``rows`` and ``value``. After ``vmap`` both have leading batch axes.
+    nothing and has no derivative, whatever its value holds. After ``vmap``, ``rows`` and ``value``
+    have leading batch axes.
 
     It supports ``a + b``, ``a - b``, ``-a``, ``a * scalar`` and ``a / scalar``, which stay sparse,
-    and ``dense + a``, a scatter-add that keeps the dtype of a floating ``dense``. If that has 16
-    bits and ``a`` is an optimizer's update, the sum is rounded stochastically. To compute anything
-    else, use `tree.map`: ``jax.tree.map`` may move, stack and select the two leaves, but raises if
-    it computes on the rows.
+    and ``dense + a``, a scatter-add that keeps the dtype of a floating ``dense``. If ``dense`` has
+    16 bits and ``a`` is an optimizer's update, the sum is rounded stochastically. To compute
+    anything else, use `tree.map`.
+
+    This is a pytree with two leaves, for the rows and the values. The leaf for the rows is
+    *sealed*: it has a dtype that JAX can move, stack, select and checkpoint, but cannot compute on.
+    So arithmetic over ``jax.tree.map`` or ``jax.tree.leaves`` raises, and never changes a row
+    number. `with_int_rows` gives an int32 leaf, for formats that cannot store that dtype.
 
     What `grad`, `psum`, `pmean` and ``a + b`` return is merged, as by `merge`.
 
@@ -64,44 +72,34 @@ class SelectedRows:
         Array([ 0.,  1., -1.,  1.], dtype=float32)
     """
 
-    __slots__ = ("_added", "_merged", "_rows", "_structure", "_sums", "_value")
+    # `_parts` is None after unflattening, because JAX may put any object in place of a leaf.
+    __slots__ = ("_parts", "_rows_leaf", "_static", "_value")
     # Makes NumPy leave `ndarray + a` to us.
     __array_ufunc__ = None
 
     def __init__(self, rows: IntegerInput, height: int, value: ArrayInput) -> None:
         height = as_int("SelectedRows", "height", height)
         check_height("SelectedRows", height)
-        rows = saturate_to_int32(jnp.asarray(as_ids("SelectedRows", "rows", rows)))
-        value = as_array("SelectedRows", "value", value)
-        if rows.ndim == 0 or value.shape[: rows.ndim] != rows.shape:
-            raise ValueError(
-                "SelectedRows: rows must have shape (slots,) and value (slots, ...), "
-                f"got {rows.shape} and {value.shape}"
-            )
-        self._rows: jax.Array = rows
-        self._value: jax.Array = value
-        self._structure: int | Structure = height
-        # Three hints, which only save time, and which flattening forgets. `_merged` saves a sort.
-        # `_sums` is what both leaves were made from: under `jit`, if only an optimizer follows, it
-        # sums the terms as it goes, and the leaves are never made. `_added` is a table and its sum
-        # with this update, which the optimizer's own kernel can write.
-        self._merged = False
-        self._sums: Sums | None = None
-        self._added: tuple[jax.Array, jax.Array] | None = None
+        self._fill(_checked_parts(rows, height, value))
+
+    def _fill(self, parts: Parts) -> None:
+        self._parts: Parts | None = parts
+        self._rows_leaf: PyTree = sealing.seal(parts)
+        self._static: Static = parts.height
+        self._value = parts.value
 
     @property
     def rows(self) -> jax.Array:
-        """The row of each slot."""
-        return self._rows
+        """The row of each slot, as int32."""
+        if self._parts is not None:
+            return self._parts.rows
+        leaf, value = self._rows_leaf, self.value if isinstance(self.value, jax.Array) else None
+        return sealing.rows_of(leaf, value) if keys.is_key_array(leaf) else leaf
 
     @property
     def height(self) -> int:
         """The number of rows of the array that this stands for."""
-        return self._structure if isinstance(self._structure, int) else self._structure.height
-
-    @property
-    def _role(self) -> Role:
-        return Role.PLAIN if isinstance(self._structure, int) else self._structure.decided_role()
+        return stored.height_and_role(self._static)[0]
 
     @property
     def value(self) -> jax.Array:
@@ -111,8 +109,8 @@ class SelectedRows:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the array that this stands for."""
-        rank = self.rows.ndim
-        return (*self.rows.shape[:-1], self.height, *self.value.shape[rank:])
+        slots = self._rows_leaf.shape
+        return (*slots[:-1], self.height, *self.value.shape[len(slots) :])
 
     @property
     def ndim(self) -> int:
@@ -145,8 +143,9 @@ class SelectedRows:
         rows = as_ids("from_dense", "rows", rows, x.shape[0])
         if rows.ndim != 1:
             raise ValueError(f"from_dense: rows must be a vector, got shape {rows.shape}")
-        rows = cls(rows, x.shape[0], rows).merge().rows
-        return assemble(rows, x.shape[0], read_rows(x, rows), merged=True)
+        check_height("from_dense", x.shape[0])
+        rows = merging.merge(_checked_parts(rows, x.shape[0], rows)).rows
+        return assemble(Parts(rows, x.shape[0], read_rows(x, rows), merged=True))
 
     @classmethod
     def from_bcoo(cls, m: "BCOO") -> "SelectedRows":
@@ -180,13 +179,7 @@ class SelectedRows:
         Returns:
             The array that this stands for.
         """
-        x = unsummed(check_sparse("to_dense", self))
-
-        def scatter(rows: jax.Array, value: jax.Array) -> jax.Array:
-            zeros = jnp.zeros_like(sharding.unsplit(value), shape=(x.height, *value.shape[1:]))
-            return add_rows_p(zeros, rows, value, merged=x._merged, onto_zeros=True)
-
-        return over_batch(scatter, x)(x.rows, x.value)
+        return arithmetic.to_dense(parts_of("to_dense", self))
 
     def to_bcoo(self) -> "BCOO":
         """Convert to JAX's sparse format, whose module needs SciPy.
@@ -196,7 +189,7 @@ class SelectedRows:
         """
         from jax.experimental.sparse import BCOO
 
-        x = map_values(jnp.asarray, check_sparse("to_bcoo", self))
+        x = arithmetic.map_values(jnp.asarray, parts_of("to_bcoo", self))
         return BCOO((x.value, x.rows[..., None]), shape=x.shape)
 
     def merge(self) -> "SelectedRows":
@@ -206,16 +199,7 @@ class SelectedRows:
             The same array in as many slots: rows ascending and distinct, then empty slots. Slots
             that are split over a mesh stay in place instead, with each row in the first of its own.
         """
-        x = check_sparse("merge_selected_rows", self)
-        if not x._merged and is_scattered(x.rows, x.height):
-            rows, value = merged_leaves(sums_of(x), x.height, x.rows.size)
-            return assemble(rows, x.height, value, merged=True, role=x._role)
-
-        def merge(rows: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return sum_duplicates(rows, value, x.height)[:2]
-
-        rows, value = (x.rows, x.value) if x._merged else over_batch(merge, x)(x.rows, x.value)
-        return assemble(rows, x.height, value, merged=True, role=x._role)
+        return assemble(merging.merge(parts_of("merge_selected_rows", self)))
 
     def astype(self, dtype: DTypeLike) -> "SelectedRows":
         """Cast the values. Duplicates are summed first wherever the order could matter.
@@ -227,28 +211,46 @@ class SelectedRows:
             What ``to_dense().astype(dtype)`` stands for. Between floating dtypes, the sum is
             rounded only once, to ``dtype``.
         """
-        x, dtype = check_sparse("astype", self), jax.dtypes.canonicalize_dtype(dtype)
-        if dtype == x.dtype:
-            return x
-        if not all(jnp.issubdtype(each, jnp.inexact) for each in (x.dtype, dtype)):
-            x = x.merge()
-        elif is_narrow_float(dtype) or jnp.finfo(dtype).bits < jnp.finfo(x.dtype).bits:
-            x = wide_sums(x)
-        return map_values(lambda value: value.astype(dtype), x)
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
+        return assemble(arithmetic.cast(parts_of("astype", self), dtype))
+
+    def with_int_rows(self) -> "SelectedRows":
+        """The same array as a pytree whose leaf for the rows is int32, and so is not protected.
+
+        Use this only where the sealed dtype cannot go: for ``np.savez`` or
+        ``jax.tree.map(np.asarray, ...)``, for an argument or a result of a serialized
+        ``jax.export``, and as the target for a checkpoint that has int32 rows. The result of any
+        operation on it is sealed again.
+
+        Returns:
+            A `SelectedRows` with the same rows and values.
+
+        Example:
+            >>> jax.tree.leaves(jaxops.SelectedRows([2], 4, [1.0]).with_int_rows())
+            [Array([2], dtype=int32), Array([1.], dtype=float32)]
+        """
+        x = stored.with_static_role(parts_of("with_int_rows", self))
+        return self.tree_unflatten(stored.static_for_int_rows(x), (x.rows, x.value))
 
     @overload
     def __add__(self, other: "SelectedRows | Literal[0]") -> "SelectedRows": ...  # type: ignore[overload-overlap]
     @overload
     def __add__(self, other: ArrayInput) -> jax.Array: ...
     def __add__(self, other: "SelectedRows | ArrayInput") -> "SelectedRows | jax.Array":
-        x = check_sparse("add", self)
         if isinstance(other, SelectedRows):
-            return merged_when_read(
-                concatenate([unsummed(x), unsummed(check_sparse("add", other))])
-            )
+            both = [merging.unmerged(parts_of("add", x)) for x in (self, other)]
+            return assemble(merging.merged_when_read(arithmetic.concatenate(both)))
         if type(other) is int and other == 0:  # where the built-in sum starts
-            return x
-        return _add_to_dense(as_array("add", "the other operand", other), x)
+            return assemble(parts_of("add", self))
+        dense = as_array("add", "the other operand", other)
+        # The zeros that freeze a table do not depend on its reads, so adding them would copy it.
+        if (
+            tracers.is_known_zero(self._rows_leaf)
+            and keys.is_key_array(self._rows_leaf)
+            and (dense.shape, dense.dtype) == (self.shape, self.dtype)
+        ):
+            return dense
+        return arithmetic.add_to_dense(dense, parts_of("add", self))
 
     __radd__ = __add__
 
@@ -263,7 +265,7 @@ class SelectedRows:
         return _negated(self, other) + other
 
     def __neg__(self) -> "SelectedRows":
-        return map_values(jnp.negative, check_changeable("negative", self))
+        return assemble(arithmetic.map_values(jnp.negative, changeable_parts("negative", self)))
 
     def __mul__(self, scalar: ArrayLike) -> "SelectedRows":
         return _scale("multiply", jnp.multiply, self, scalar)
@@ -277,189 +279,103 @@ class SelectedRows:
         raise TypeError("A SelectedRows does not become dense by itself: call .to_dense()")
 
     def __repr__(self) -> str:
-        return display.selected_rows_text(self.rows, self.height, self.value)
+        return display.selected_rows_text(self._rows_to_show(), self.height, self.value)
 
     def _repr_html_(self) -> str:
-        return display.selected_rows_html(self.rows, self.height, self.value)
+        return display.selected_rows_html(self._rows_to_show(), self.height, self.value)
+
+    def _rows_to_show(self) -> object:
+        leaf = self._rows_leaf
+        if not jnp.issubdtype(getattr(leaf, "dtype", object), jax.dtypes.prng_key):
+            return leaf
+        if not tracers.is_readable(leaf):
+            return jax.ShapeDtypeStruct(leaf.shape, jnp.int32)
+        with jax.ensure_compile_time_eval():
+            return self.rows
 
     def __getstate__(self) -> tuple[None, dict[str, PyTree]]:
-        leaves = {"_rows": self.rows, "_value": self.value}
-        return None, leaves | {
-            "_height": self.height,
-            "_merged": self._merged,
-            "_role": +self._role,
-        }
+        if keys.is_key_array(self._rows_leaf):
+            return stored.pickled(parts_of("pickle", self))
+        return None, {"_static": self._static, "_rows": self._rows_leaf, "_value": self.value}
 
     def __setstate__(self, state: tuple[None, dict[str, PyTree]]) -> None:
-        # Format 1 also has `_unmasked`, a second copy of the values. Neither 1 nor 2 has a role.
         fields = state[1]
-        self._rows, self._value, self._merged = fields["_rows"], fields["_value"], fields["_merged"]
-        self._structure = _structure(fields["_height"], Role(fields.get("_role", Role.PLAIN)))
-        self._sums = self._added = None
-
-    # The leaves are arrays but for JAX's transformations, which put any object in their place.
+        if "_static" in fields:
+            self._hold(fields["_static"], fields["_rows"], fields["_value"])
+        elif isinstance(fields["_rows"], jax.Array | np.ndarray):
+            self._fill(stored.unpickled(fields))
+        else:
+            self._hold(fields["_height"], fields["_rows"], fields["_value"])
 
     def tree_flatten(self) -> tuple[tuple[object, object], object]:
-        return (self.rows, self.value), map_guard.structure_or_watch(self, sys._getframe().f_back)
+        keys.name_the_dtype_in_errors(self._rows_leaf)
+        return (self._rows_leaf, self.value), self._static
 
     def tree_flatten_with_keys(self) -> tuple[tuple[object, object], object]:
+        (rows, value), static = self.tree_flatten()
         key = jax.tree_util.GetAttrKey
-        leaves = (key("rows"), self.rows), (key("value"), self.value)
-        return leaves, map_guard.structure_or_watch(self, sys._getframe().f_back)
+        return ((key("rows"), rows), (key("value"), value)), static
 
     @classmethod
-    def tree_unflatten(
-        cls, structure: int | Structure | map_guard.Watch, leaves: Sequence[PyTree]
-    ) -> "SelectedRows":
-        rows, value = leaves
-        if isinstance(structure, map_guard.Watch):
-            (rows, value), role = structure.review(rows, value)
-            return assemble(rows, structure.height, value, role=role)
-        x = assemble(rows, 0, value)
-        x._structure = structure
+    def tree_unflatten(cls, static: Static, leaves: Sequence[PyTree]) -> "SelectedRows":
+        x = object.__new__(cls)
+        x._hold(static, *leaves)
         return x
 
-
-def _structure(height: int, role: Role | None) -> int | Structure:
-    return height if role is Role.PLAIN else Structure(height, role)
-
-
-def assemble(
-    rows: jax.Array,
-    height: int,
-    value: jax.Array,
-    *,
-    merged: bool = False,
-    role: Role | None = Role.PLAIN,
-    sums: Sums | None = None,
-) -> SelectedRows:
-    """A `SelectedRows` of these leaves, unchecked."""
-    x = object.__new__(SelectedRows)
-    x._rows, x._value, x._structure = rows, value, _structure(height, role)
-    x._merged, x._sums, x._added = merged, sums, None
-    return x
-
-
-def with_role(x: SelectedRows, role: Role) -> SelectedRows:
-    y = assemble(x.rows, x.height, x.value, merged=x._merged, role=role, sums=x._sums)
-    y._added = x._added
-    return y
-
-
-def check_changeable(op: str, x: object) -> SelectedRows:
-    """`check_sparse`, for an operation that computes other values in place of those of ``x``."""
-    if isinstance(x, SelectedRows) and x._role is Role.FINAL:
-        refuse_change_of_final_update(op)
-    return check_sparse(op, x)
+    def _hold(self, static: Static, rows: PyTree, value: PyTree) -> None:
+        self._parts, self._static, self._value = None, static, value
+        self._rows_leaf = sealing.in_our_dtype(rows) if keys.is_key_array(rows) else rows
 
 
 def is_sparse(x: object) -> TypeGuard[SelectedRows]:
     return isinstance(x, SelectedRows)
 
 
-def check_sparse(op: str, x: object) -> SelectedRows:
-    """``x`` with arrays for leaves and int32 rows, whatever ``jax.tree.map`` may have left."""
+def assemble(parts: Parts) -> SelectedRows:
+    """The `SelectedRows` of these parts, which are not checked."""
+    x = object.__new__(SelectedRows)
+    x._fill(parts)
+    return x
+
+
+def parts_of(op: str, x: object) -> Parts:
+    """The parts of ``x``, checked against whatever ``jax.tree.map`` may have left in its leaves."""
     if not isinstance(x, SelectedRows):
         raise TypeError(f"{op}: expected a SelectedRows, got {type(x).__name__}")
-    dtype = jnp.result_type(x.rows)
-    if not jnp.issubdtype(dtype, jnp.integer):
+    if x._parts is not None:
+        return x._parts
+    leaf, (height, role) = x._rows_leaf, stored.height_and_role(x._static)
+    if keys.is_key_array(leaf):
+        return sealing.unseal(op, leaf, height, _checked_value(leaf, x.value))
+    if not jnp.issubdtype(getattr(leaf, "dtype", object), jnp.signedinteger):
         raise TypeError(
-            f"{op}: the rows of a SelectedRows must be integers, got {dtype}. Like jax.tree.map, "
-            f"code that flattens it computes on its rows as well as its values. {map_guard.REMEDY}"
+            f"{op}: the rows of a SelectedRows must be integers, got "
+            f"{getattr(leaf, 'dtype', type(leaf).__name__)}. jax.tree.map gives its function the "
+            "rows as well as the values, so use jaxops.tree.map, or pass is_leaf=lambda x: "
+            "isinstance(x, jaxops.SelectedRows). Give optax.partition and optax.masked a tree of "
+            "labels, by calling a function of labels on the parameters once."
         )
-    is_ours = x._merged or x._added is not None
-    return x if is_ours else with_role(SelectedRows(x.rows, x.height, x.value), x._role)
+    return replace(_checked_parts(leaf, height, x.value), role=role)
 
 
-def over_batch(fun: Callable[..., PyTree], x: SelectedRows) -> Callable[..., PyTree]:
-    """``fun``, mapped over the batch axes of ``x``."""
-    for _ in x.rows.shape[:-1]:
-        fun = jax.vmap(fun)
-    return fun
+def changeable_parts(op: str, x: object) -> Parts:
+    """`parts_of`, for an operation that computes other values in place of those of ``x``."""
+    return parts_of(op, x).changeable(op)
 
 
-def from_slots(slots: Slots, height: int, dtype: DTypeLike) -> SelectedRows:
-    """The merged form of ``slots``, in as many slots, with each sum rounded once to ``dtype``."""
-    rows, terms = slots
-    return from_sums(planned(rows, terms, height), height, rows.size, dtype)
+def _checked_parts(rows: IntegerInput, height: int, value: ArrayInput) -> Parts:
+    rows = saturate_to_int32(jnp.asarray(as_ids("SelectedRows", "rows", rows)))
+    return Parts(rows, height, _checked_value(rows, value))
 
 
-def from_sums(sums: Sums, height: int, slots: int, dtype: DTypeLike) -> SelectedRows:
-    """A merged `SelectedRows` of so many slots, which remembers what it was made from."""
-    rows, value = merged_leaves(sums, height, slots)
-    # Outside a trace the leaves exist by now, and the terms would only hold on to more memory.
-    hint = sums if isinstance(value, jax.core.Tracer) else None
-    return assemble(rows, height, value.astype(dtype), merged=True, sums=hint)
-
-
-def merged_when_read(x: SelectedRows) -> SelectedRows:
-    """``x.merge()``, which under ``jit`` costs nothing if only an optimizer follows."""
-    if x._merged or x.rows.ndim > 1:
-        return x.merge()
-    return with_role(from_slots((x.rows, Terms(x.value)), x.height, x.dtype), x._role)
-
-
-def sums_of(x: SelectedRows) -> Sums:
-    """The cheapest form of the distinct rows and their sums. ``x`` has no batch axes."""
-    if x._sums is not None:
-        return x._sums
-    if x._merged and not is_scattered(x.rows, x.height):
-        return Sums(x.rows, x.value, None)
-    return planned(x.rows, Terms(x.value), x.height)
-
-
-def unsummed(x: SelectedRows) -> SelectedRows:
-    """``x`` as it was before it was merged, if that is known, for what needs no sort."""
-    if x._sums is None or x._sums.values.dtype != x.dtype:
-        return x
-    leaves = unmerged_leaves(x._sums, x.height)
-    return x if leaves is None else assemble(leaves[0], x.height, leaves[1], role=x._role)
-
-
-def map_values(fun: Callable[[jax.Array], jax.Array], x: SelectedRows) -> SelectedRows:
-    """Apply an elementwise function to the live slots."""
-    live = is_live(x.rows, x.height)
-    # The inner mask keeps a NaN in an empty slot out of the derivatives of `fun`.
-    value = masked(live, fun(masked(live, x.value)))
-    rows = jnp.where(live, x.rows, x.height)
-    return assemble(rows, x.height, value, merged=x._merged, role=x._role)
-
-
-def wide_sums(x: SelectedRows) -> SelectedRows:
-    """``x`` merged, with the sums of 16-bit values left in float32."""
-    wide = accumulator_dtype(x.dtype)
-    if wide == x.dtype:
-        return x.merge()
-    if x._sums is None:
-        value = x.value.astype(wide)
-        return assemble(x.rows, x.height, value, merged=x._merged, role=x._role).merge()
-    sums = x._sums._replace(values=x._sums.values.astype(wide))
-    return with_role(from_sums(sums, x.height, x.rows.size, wide), x._role).merge()
-
-
-def concatenate(parts: list[SelectedRows]) -> SelectedRows:
-    """The sum of ``parts``, with all their slots."""
-    first = parts[0]
-    if len(parts) == 1:
-        return first
-    for part in parts:
-        if part.shape != first.shape or part.rows.ndim != first.rows.ndim:
-            raise ValueError(
-                f"add: both SelectedRows must have one shape, got {first.shape} and {part.shape}"
-            )
-    role = max(x._role for x in parts)
-    splits = {(sharding.spec(x.rows), sharding.spec(x.value)[:1]) for x in parts}
-    if splits == {(sharding.spec(first.rows),) * 2} and all(
-        is_scattered(x.rows, x.height) for x in parts
-    ):
-        rows = sharding.join_within_shards([x.rows for x in parts])
-        value = sharding.join_within_shards([x.value for x in parts])
-        return assemble(rows, first.height, value, role=role)
-    axis = first.rows.ndim - 1
-    axes = (*sharding.spec(first.value)[:axis], None, *sharding.spec(first.value)[axis + 1 :])
-    rows = jnp.concatenate([sharding.reshard(x.rows, axes[: axis + 1]) for x in parts], axis)
-    value = jnp.concatenate([sharding.reshard(x.value, axes) for x in parts], axis)
-    return assemble(rows, first.height, value, role=role)
+def _checked_value(rows: jax.Array, value: ArrayInput) -> jax.Array:
+    value = as_array("SelectedRows", "value", value)
+    if rows.ndim == 0 or value.shape[: rows.ndim] != rows.shape:
+        raise ValueError(
+            "SelectedRows: rows must have shape (slots,) and value (slots, ...), "
+            f"got {rows.shape} and {value.shape}"
+        )
+    return value
 
 
 def _negated(x: SelectedRows | ArrayInput, beside: SelectedRows | ArrayInput) -> PyTree:
@@ -471,30 +387,12 @@ def _negated(x: SelectedRows | ArrayInput, beside: SelectedRows | ArrayInput) ->
     )
     dtype = own.dtype if jnp.issubdtype(own.dtype, jnp.inexact) else jnp.result_type(own, other)
     if is_sparse(x):
-        return map_values(lambda value: -value.astype(dtype), check_changeable("subtract", x))
-    return -own.astype(dtype)
-
-
-def _add_to_dense(dense: jax.Array, x: SelectedRows) -> jax.Array:
-    if x._added is not None and x._added[0] is dense:
-        return x._added[1]
-    if dense.shape != x.shape:
-        raise ValueError(
-            f"add: an array added to a SelectedRows must have its shape {x.shape}, "
-            f"got {dense.shape}. To broadcast, call .to_dense() first."
+        return assemble(
+            arithmetic.map_values(
+                lambda value: -value.astype(dtype), changeable_parts("subtract", x)
+            )
         )
-    # Promoting a 16-bit table to take a float32 update would cost the whole table.
-    if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in (dense.dtype, x.dtype)):
-        dense = dense.astype(jnp.result_type(dense, x.value))
-    if x._role is not Role.PLAIN and is_narrow_float(dense.dtype):
-        return over_batch(lambda table, x: add_stochastically(table, sums_of(x)), x)(dense, x)
-    rows, value, summation = x._sums or (x.rows, x.value, None)
-    if summation is not None or isinstance(x._sums, Scattered):
-        x = unsummed(x)
-        rows, value = x.rows, x.value
-    return over_batch(partial(add_rows_p, merged=x._merged, onto_zeros=False), x)(
-        dense, rows, value
-    )
+    return -own.astype(dtype)
 
 
 def _scale(
@@ -504,22 +402,9 @@ def _scale(
         raise TypeError(
             f"{op}: a SelectedRows can only be scaled by a scalar, got shape {np.shape(scalar)}"
         )
-    x, scalar = check_changeable(op, x), unwrapped(scalar)
-    if hasattr(scalar, "dtype"):
+    if hasattr(scalar := unwrapped(scalar), "dtype"):
         x64.check_survives_narrowing(op, "the scalar", scalar)
-    if not (is_narrow_float(x.dtype) and jnp.result_type(x.value, scalar) == x.dtype):
-        return map_values(lambda value: fun(value, scalar), x)
-    # Scaled one at a time, 16-bit duplicates could each round to zero.
-    factor = jnp.asarray(scalar, accumulator_dtype(x.dtype))
-    return map_values(lambda value: fun(value, factor).astype(x.dtype), wide_sums(x))
+    return assemble(arithmetic.scale(fun, changeable_parts(op, x), scalar))
 
 
-def _exported_fields(structure: int | Structure) -> dict[str, object]:
-    if isinstance(structure, Structure):
-        return dict(height=structure.height, role=structure.decided_role().name)
-    return dict(height=structure, role=Role.PLAIN.name)
-
-
-exports.serialize_structure(
-    SelectedRows, _exported_fields, lambda height, role: _structure(height, Role[role])
-)
+exports.serialize_structure(SelectedRows, stored.exported_fields, stored.static_from_fields)

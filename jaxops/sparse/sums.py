@@ -1,4 +1,4 @@
-"""`Sums`, the form of a gradient that costs nothing to make, and the leaves that it stands for."""
+"""`Summands`, the form of a gradient that costs nothing to make, and the slots they stand for."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxops._base.row_program import RowOperands, RowProgram
 from jaxops._base.rows import is_live, masked
-from jaxops._base.summation import Scattered, Sums, Terms, most_distinct_rows
+from jaxops._base.summation import Scattered, Summands, Sums, Terms, most_distinct_rows
 from jaxops._jax import sharding
 from jaxops.primitives.embedding import read_rows
 from jaxops.primitives.find_runs import plan_sums
@@ -22,22 +22,22 @@ def is_scattered(rows: jax.Array, height: int) -> bool:
     )
 
 
-def planned(rows: jax.Array, terms: Terms, height: int) -> Sums:
+def planned(rows: jax.Array, terms: Terms, height: int) -> Summands:
     """Sort the slots, but do not sum them yet. Those that are scattered stay as they are."""
     if is_scattered(rows, height) and terms.picks is None and terms.weights is None:
         (axis,) = sharding.spec(rows)
         columns = sharding.without(sharding.spec(terms.values)[1:], (axis,))
-        return Scattered(rows, sharding.split_like(terms.values, rows, (axis, *columns)), None)
+        return Scattered(rows, sharding.split_like(terms.values, rows, (axis, *columns)))
     distinct, summation = plan_sums(rows, terms, height, most_distinct_rows(rows.size, height))
     return Sums(distinct, terms.values, summation)
 
 
-def merged_leaves(sums: Sums, height: int, slots: int) -> tuple[jax.Array, jax.Array]:
+def merged_leaves(sums: Summands, height: int, slots: int) -> tuple[jax.Array, jax.Array]:
     """The distinct rows and their values, padded to so many slots."""
-    rows, value, summation = sums
     if isinstance(sums, Scattered):
-        counts = _summed_by_owners(Scattered(rows, jnp.ones_like(rows), None), height)
-        return jnp.where(counts > 0, rows, height), _summed_by_owners(sums, height)
+        counts = _summed_by_owners(sums.with_values(jnp.ones_like(sums.rows)), height)
+        return jnp.where(counts > 0, sums.rows, height), _summed_by_owners(sums, height)
+    rows, value, summation = sums
     if summation is not None:
         value = merge_selected_rows_p(value, summation, slots=rows.size)
     if slots == rows.size:
@@ -53,12 +53,14 @@ def _summed_by_owners(slots: Scattered, height: int) -> jax.Array:
     return run_program(program, RowOperands(slots), height)[0]
 
 
-def unmerged_leaves(sums: Sums, height: int) -> tuple[jax.Array, jax.Array] | None:
+def unmerged_leaves(sums: Summands, height: int) -> tuple[jax.Array, jax.Array] | None:
     """A row and a value for each term, with no sort. None if the terms are already summed."""
-    rows, value, summation = sums
-    if summation is not None and summation.rows is not None:
-        rows, value = summation.rows, summation.terms(value).expand(read_rows).astype(value.dtype)
-    elif not isinstance(sums, Scattered):
+    if isinstance(sums, Scattered):
+        rows, value = sums
+    elif sums.summation is None or sums.summation.rows is None:
         return None
+    else:
+        rows, terms = sums.summation.rows, sums.summation.terms(sums.values)
+        value = terms.expand(read_rows).astype(sums.values.dtype)
     live = is_live(rows, height)
     return jnp.where(live, rows, height), masked(live, value)

@@ -3,18 +3,15 @@
 from collections.abc import Hashable
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxops._jax import sharding
 from jaxops._jax.pytrees import SameTree
-from jaxops.sparse.selected_rows import (
-    SelectedRows,
-    assemble,
-    check_changeable,
-    is_sparse,
-    merged_when_read,
-    unsummed,
-)
+from jaxops.sparse.arithmetic import scale
+from jaxops.sparse.merging import merged_when_read, unmerged
+from jaxops.sparse.parts import Parts
+from jaxops.sparse.selected_rows import SelectedRows, assemble, changeable_parts, is_sparse
 
 
 def psum(tree: SameTree, axis_name: Hashable) -> SameTree:
@@ -44,7 +41,7 @@ def psum(tree: SameTree, axis_name: Hashable) -> SameTree:
     def total(x: jax.Array | SelectedRows) -> jax.Array | SelectedRows:
         if not is_sparse(x):
             return lax.psum(x, axis_name)
-        return merged_when_read(_all_slots(check_changeable("psum", x), axis_name))
+        return assemble(merged_when_read(_all_slots(changeable_parts("psum", x), axis_name)))
 
     return jax.tree.map(total, tree, is_leaf=is_sparse)
 
@@ -67,22 +64,27 @@ def pmean(tree: SameTree, axis_name: Hashable) -> SameTree:
     def mean(x: jax.Array | SelectedRows) -> jax.Array | SelectedRows:
         if not is_sparse(x):
             return lax.psum(x, axis_name) / count
-        return merged_when_read(_all_slots(check_changeable("pmean", x), axis_name) / count)
+        slots = _all_slots(changeable_parts("pmean", x), axis_name)
+        return assemble(merged_when_read(scale(jnp.divide, slots, count)))
 
     return jax.tree.map(mean, tree, is_leaf=is_sparse)
 
 
-def _all_slots(x: SelectedRows, axis_name: Hashable) -> SelectedRows:
-    x = unsummed(x)
+def _all_slots(x: Parts, axis_name: Hashable) -> Parts:
+    x = unmerged(x)
     for axis in axis_name if isinstance(axis_name, tuple | list) else (axis_name,):
-        is_tracked = axis in sharding.varying(lax.axis_index(axis))
-        if is_tracked and axis not in sharding.varying(x):
-            x = x * lax.axis_size(axis)
+        is_tracked, varying = (
+            axis in sharding.varying(lax.axis_index(axis)),
+            sharding.varying(x.rows, x.value),
+        )
+        if is_tracked and axis not in varying:
+            x = scale(jnp.multiply, x, lax.axis_size(axis))
             continue
-        leaves = [sharding.vary_over(leaf, sharding.varying(x)) for leaf in (x.rows, x.value)]
+        leaves = [sharding.vary_over(leaf, varying) for leaf in (x.rows, x.value)]
         to = "invarying" if is_tracked else "varying"
         rows, value = (
             lax.all_gather(leaf, axis, axis=x.rows.ndim - 1, tiled=True, to=to) for leaf in leaves
         )
-        x = assemble(rows, x.height, value, role=x._role)
+        role, step = (n if isinstance(n, int) else lax.pmax(n, axis) for n in (x.role, x.step))
+        x = Parts(rows, x.height, value, role, step)  # type: ignore[arg-type]
     return x

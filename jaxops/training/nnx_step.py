@@ -8,13 +8,13 @@ import optax
 from flax import nnx
 
 from jaxops import optim
-from jaxops._frontend.frameworks import refuse_hijax_variables
+from jaxops._frontend.nnx_refusals import refuse_hijax_variables
 from jaxops._jax.pytrees import PyTree
-from jaxops.autodiff.rows_read import rows_read
 from jaxops.autodiff.traced import Sparsity
-from jaxops.optim._accumulate import explaining_misplaced_guard
-from jaxops.optim._catch_up.states import lagging_paths
+from jaxops.lookups.rows_read import rows_read
+from jaxops.optim._lagging import lagging_paths
 from jaxops.training.nnx_transform import differentiate
+from jaxops.training.optimizer_errors import call_optimizer
 from jaxops.training.shared import DonatingStep, is_traced
 
 # Whatever Flax's defaults are, shared variables stay shared and every change reaches the caller.
@@ -63,8 +63,15 @@ def make_step(loss_fn: Callable[..., PyTree], has_aux: bool, sparse: Sparsity) -
         )
         takes_loss = isinstance(optimizer.tx, optax.GradientTransformationExtraArgs)
         extra = {"value": value[0] if has_aux else value} if takes_loss else {}
-        with explaining_misplaced_guard(optimizer.opt_state):
+
+        def update(model: PyTree, optimizer: PyTree, grads: PyTree) -> None:
             optimizer.update(model, grads, **extra)
+
+        def on_copies(grads: PyTree) -> None:
+            update(*nnx.clone((model, optimizer), graph=True), grads)
+
+        in_place = partial(update, model, optimizer)
+        call_optimizer("nnx.make_step", in_place, grads, optimizer.opt_state, trial=on_copies)
         return value
 
     return _InPlace("nnx.make_step", step)

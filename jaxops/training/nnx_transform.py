@@ -11,10 +11,11 @@ from typing import Any, TypeAlias
 import jax
 from flax import nnx
 
-from jaxops._frontend.frameworks import refuse_hijax_variables
+from jaxops._frontend.argnums import argument_positions
+from jaxops._frontend.nnx_refusals import refuse_hijax_variables
 from jaxops._jax.pytrees import KeyPath, PyTree, TreeDef
 from jaxops.autodiff.grad import unguarded_value_and_grad
-from jaxops.autodiff.traced import Sparsity, argument_positions
+from jaxops.autodiff.traced import Sparsity
 
 ArgNums: TypeAlias = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 

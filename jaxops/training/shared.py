@@ -4,12 +4,10 @@ from collections.abc import Callable
 
 import jax
 
-from jaxops._frontend.frameworks import naming_the_framework_function, refuse_shared_nnx_variables
+from jaxops._frontend.framework_errors import naming_the_framework_function
+from jaxops._frontend.nnx_refusals import refuse_shared_nnx_variables
 from jaxops._jax.pytrees import PyTree
-from jaxops.autodiff.grad import value_and_grad
-from jaxops.autodiff.rows_read import rows_read
-from jaxops.autodiff.traced import Sparsity
-from jaxops.optim._catch_up.states import catch_up, lagging_paths
+from jaxops.lookups.rows_read import rows_read
 from jaxops.training import step_arguments
 
 
@@ -51,19 +49,7 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
-def gradient_at_current_rows(
-    loss_fn: Callable[[PyTree], PyTree],
-    params: PyTree,
-    state: PyTree,
-    *,
-    has_aux: bool,
-    sparse: Sparsity,
-) -> tuple[PyTree, PyTree, PyTree, PyTree]:
-    """The parameters and the state with the loss's rows caught up, its value and its gradient."""
-    if lagging_paths(state):
-        loss_fn = jax.jit(loss_fn)  # Traced once, so both uses see the same ids.
-        with naming_the_framework_function(params, allow_int=False):
-            rows = rows_read(loss_fn)(params)
-        params, state = catch_up(params, state, rows)
-    value, grads = value_and_grad(loss_fn, has_aux=has_aux, sparse=sparse)(params)
-    return params, state, value, grads
+def rows_to_catch_up(loss_fn: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
+    """`rows_read`, with the errors of `grad` for a model that it cannot take."""
+    with naming_the_framework_function(params, allow_int=False):
+        return rows_read(loss_fn)(params)

@@ -7,11 +7,15 @@ from typing import TypeAlias
 import jax
 import optax
 
-from jaxops._frontend.frameworks import holds_equinox_model, refuse_changing_nnx_model
+from jaxops._frontend.frameworks import holds_equinox_model
+from jaxops._frontend.nnx_refusals import refuse_changing_nnx_model
 from jaxops._jax.pytrees import PyTree
+from jaxops.autodiff.grad import value_and_grad
 from jaxops.autodiff.traced import Sparsity
-from jaxops.optim._accumulate import explaining_misplaced_guard
-from jaxops.training.shared import DonatingStep, check_loss, gradient_at_current_rows
+from jaxops.optim._catch_up.states import catch_up
+from jaxops.optim._lagging import lagging_paths
+from jaxops.training.optimizer_errors import call_optimizer
+from jaxops.training.shared import DonatingStep, check_loss, rows_to_catch_up
 from jaxops.training.updates import apply_updates
 
 _Function: TypeAlias = Callable[..., PyTree]
@@ -75,15 +79,18 @@ def _train(
     **named: PyTree,
 ) -> _Results:
     refuse_changing_nnx_model("make_step", params)
-    params, state, value, grads = gradient_at_current_rows(
-        lambda params: loss_fn(params, *batch, **named),
-        params,
-        state,
-        has_aux=has_aux,
-        sparse=sparse,
+
+    def loss_of(params: PyTree) -> PyTree:
+        return loss_fn(params, *batch, **named)
+
+    if lagging_paths(state):
+        loss_of = jax.jit(loss_of)  # Traced once, so both uses see the same ids.
+        params, state = catch_up(params, state, rows_to_catch_up(loss_of, params))
+    value, grads = value_and_grad(loss_of, has_aux=has_aux, sparse=sparse)(params)
+    loss = value[0] if has_aux else value
+    updates, state = call_optimizer(
+        "make_step", lambda grads: opt.update(grads, state, params, value=loss), grads, state
     )
-    with explaining_misplaced_guard(state):
-        updates, state = opt.update(grads, state, params, value=value[0] if has_aux else value)
     return apply_updates(params, updates), state, value
 
 

@@ -107,7 +107,7 @@ def test_random_losses(seed):
     params = {"a": TABLE, "b": normal(rng, 6, 3), "scale": np.float32(0.7)}
     g = compare(random_loss(rng, 2 + seed % 2, uses), params, IDS + seed % 2, tolerance=1e-3)
     for name in "ab":
-        assert is_sparse(g[name]) == ((name, False) in uses and (name, True) not in uses)
+        assert is_sparse(g[name]) == ((name, True) not in uses)
 
 
 def test_a_branch_not_taken_touches_no_row():
@@ -181,7 +181,7 @@ def test_the_sparse_argument_and_the_report():
     assert (a.path, a.sparse, unused.sparse, b.operation) == (
         "args[0]['a']",
         True,
-        False,
+        True,
         "reduce_sum",
     )
     assert b.source.endswith(line)

@@ -1,6 +1,7 @@
 """What cannot be caught up is refused with the reason."""
 
 import pickle
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,9 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxops
-from harness import same_bits
+from harness import close, same_bits
 from jaxops import SelectedRows, optim
+from passes import first_by_default
 
 TABLE = jnp.ones((4, 2), jnp.bfloat16)
 GRADIENT = SelectedRows([1], 4, TABLE[:1])
@@ -18,12 +20,10 @@ ADAM = optim.adam(0.1, catch_up=True)
 
 
 def trace_update(opt):
-    jax.eval_shape(lambda g: opt.update(g, opt.init(TABLE), TABLE), GRADIENT)
+    jax.eval_shape(lambda g: opt.update(g, opt.init(TABLE), TABLE), GRADIENT.with_int_rows())
 
 
 AFTERWARDS = {
-    "scale": optax.scale(0.5),
-    "schedule": optax.scale_by_schedule(optax.constant_schedule(0.5)),
     "lazy": optim.lazy(optax.scale(0.5)),
     "clip": optim.clip_by_global_norm(1.0),
     "densify": optim.densify(),
@@ -41,7 +41,7 @@ def test_changing_the_updates_afterwards(name):
 
 def skipped_if_large(updates, state, params):
     """A wrapper whose zeros are in the true branch, which gives ``cond`` its structure."""
-    zeros, step = optax.tree.zeros_like, ADAM.update
+    zeros, step = optax.tree.zeros_like, partial(ADAM.update, params=params)
     is_large = updates.value.max() > 9
     return jax.lax.cond(is_large, lambda: (zeros(updates), state), lambda: step(updates, state))
 
@@ -54,21 +54,112 @@ AROUND = {
 }
 
 
-@pytest.mark.parametrize("name", AROUND)
-def test_changing_the_updates_after_a_wrapper(name):
-    trace_update(AROUND[name])
-    for change in (optax.scale(0.5), AFTERWARDS["lazy"]):
-        with pytest.raises(TypeError, match="catch_up=True"):
-            trace_update(optax.chain(AROUND[name], change))
+def halve_floats(updates, params=None):
+    return jax.tree.map(lambda x: x / 2 if x.dtype == TABLE.dtype else x, updates)
 
 
-@pytest.mark.slow
-def test_a_function_that_was_compiled_for_gradients_does_not_change_updates():
-    halve, updates = jax.jit(lambda x: x / 2), ADAM.update(GRADIENT, ADAM.init(TABLE))[0]
-    halve(GRADIENT), halve(optax.tree.zeros_like(GRADIENT))
+def trained(opt):
+    """The table after two steps, so that `accumulate` has taken one."""
+
+    @jax.jit
+    def step(table, state):
+        updates, state = opt.update(GRADIENT, state, table)
+        return optax.apply_updates(table, updates), state
+
+    return step(*step(TABLE, opt.init(TABLE)))[0].astype("float32")
+
+
+@pytest.mark.parametrize("name", first_by_default(AROUND, 2))
+def test_changing_the_updates_after_a_wrapper_is_refused_or_gives_nan(name):
+    assert (trained(AROUND[name])[1] < 1).all()
+    scale = optax.stateless(lambda updates, _: updates * 0.5)
+    for change in (AFTERWARDS["lazy"], scale, optax.stateless(halve_floats)):
+        try:
+            table = trained(optax.chain(AROUND[name], change))
+        except TypeError as error:
+            assert "catch_up=True" in str(error)
+        else:
+            assert jnp.isnan(table[1]).all()
+
+
+def test_outside_jit_a_changed_update_is_refused_wherever_it_has_been():
+    halve, updates = (
+        jax.jit(lambda x: x / 2),
+        jax.jit(ADAM.update)(GRADIENT, ADAM.init(TABLE), TABLE)[0],
+    )
+    assert halve(GRADIENT).value.tolist() == [[0.5, 0.5]]
     for copy in (updates, pickle.loads(pickle.dumps(updates)), updates + GRADIENT * 0):
+        assert jnp.isnan(halve(copy).value[0]).all()
         with pytest.raises(TypeError, match="catch_up=True"):
-            halve(copy)
+            copy / 2
+        with pytest.raises(TypeError, match="catch_up=True"):
+            TABLE + halve_floats(copy)
+
+
+MOVES_IDLE_ROWS = {
+    "l2": optim.lazy(optax.add_decayed_weights(0.01)),
+    "momentum": optim.sgd(-1.0, 0.9),
+    "ema": optim.lazy(optax.ema(0.5)),
+    "rms": optim.lazy(optax.scale_by_rms()),
+    "shift": optim.lazy(optax.stateless_with_tree_map(lambda g, _: jnp.maximum(g, 0.1))),
+    "l2, then clipping": optax.chain(
+        optim.lazy(optax.add_decayed_weights(0.01)), optim.clip_by_global_norm(1.0)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MOVES_IDLE_ROWS)
+def test_an_earlier_stage_that_moves_rows_without_a_gradient(name):
+    for later in (ADAM, optim.accumulate(ADAM, 2), optax.apply_if_finite(ADAM, 3)):
+        with pytest.raises(ValueError, match=r"earlier stage.*adamw"):
+            trace_update(optax.chain(MOVES_IDLE_ROWS[name], later))
+
+
+def test_such_a_stage_behind_a_cond_gives_nan():
+    guarded = optax.apply_if_finite(MOVES_IDLE_ROWS["l2"], 3)
+    assert jnp.isnan(trained(optax.chain(guarded, ADAM))[1]).all()
+
+
+LEAVES_IDLE_ROWS = {
+    "clip": optax.clip(0.3),
+    "schedule": optax.scale_by_schedule(optax.linear_schedule(1.0, 0.1, 5)),
+    "rss": optax.scale_by_rss(),
+    "no decay": optax.add_decayed_weights(0.0),
+    "sign": optax.scale_by_sign(),
+}
+
+
+@pytest.mark.parametrize("name", first_by_default(LEAVES_IDLE_ROWS))
+def test_an_earlier_stage_that_leaves_such_rows_gives_the_dense_result(name):
+    def train(opt, sparse):
+        table = jnp.linspace(0, 1, 4)
+        state, step = (
+            opt.init(table),
+            jaxops.make_step(lambda t, i: jnp.sin(t[i]), opt, sparse=sparse),
+        )
+        for row in (0, 1, 1, 2, 0, 1):
+            table, state, _ = step(table, state, row)
+        return table, state
+
+    stage = LEAVES_IDLE_ROWS[name]
+    found, _ = optim.catch_up(*train(optax.chain(optim.lazy(stage), ADAM), True))
+    close(found, train(optax.chain(stage, optax.adam(0.1)), False)[0], 1e-4)
+
+
+@pytest.mark.parametrize("opt", [ADAM, optim.accumulate(ADAM, 2)], ids=["alone", "accumulated"])
+def test_eager_calls_compile_nothing_after_the_first(opt, caplog):
+    def steps(state):
+        for _ in range(2):
+            table, state = optim.catch_up(TABLE, state, jnp.array([1]))
+            updates, state = opt.update(GRADIENT, state, table)
+            optax.apply_updates(table, updates)
+        return state
+
+    state = steps(steps(opt.init(TABLE)))
+    with jax.log_compiles():
+        steps(state)
+        jax.jit(lambda: 1)()
+    assert len([x for x in caplog.messages if x.startswith("Compiling")]) == 1
 
 
 @pytest.mark.parametrize(

@@ -380,3 +380,17 @@ def test_a_table_that_grew_without_its_state():
     params = start() | {"table": jnp.ones((HEIGHT + 1, WIDTH))}
     with pytest.raises(ValueError, match=r"use jaxops\.optim\.grow"):
         optim.grow(ADAM, params, ADAM.init(start()), EXTRA)
+
+
+@pytest.mark.parametrize("spec", [None, jax.P("x")], ids=["one device", "split"])
+def test_a_row_that_is_named_several_times_is_set_by_its_first_slot(spec):
+    opt, arrays = optim.adam(0.1), (jnp.ones(8), jnp.array([5, 2, 5, 5]), jnp.arange(2.0, 6))
+    if spec is not None:
+        mesh = jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))
+        arrays = jax.device_put(arrays, jax.NamedSharding(mesh, spec))
+
+    @jax.jit
+    def reset(table, rows, values):
+        return optim.reset_rows(opt, table, opt.init(table), SelectedRows(rows, 8, values))[0]
+
+    assert reset(*arrays).tolist() == [1, 1, 3, 1, 1, 2, 1, 1]

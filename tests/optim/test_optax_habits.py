@@ -80,7 +80,7 @@ def test_what_would_train_wrongly_or_slowly_is_refused(tx, remedy):
 @pytest.mark.exhaustive
 def test_labels_and_masks_from_a_function(build, function, model):
     params, grads = model
-    with pytest.raises(TypeError, match=r"jaxops\.optim\.lazy.*on the parameters once"):
+    with pytest.raises((TypeError, ValueError), match="on the parameters once"):
         train(build(optim, function), params, grads)
     expected = train(build(optax, function), params, densified(grads))
     for remedy in (build(optim, function(params)), optim.lazy(build(optim, function))):
@@ -98,7 +98,9 @@ def test_labels_and_masks_from_a_function(build, function, model):
 @pytest.mark.exhaustive
 def test_a_scaling_chained_after_an_optimizer(after, model):
     params, grads = model
-    with pytest.raises(TypeError, match=r"jaxops\.optim\.lazy.*jaxops\.optim\.densify"):
+    with pytest.raises(
+        (TypeError, ValueError), match=r"jaxops\.optim\.lazy.*jaxops\.optim\.densify"
+    ):
         train(optax.chain(optim.sgd(0.1), after), params, grads)
     expected = train(optax.chain(optax.sgd(0.1), after), params, densified(grads))
     for remedy in (optim.lazy(after), optax.chain(optim.densify(), after)):

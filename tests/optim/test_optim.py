@@ -318,3 +318,10 @@ def test_an_eager_update_compiles_only_once(caplog):
         compiles.append(sum("Compiling" in record.getMessage() for record in caplog.records))
     assert compiles[0] > 0
     assert compiles[2] == 0
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_accumulate_takes_a_leaf_that_is_dense_in_some_micro_batches(order):
+    gradients = [SelectedRows([2, 2], 3, [1.0, 2.0]), jnp.ones(3), SelectedRows([0], 3, [5.0])]
+    table, _ = run(optim.accumulate(optim.sgd(3.0), 3), jnp.zeros(3), gradients[::order])
+    close(table, np.array([-6, -1, -4]))

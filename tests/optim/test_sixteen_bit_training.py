@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.stats
 
 import jaxops
 from harness import same_bits
 from jaxops import SelectedRows, optim
 from jaxops._base import rounding
-from passes import first_by_default
+from passes import first_by_default, slow
 
 HEIGHT, WIDTH, STEPS = 24, 128, 150
 DTYPES = ["bfloat16", "float16"]
@@ -139,6 +140,75 @@ def test_float16_adam_with_squares_that_float16_cannot_hold(backend):
         optim.adam(0.1, eps=1e-4), jnp.ones((4, 64), "float16"), constant(3, [0], 1e-3)
     )
     np.testing.assert_allclose(np.float32(table[0]).mean(), 1 - 0.3 / 1.1, atol=0.002)
+
+
+@pytest.mark.parametrize("sparse", [True, slow(False)])
+@pytest.mark.parametrize(
+    "opt",
+    [optim.sgd(2e-5), slow(optim.sgd(1e-5, 0.5)), slow(optax.apply_if_finite(optim.sgd(2e-5), 3))],
+    ids=["sgd", "momentum", "guarded"],
+)
+def test_full_batch_steps_give_each_element_a_binomial_movement(opt, sparse):
+    """A step is 1/1562 of the spacing, so many steps leave a sample of elements as it was."""
+    start = (1 + np.random.default_rng(0).random((500, 32)) * 0.5).astype(jnp.bfloat16)
+    table, _ = train(opt, jnp.array(start), constant(1000, range(500), -0.25), sparse=sparse)
+    moves = np.int32((np.float32(table) - np.float32(start)).ravel() * 128)
+    expected = scipy.stats.binom.pmf(range(4), 1000, 5e-6 * 128)
+    np.testing.assert_allclose(np.bincount(moves)[:4] / moves.size, expected, atol=0.02)
+    assert moves.max() < 10
+
+
+@pytest.mark.slow
+def test_a_small_regression_converges_under_plain_sgd():
+    opt, table = optim.sgd(0.05), jnp.ones((100, 1), jnp.bfloat16)
+    step = jaxops.make_step(lambda t, i: jnp.mean((t[i].astype("float32") - 1.2) ** 2), opt)
+    state = opt.init(table)
+    for _ in range(3000):
+        table, state, _ = step(table, state, np.arange(100, dtype=np.int32))
+    assert np.float32(table).mean() > 1.15
+
+
+@pytest.mark.parametrize("spec", [jax.P("x"), slow(jax.P(None, "x"))], ids=["rows", "columns"])
+@pytest.mark.parametrize("id_spec", [jax.P("x"), slow(jax.P())], ids=["split ids", "shared ids"])
+def test_shards_round_independently(spec, id_spec):
+    opt = optim.adam(2.0**-9)  # Half the spacing below 1.
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))):
+        table = jax.device_put(jnp.ones((512, 32), jnp.bfloat16), spec)
+        ids = jax.device_put(np.arange(512, dtype=np.int32), id_spec)
+        step = jaxops.make_step(lambda t, i: jaxops.embedding(i, t).astype("float32").sum(), opt)
+        table, *_ = step(table, opt.init(table), ids)
+    shards = [np.float32(shard.data).ravel() for shard in table.addressable_shards]
+    assert abs(np.corrcoef(shards) - np.eye(4)).max() < 0.2
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [
+        optim.lazy(optax.adam(1e-3), last=True),
+        optax.chain(optim.adam(0.1), optim.lazy(optax.scale(0.01), last=True)),
+        optax.chain(optim.lazy(optax.clip(1e-4), last=False), optim.adam(1e-3)),
+        optax.chain(
+            optim.lazy(optax.adam(1e-3), last=False), optim.stochastic_round(jax.random.key(0))
+        ),
+    ],
+    ids=["last", "scaled", "clipped", "stochastic_round"],
+)
+def test_a_dense_parameter_moves_under_lazy(opt):
+    w = jnp.ones(2**14, jnp.bfloat16)
+    updates, _ = jax.jit(opt.update)(jnp.ones_like(w), opt.init(w), w)
+    np.testing.assert_allclose(1 - np.float32(optax.apply_updates(w, updates)).mean(), 1e-3, 0.05)
+
+
+def test_a_dense_parameter_that_could_not_be_rounded_is_refused():
+    params, lazy, adam = (
+        {"w": jnp.ones(4, jnp.bfloat16)},
+        optim.lazy(optax.adam(0.1)),
+        optim.adam(0.1),
+    )
+    with pytest.raises(ValueError, match=r"params\['w'\].*last=True"):
+        lazy.update(params, lazy.init(params), params)
+    with pytest.raises(ValueError, match=r"params\['w'\].*params=None"):
+        adam.update(params, adam.init(params))
 
 
 def test_the_same_inputs_give_the_same_bits():

@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import recorded
+from harness import plain_leaves
 from jaxops import DenseTensor, SelectedRows, load_paddle, save_paddle
 from paddle_samples import (
     DTYPES,
@@ -161,7 +162,7 @@ class TestStreams:
         save_paddle(saved, path, use_binary_format=True)
         found = load_paddle(path)
         assert list(map(repr, found)) == list(map(repr, saved))
-        jax.tree.map(np.testing.assert_array_equal, *map(jax.tree.leaves, (found, saved)))
+        jax.tree.map(np.testing.assert_array_equal, *map(plain_leaves, (found, saved)))
 
     def test_a_view_is_saved_as_its_elements(self, path):
         array = counting("bfloat16")

@@ -18,7 +18,7 @@ from flax import serialization
 
 import jaxops
 import two_hosts
-from harness import same_bits, trees_close
+from harness import same_bits, trees_close, with_int_rows
 from jaxops import optim
 from steps import OPTIMIZERS, step_of
 
@@ -29,6 +29,8 @@ STORED = DATA / "checkpoint.npz"
 PICKLED = DATA / "checkpoint.pickle"
 # Format version 2: `everything()`, and states that have the dtype of their bfloat16 tables.
 PICKLED_2 = DATA / "checkpoint_format2.pickle"
+# Format version 3: a gradient, its updates, a delta, and a bfloat16 table's state without a count.
+PICKLED_3, SAVED_3 = DATA / "checkpoint_format3.pickle", DATA / "checkpoint_format3"
 # Orbax's folder for three steps of `AVERAGED`, when its state had no `last_seen`. Never rewrite it.
 EARLIER_AVERAGE = DATA / "checkpoint_average"
 ROUNDED = optax.chain(
@@ -70,7 +72,8 @@ def everything():
 
 def by_path(tree):
     return {
-        jax.tree_util.keystr(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(tree)
+        jax.tree_util.keystr(path): np.asarray(x)
+        for path, x in jax.tree.leaves_with_path(with_int_rows(tree))
     }
 
 
@@ -189,13 +192,13 @@ def test_the_pickle_of_format_2_opens_whole():
 )
 def test_a_stored_bfloat16_state_trains_on(name, opt, through_orbax, tmp_path):
     carry = jax.tree.map(jnp.asarray, pickle.loads(PICKLED_2.read_bytes())["bfloat16"][name])
-    types = jax.eval_shape(opt.init, carry[0])
+    types = jax.eval_shape(opt.init, optax.tree.cast(carry[0], "float32"))
     wide_state = jax.tree.map(lambda x, like: x.astype(like.dtype), carry[1], types)
     wide = optax.tree.cast(carry[0], "float32"), wide_state
     if through_orbax:
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(tmp_path / "saved", carry)
-        carry = restore(tmp_path / "saved", start(opt, jnp.bfloat16))
+        carry = restore(tmp_path / "saved", (carry[0], opt.init(wide[0])))
         jax.tree.map(same_bits, carry[1], wide[1])
     found, expected = (train(opt, x, range(3, 23))[0]["table"] for x in (carry, wide))
     assert abs(expected - wide[0]["table"]).max() > 0.05
@@ -205,4 +208,33 @@ def test_a_stored_bfloat16_state_trains_on(name, opt, through_orbax, tmp_path):
 def test_a_new_pickle_names_only_public_modules():
     stored = pickle.loads(PICKLED_2.read_bytes())
     names = {text for _, text, _ in pickletools.genops(pickle.dumps(stored))}
-    assert {x for x in names if str(x).startswith("jaxops")} == {"jaxops", "jaxops.optim.states"}
+    modules = {x.split(":")[0] for x in names if str(x).startswith("jaxops")}
+    assert modules == {"jaxops", "jaxops.optim.states"}
+
+
+@pytest.mark.parametrize("through_orbax", [False, True])
+def test_a_gradient_and_a_state_without_a_count_of_format_3(through_orbax):
+    table, opt = jnp.ones(4, jnp.bfloat16), optax.apply_if_finite(optim.sgd(0.25, 0.5), 3)
+    stored = pickle.loads(PICKLED_3.read_bytes())
+    if through_orbax:
+        blank = jaxops.SelectedRows([0, 0, 0], 4, jnp.zeros(3)).with_int_rows()
+        stored = restore(SAVED_3, {"gradient": blank, "state": opt.init(table.astype("float32"))})
+    gradient, state = stored["gradient"], optim.upgrade_state(table, stored["state"], opt)
+    same_bits(gradient.to_dense(), np.float32([2, 0, 4, 0]))
+    assert jax.tree.structure(state) == jax.tree.structure(opt.init(table))
+    updates, _ = jax.jit(opt.update)(gradient.astype("bfloat16"), state, table)
+    assert optax.apply_updates(table, updates).tolist() == [0.25, 1, -0.5, 1]
+
+
+def test_the_updates_and_the_delta_of_format_3():
+    stored = pickle.loads(PICKLED_3.read_bytes())
+    assert (jnp.ones(4, jnp.bfloat16) + stored["update"] / 2).tolist() == [0.75, 1, 0.5, 1]
+    trees_close(stored["final"].to_dense(), np.float32([-0.1, 0, -0.1, 0]))
+    with pytest.raises(TypeError, match="catch_up=True"):
+        stored["final"] / 2
+    tree = {"g": stored["gradient"]}
+    jax.tree.map(same_bits, jaxops.fingerprint(tree), stored["since"])
+    changed = jaxops.apply_delta(tree, stored["delta"])["g"]
+    same_bits(changed.to_dense(), np.float32([2, 5, 3, 0]))
+    with pytest.raises(TypeError, match=r"jaxops\.tree\.map"):
+        jax.tree.map(jnp.square, changed)

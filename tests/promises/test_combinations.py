@@ -140,13 +140,18 @@ def test_a_random_combination(seed):
     run = partial(framework, jnp.array(START, dtype), ours, data, draw.randrange(STEPS), lags)
 
     refusals = []
-    if lags and "scale afterwards" in wrappers:
+    # A cond leaves it to be found out while running that an update is final.
+    gives_nan = lags and re.search("apply_if_finite.*scale afterwards", str(wrappers))
+    if lags and "scale afterwards" in wrappers and not gives_nan:
         refusals.append("catch_up=True must be applied as they are")
     if re.search("accumulate.*apply_if_finite", str(wrappers)):
         refusals.append("cannot go around accumulate")
     if refusals:
         with pytest.raises(TypeError, match="|".join(refusals)):
             run()
+        return
+    if gives_nan:
+        assert np.isnan(np.float32(run())).any()
         return
     found, expected = (
         np.float64(x).ravel() - START.ravel() for x in (run(), dense_optax(theirs, data))

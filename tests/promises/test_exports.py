@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from harness import close, normal, trees_close
+from harness import close, normal, trees_close, with_int_rows
 from jaxops import DenseTensor, SelectedRows
 
 # `serialized(doubled, containers())`, as first released. Never rewrite it.
@@ -24,17 +24,18 @@ def containers():
     table = jnp.arange(12.0).reshape(4, 3)
     gradient = SelectedRows([3, 1], 4, table[:2].astype("bfloat16"))
     sgd = jaxops.optim.sgd(0.5)
-    return {
+    found = {
         "log": jaxops.quantize_log(table),
         "rows": jaxops.quantize_rows(table.astype("bfloat16"), bits=4),
         "gradient": gradient,
         "update": sgd.update(gradient, sgd.init(gradient.to_dense()), gradient.to_dense())[0],
         "tensor": DenseTensor.from_array(table.astype("bfloat16"), [[0, 1, 4]])[:, ::-2],
     }
+    return with_int_rows(found)
 
 
 def doubled(x):
-    return x, 2 * x["rows"].to_dense(), 2 * x["tensor"], 2 * x["gradient"]
+    return x, 2 * x["rows"].to_dense(), 2 * x["tensor"], (2 * x["gradient"]).with_int_rows()
 
 
 def serialized(fun, *args):
@@ -56,6 +57,8 @@ def test_every_container_is_an_argument_and_a_result():
 def test_the_stored_program_takes_todays_containers():
     stored = jax.export.deserialize(bytearray(STORED.read_bytes()))
     assert stored.in_tree == jax.tree.structure(((containers(),), {}))
+    types = [(x.shape, x.dtype) for x in jax.tree.leaves(containers())]
+    assert [(x.shape, x.dtype) for x in stored.in_avals] == types
 
 
 def test_a_symbolic_size_in_a_structure_is_refused():

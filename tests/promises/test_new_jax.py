@@ -81,9 +81,9 @@ def test_this_jax_has_every_primitive_that_the_source_names():
 
 
 def test_the_probes_find_what_they_are_after():
-    found = [*kinds.OBSERVERS, primitives.pvary_p, primitives.psum_invariant_p]
+    found = [*kinds.OBSERVERS, primitives.pvary_p]
     found += [primitives.reshard_p, primitives.shard_map_p]
-    expected = "debug_callback debug_print psum_invariant pvary reshard shard_map"
+    expected = "debug_callback debug_print pvary reshard shard_map"
     assert sorted(x.name for x in found) == expected.split()
 
 
@@ -128,9 +128,3 @@ def test_under_upgrade_flags_lazy_refuses_what_it_cannot_see_into(upgrade_flags)
     opt = jaxops.optim.lazy(optax.stateless(lambda g, _: centred(g)))
     with pytest.raises(ValueError, match="not row-local"):
         opt.update(jaxops.SelectedRows([1], 6, TABLE[:1]), opt.init(TABLE))
-
-
-def test_under_upgrade_flags_a_map_that_computes_on_rows_is_refused(upgrade_flags):
-    gradient = jaxops.SelectedRows([1, 2], 6, TABLE[:2])
-    with pytest.raises(TypeError, match=r"jaxops\.tree\.map"):
-        jax.jit(lambda g: jax.tree.map(jax.checkpoint(lambda x: 2 * x), g))(gradient)

@@ -1,5 +1,6 @@
 """Mapping over sparse gradients: `jaxops.tree` is right, and ``jax.tree.map`` is right or loud."""
 
+import inspect
 import pickle
 
 import equinox as eqx
@@ -9,12 +10,11 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 import jaxops
 from harness import close, same_bits, trees_close
 from jaxops import SelectedRows, optim
-from jaxops._jax import tracers
-from jaxops.sparse import map_guard
 from samples import example
 
 eagerly_and_under_jit = pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
@@ -44,14 +44,19 @@ ARITHMETIC = {
     "scale": mapped(lambda x: 2 * x),
     "scale and cast back": mapped(lambda x: (x / 2).astype(x.dtype)),
     "cast": mapped(lambda x: x.astype(jnp.bfloat16)),
-    "ones": mapped(jnp.ones_like),
-    "zero the rows alone": mapped(lambda x: x if x.dtype.kind == "f" else jnp.zeros_like(x)),
     "sum": mapped(jnp.sum),
     "add": lambda g, h: jax.tree.map(jnp.add, g, h),
     "add to dense": lambda g, h: jax.tree.map(jnp.add, g, jnp.zeros(100)),
     "psum": lambda g, h: jax.vmap(lambda i: lax.psum(gradient(i), "i"), axis_name="i")(
         jnp.stack([g.rows, h.rows])
     ),
+    "norm over the leaves": lambda g, h: sum(jnp.sum(x**2) for x in jax.tree.leaves(g)),
+    "methods of the leaves": lambda g, h: [x.astype("float32").sum() for x in jax.tree.leaves(g)],
+    "ravel_pytree": lambda g, h: ravel_pytree(g),
+    "in a loop": mapped(lambda x: lax.fori_loop(0, 2, lambda _, y: y + y, x)),
+    "equinox.apply_updates": lambda g, h: eqx.apply_updates(jnp.zeros(100), g),
+    "optax.clip_by_global_norm": transformed(optax.clip_by_global_norm(1.0)),
+    "optax.sgd": transformed(optax.sgd(0.1)),
     "optax.stateless": transformed(optax.stateless_with_tree_map(lambda x, _: 2 * x)),
     "optax schedule": transformed(optax.scale_by_schedule(lambda _: 0.5)),
     "optax.adam": transformed(optax.adam(0.1)),
@@ -66,11 +71,35 @@ ARITHMETIC = {
 @eagerly_and_under_jit
 @pytest.mark.parametrize("name", ARITHMETIC)
 def test_computing_on_the_rows_names_the_remedy(name, jit):
-    with pytest.raises(TypeError, match=r"jaxops\.tree\.map"):
+    with pytest.raises((TypeError, ValueError), match=r"jaxops\.tree\.map.*jaxops\.optim"):
         jit(lambda i, j: ARITHMETIC[name](gradient(i), gradient(j)))(IDS, OTHER_IDS)
 
 
-def test_a_gradient_is_still_watched_after_it_crosses_a_jit():
+def test_rows_that_were_filled_with_a_number_are_refused_or_give_nan():
+    def ones(g):
+        return jax.tree.map(jnp.ones_like, g).to_dense()
+
+    with pytest.raises(TypeError, match="overwritten"):
+        ones(gradient(IDS))
+    assert np.isnan(jax.jit(ones)(gradient(IDS))).any()
+
+
+def test_the_source_of_every_public_class_can_be_shown():
+    classes = [x for x in vars(jaxops).values() if isinstance(x, type)]
+    for cls in [*classes, optim.states.CatchUpState]:
+        assert f"class {cls.__name__}" in inspect.getsource(cls)
+
+
+def test_passing_zeros_to_a_jitted_function_changes_no_later_result():
+    table, opt = jnp.ones(4096, jnp.bfloat16), optim.sgd(1.0)
+    grads = jaxops.grad(lambda t: (t[jnp.arange(4096)] * 1e-3).sum())(table)
+    update, norm = opt.update(grads, opt.init(table), table)[0], jax.jit(optim.global_norm)
+    zeros = jax.tree.map(jnp.zeros_like, grads)
+    norm(update), norm(zeros)
+    same_bits(table + (zeros + grads), table)
+
+
+def test_a_gradient_is_still_sealed_after_it_crosses_a_jit():
     g = jax.jit(gradient)(IDS)
     for clip in (ARITHMETIC["clip"], jax.jit(ARITHMETIC["clip"])):
         with pytest.raises(TypeError, match=r"jaxops\.tree\.map"):
@@ -90,14 +119,14 @@ def select(flag, g, h):
 def reordered(g, h):
     if not isinstance(g, SelectedRows):
         return g
-    return jax.tree.map(lambda x: jnp.roll(x[jnp.argsort(g.rows)][::-1], 1), g)
+    return jax.tree.map(lambda x: x[jnp.argsort(g.rows)][::-1], g)
 
 
 MOVES = {
     "copy": mapped(jnp.copy),
     "device_put": mapped(jax.device_put),
     "stop_gradient": lambda g, h: lax.stop_gradient(g),
-    "the floats alone": mapped(lambda x: x / 2 if x.dtype.kind == "f" else x),
+    "the floats alone": mapped(lambda x: x / 2 if eqx.is_inexact_array(x) else x),
     "stack": stacked,
     "unstack": lambda g, h: jax.tree.map(lambda x: x[1], stacked(g, h)),
     "write into a stack": lambda g, h: jax.tree.map(lambda a, b: a.at[0].set(b), stacked(g, g), h),
@@ -106,7 +135,6 @@ MOVES = {
     "select for each example": lambda g, h: jax.vmap(select, (0, None, None))(
         jnp.array([True, False]), g, h
     ),
-    "select zero": mapped(lambda x: jnp.where(jnp.array(False), x, 0)),
     "cond": lambda g, h: lax.cond(jnp.array(False), lambda: g, lambda: h),
     "cond in the map": lambda g, h: jax.tree.map(
         lambda a, b: lax.cond(jnp.array(False), lambda: a, lambda: b), g, h
@@ -126,23 +154,25 @@ def test_moving_the_leaves_gives_the_dense_result(name, jit):
 
 def test_the_host_and_pickles_take_a_gradient_and_its_structure():
     g = gradient(IDS)
-    for moved in (jax.device_get(g), jax.tree.map(np.array, g), pickle.loads(pickle.dumps(g))):
+    on_host = jax.tree.map(np.array, g.with_int_rows())
+    for moved in (jax.device_get(g), on_host, *pickle.loads(pickle.dumps((g, on_host)))):
         same_bits(moved.to_dense(), g.to_dense())
     assert jax.tree.structure(jax.tree.map(jnp.copy, g)).node_data() == (SelectedRows, 100)
     assert jax.tree.leaves(jax.tree.map(np.size, g)) == [3, 3]
 
 
-def test_stored_leaves_may_replace_those_of_a_blank_target():
+@pytest.mark.parametrize("form", [lambda g: g, SelectedRows.with_int_rows])
+def test_stored_leaves_may_replace_those_of_any_target(form):
     g = gradient(IDS)
-    stored = dict(jax.tree.leaves_with_path(g))
-    blanks = [jax.tree.map(jnp.zeros_like, g), SelectedRows([0] * 3, 100, np.zeros(3))]
-    for target in (*blanks, jax.eval_shape(lambda: g)):
-        restored = jax.tree.map_with_path(lambda path, _: np.array(stored[path]), target)
+    stored = dict(jax.tree.leaves_with_path(form(g)))
+    for target in (gradient(OTHER_IDS), jax.tree.map(jnp.zeros_like, g), jax.eval_shape(lambda: g)):
+        restored = jax.tree.map_with_path(lambda path, _: stored[path], target)
+        assert restored.rows.dtype == jnp.int32
         same_bits(restored.to_dense(), g.to_dense())
 
 
 @eagerly_and_under_jit
-@pytest.mark.parametrize("zero", [jnp.zeros_like, lambda x: jnp.where(jnp.array(False), x, 0)])
+@pytest.mark.parametrize("zero", [jnp.zeros_like, lambda x: jnp.where(False, x, jnp.zeros_like(x))])
 def test_a_zeroed_gradient_does_not_visit_row_0(zero, jit):
     table, opt = jnp.ones(100), optim.adamw(0.1, weight_decay=0.5)
     g = jit(lambda ids: jax.tree.map(zero, gradient(ids)))(IDS)
@@ -204,41 +234,6 @@ def test_a_map_over_parameters_and_gradients_gets_whole_gradients():
     close(jaxops.apply_updates(params, signs)["table"], [1, 1, 0])
 
 
-@pytest.mark.parametrize("slots", [3, 5000])
-def test_moving_many_slots_is_told_from_computing_on_their_values(slots):
-    rng = np.random.default_rng(0)
-    g, h = (SelectedRows(np.arange(slots) + i, 9999, rng.normal(size=(slots, 6))) for i in (0, 1))
+def test_joining_the_leaves_adds_gradients():
+    g, h = gradient(IDS), gradient(OTHER_IDS)
     close(jax.tree.map(lambda *xs: jnp.concatenate(xs), g, h).to_dense(), (g + h).to_dense())
-    close(jax.tree.map(lambda x: x[::-1], g).to_dense(), g.to_dense())
-    with pytest.raises(TypeError, match=r"jaxops\.tree\.map"):
-        jax.tree.map(jnp.maximum, g, h)  # This gives the very rows of `h`.
-
-
-@pytest.mark.parametrize(
-    ("module", "name", "changed"),
-    [
-        (map_guard, "_mapping_frame", lambda caller: None),
-        (map_guard, "_counterparts", lambda *_: {}["rest"]),
-        (tracers, "producer", lambda tracer: None),
-    ],
-)
-def test_the_guard_says_so_if_jax_has_changed_under_it(module, name, changed, monkeypatch):
-    g = gradient(IDS)
-    monkeypatch.setattr(map_guard, "_is_working", None)
-    monkeypatch.setattr(module, name, changed)
-    with pytest.warns(RuntimeWarning, match="cannot stop jax.tree.map"):
-        jax.tree.leaves(g)
-    same_bits(select(True, g, g).value, g.value)
-
-
-def test_the_guard_works_if_it_is_first_used_inside_shard_map(monkeypatch):
-    def doubled(rows):
-        return jax.tree.map(lambda x: 2 * x, SelectedRows(rows, 9, rows * 1.0)).rows
-
-    monkeypatch.setattr(map_guard, "_is_working", None)
-    mesh = jax.make_mesh(
-        (2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
-    )
-    step = jax.shard_map(doubled, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
-    with pytest.raises(TypeError, match="computed on its row numbers"):
-        jax.jit(step)(np.arange(4))

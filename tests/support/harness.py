@@ -13,6 +13,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from jaxops.sparse.selected_rows import is_sparse
+
 # The real kernels where they can run, and the interpreter elsewhere.
 KERNELS = "auto" if jax.default_backend() == "gpu" else "interpret"
 
@@ -70,8 +72,16 @@ def same_bits(actual, expected):
     assert actual.tobytes() == expected.tobytes(), f"{actual} is not {expected}"
 
 
+def with_int_rows(tree):
+    return jax.tree.map(lambda x: x.with_int_rows() if is_sparse(x) else x, tree, is_leaf=is_sparse)
+
+
+def plain_leaves(tree):
+    return jax.tree.leaves(with_int_rows(tree))
+
+
 def trees_close(actual, expected, tolerance=2e-5):
-    jax.tree.map(lambda a, b: close(a, b, tolerance), actual, expected)
+    jax.tree.map(lambda a, b: close(a, b, tolerance), *with_int_rows((actual, expected)))
 
 
 def normal(rng, *shape):

@@ -181,7 +181,7 @@ def test_plain_grad_names_the_leaf_of_a_nested_model():
 
 
 def test_equinox_s_apply_updates_names_ours():
-    with pytest.raises(TypeError, match=r"jaxops\.apply_updates"):
+    with pytest.raises(ValueError, match=r"jaxops\.apply_updates"):
         eqx.apply_updates(SCORER, SCORER.gradient())
 
 

@@ -87,3 +87,21 @@ def test_bad_arguments():
         jaxops.linen.catch_up({"params": jnp.ones(3), "opt_state": ()})
     with pytest.raises(TypeError, match="loss_fn must be callable"):
         jaxops.linen.make_step(ADAMW)
+
+
+@pytest.mark.slow
+def test_a_train_state_with_fp8_layers_catches_up():
+    model = nn.Sequential([nn.Embed(9, 4), nn.Dense(2, dot_general_cls=nn.Fp8DirectDotGeneralOp)])
+
+    def trained(opt, sparse):
+        params = model.init(jax.random.key(0), jnp.array([1]))
+        state = train_state.TrainState.create(apply_fn=None, params=params, tx=opt)
+        step = jaxops.linen.make_step(
+            lambda s, ids: model.apply(s.params, ids).sum(), sparse=sparse
+        )
+        for row in (1, 2, 2):
+            state, _ = step(state, jnp.array([row]))
+        return state
+
+    found = jaxops.linen.catch_up(trained(optim.adam(0.1, catch_up=True), "auto"))
+    trees_close(found.params, trained(optax.adam(0.1), False).params, 1e-3)

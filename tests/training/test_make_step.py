@@ -179,3 +179,13 @@ def test_one_array_in_two_places(wrap):
     expected = plain_step(loss_fn, optax.adam(rate))(*args)
     trees_close(jaxops.make_step(loss_fn, opt)(*args), expected)
     assert not table.is_deleted()
+
+
+@pytest.mark.parametrize("plain", [optax.adam(0.1), optax.sgd(0.1), optax.clip_by_global_norm(1.0)])
+def test_an_error_names_the_table_that_reached_plain_optax(plain):
+    params = {name: jnp.ones((30, 4)) for name in ("items", "positions", "users")}
+    labels = {"items": "ours", "positions": "plain", "users": "ours"}
+    opt = optax.partition({"ours": optim.adam(0.1), "plain": plain}, labels)
+    step = jaxops.make_step(lambda p, ids: sum(x[ids].sum() for x in p.values()), opt)
+    with pytest.raises(TypeError, match=r"params\['positions'\].*jaxops\.optim\.lazy"):
+        step(params, opt.init(params), jnp.arange(3))

@@ -210,3 +210,16 @@ def test_one_table_under_two_names_is_not_trained_as_two():
         jaxops.make_step(loss, ADAMW)(model, ADAMW.init(model))
     with pytest.raises(TypeError, match=r"grad: .* two names.*jaxops\.nnx"):
         jaxops.grad(loss)(model)
+
+
+def test_plain_optax_takes_an_idle_layer_and_an_error_names_a_table(nnx):
+    model = nnx.Dict(
+        idle=nnx.Linear(2, 2, rngs=nnx.Rngs(0)), used=nnx.Embed(4, 2, rngs=nnx.Rngs(0))
+    )
+    optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+    with pytest.raises(TypeError, match=r"params\['used'\]\['embedding'\].*jaxops\.optim"):
+        jaxops.nnx.make_step(lambda model: model["used"](jnp.array([1])).sum())(model, optimizer)
+    before = np.array(model["used"].embedding[...])
+    jaxops.nnx.make_step(lambda model: model["used"].embedding[...].sum())(model, optimizer)
+    np.testing.assert_allclose(model["used"].embedding[...], before - 0.1, atol=1e-5)
+    assert optimizer.step[...] == 1

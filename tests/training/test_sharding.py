@@ -295,3 +295,16 @@ def test_jax_grad_of_a_lookup_in_a_reduced_table():
     with jax.set_mesh(make_mesh((4, 1), "explicit")):
         ids = jax.device_put(np.array([1, 2, 2, 3]), P("x"))
         close(jax.jit(jax.grad(loss))(jnp.ones(4), ids), [0, 1, 2, 1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_guarded_update_of_split_rows(dtype):
+    opt = optax.apply_if_finite(optim.sgd(0.5, 0.5, catch_up=True), 3)
+    step = jaxops.make_step(lambda t, ids, w: (jaxops.embedding(ids, t) * w).sum(), opt)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))):
+        table, ids = jax.device_put((jnp.ones(8, dtype), jnp.array([7, 0, 7, 2])), jax.P("x"))
+        state = opt.init(table)
+        for weight in (1.0, np.nan):
+            table, state, _ = step(table, state, ids, weight)
+    assert table.tolist() == [0.5, 1, 0.5, 1, 1, 1, 1, 0]

@@ -17,7 +17,8 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._jax.pytrees import PyTree
-from jaxops.optim._catch_up.missed_steps import Constants, Mark, Revision
+from jaxops.optim._catch_up.missed_steps import Revision
+from jaxops.optim._lagging import Constants, Mark
 from jaxops.optim._log_sums import LEAST_LOG
 
 Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree] | None

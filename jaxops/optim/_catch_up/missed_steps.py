@@ -22,26 +22,12 @@ import optax
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.rows import per_row
 from jaxops._jax.pytrees import PyTree, SameTree, TreeDef
-from jaxops.optim._log_sums import LogSum
+from jaxops.optim._lagging import CatchUpState, Constants, Mark
+from jaxops.optim._lazy.step_counts import step_counts
 
 # A revised row's weight decay is rounded up to this logarithm, because its tails are divided by it.
 _LEAST_LOG_SHRINK = -40.0
 _TOP_BIT = -(2**31)
-
-
-class Mark(NamedTuple):
-    """Where the optimizer stood at some step.
-
-    Attributes:
-        step: The number of that step. Only differences count, so it may wrap around. A row's top
-            bit is flipped whenever weight decay is so strong that it changes that row's sign.
-        tails: None for plain RMSProp, one with momentum, and two for Adam.
-        log_shrink: With weight decay, the logarithm of what it has scaled a parameter by.
-    """
-
-    step: jax.Array
-    tails: tuple[jax.Array, ...]
-    log_shrink: LogSum | None
 
 
 class Revision(NamedTuple):
@@ -56,42 +42,9 @@ class Revision(NamedTuple):
     negates: jax.Array
 
 
-class Constants(NamedTuple):
-    """What `catch_up` must know of the optimizer, which it is not given.
-
-    Attributes:
-        log_momentum: The logarithm of the decay of what moves a row: ``b1``, or ``momentum``.
-        log_averaging: That of the decay of the other moments: ``b2``, or RMSProp's ``decay``.
-        outside_root: Adam's ``eps``.
-        inside_root: Adam's ``eps_root``.
-    """
-
-    log_momentum: jax.Array
-    log_averaging: jax.Array
-    outside_root: jax.Array
-    inside_root: jax.Array
-
-    def log_ratios(self) -> tuple[jax.Array, jax.Array]:
-        """For each tail there may be, the logarithm of the ratio by which its terms fall."""
-        return self.log_momentum, self.log_momentum - self.log_averaging / 2
-
-
-class CatchUpState(NamedTuple):
-    """The state of an optimizer with ``catch_up=True``.
-
-    Attributes:
-        inner_state: The state of the dense optimizer, with each row as it was at its mark.
-        row_marks: When each row was last current. In place of each array it has a tree like the
-            parameters, of vectors with an entry for each row.
-        latest: The mark of the last step. With a mask for weight decay, its sums are vectors with
-            an entry for each leaf of the parameters.
-        constants: The optimizer's constants.
-    """
-
-    inner_state: PyTree
-    row_marks: Mark
-    latest: Mark
-    constants: Constants
+def rounding_counts(state: CatchUpState) -> tuple[jax.Array, ...]:
+    """What stochastic rounding draws its random bits from."""
+    return step_counts(state.inner_state) or (state.latest.step,)
 
 
 def marks_by_leaf(row_marks: Mark, latest: Mark) -> list[tuple[Mark, Mark]]:

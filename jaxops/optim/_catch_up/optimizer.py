@@ -1,32 +1,35 @@
 """The optimizer whose rows lag, and take the steps that they missed when they are next touched."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.tree_util import keystr
 from jax.typing import DTypeLike
 
 from jaxops._jax import scopes
-from jaxops._jax.pytrees import PyTree, TreeDef
+from jaxops._jax.pytrees import KeyPath, PyTree, TreeDef
 from jaxops.optim._catch_up.forecasts import Forecast, Mask
 from jaxops.optim._catch_up.missed_steps import (
-    CatchUpState,
-    Mark,
     Revision,
     moved,
     revised_marks,
+    rounding_counts,
     stamped,
     take_missed_steps,
 )
+from jaxops.optim._lagging import CatchUpState, Mark
 from jaxops.optim._lazy.precision import with_wide_state
-from jaxops.optim._lazy.transformation import Optimizer, lazy_optimizer
+from jaxops.optim._lazy.transformation import Optimizer, lazy_update, sealed
 from jaxops.optim._log_sums import LogSum
 from jaxops.optim._trees import one_per_row, params_of, scalar_dtype
+from jaxops.sparse.parts import Parts
 from jaxops.sparse.roles import Role
-from jaxops.sparse.selected_rows import is_sparse, with_role
+from jaxops.sparse.selected_rows import assemble, changeable_parts, is_sparse
 
 
 def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
@@ -79,18 +82,41 @@ def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
             steps = tree.unflatten(map(moved, jax.tree.leaves(steps), moves))
             return steps, (inner_state, stamped(rows[1], latest))
 
+        updates = jax.tree.map_with_path(_from_exact_stages, updates, is_leaf=is_sparse)
         rows_tx = optax.GradientTransformationExtraArgs(init_rows, resume_and_step)  # type: ignore[arg-type]
-        on_rows: PyTree = lazy_optimizer(rows_tx)
         with jax.named_scope(scopes.LAGGING_UPDATE):
-            updates, (inner_state, row_marks) = on_rows.update(updates, state[:2], params, **extra)
+            updates, (inner_state, row_marks) = lazy_update(
+                rows_tx, updates, state[:2], params, extra, counts=rounding_counts(state), last=True
+            )
+            state = _revised(
+                CatchUpState(inner_state, row_marks, latest, constants), revision, is_needed
+            )
         updates = jax.tree.map(
-            lambda u: with_role(u, Role.FINAL) if is_sparse(u) else u, updates, is_leaf=is_sparse
+            lambda u: replace(u, role=Role.FINAL) if isinstance(u, Parts) else u, updates
         )
-        state = CatchUpState(inner_state, row_marks, latest, constants)
-        with jax.named_scope(scopes.LAGGING_UPDATE):
-            return updates, _revised(state, revision, is_needed)
+        return sealed(updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _from_exact_stages(path: KeyPath, g: PyTree) -> PyTree:
+    """Refuse a gradient from which an earlier stage has left out rows that optax's would move."""
+    if not is_sparse(g):
+        return g
+    parts = changeable_parts("update", g)
+    if not isinstance(parts.role, Role):
+        is_lazy = parts.role == Role.LAZY.value
+        return assemble(replace(parts.nan_if(is_lazy), role=Role.PLAIN))
+    if parts.role is Role.LAZY:
+        raise ValueError(
+            "An optimizer with catch_up=True cannot give the dense result for "
+            f"params{keystr(path)}. An earlier stage of the chain, such as a momentum or "
+            "lazy(optax.add_decayed_weights(...)), changes rows that have no gradient, and the "
+            "steps that a row misses do not pass through that stage. For weight decay, use "
+            "jaxops.optim.adamw(..., catch_up=True). Otherwise put jaxops.optim.densify() first, "
+            "or do without catch_up."
+        )
+    return g
 
 
 def _revised(state: CatchUpState, revision: Revision, is_needed: jax.Array) -> CatchUpState:
@@ -100,7 +126,12 @@ def _revised(state: CatchUpState, revision: Revision, is_needed: jax.Array) -> C
     """
     if not revision.surprises:
         return state
+    marks = _revised_marks(state._replace(inner_state=None), revision, is_needed)
+    return state._replace(row_marks=marks)
 
+
+@jax.jit(inline=True)  # So that an eager update compiles the loops only once.
+def _revised_marks(state: CatchUpState, revision: Revision, is_needed: jax.Array) -> Mark:
     def revise(marks: Mark) -> Mark:
         return revised_marks(state._replace(row_marks=marks), revision)
 
@@ -113,17 +144,19 @@ def _revised(state: CatchUpState, revision: Revision, is_needed: jax.Array) -> C
         """The tails read the rest of a mark. To revise all in one pass, XLA would make copies."""
         has_turn = is_needed
         for index in range(len(marks.tails)):
-            has_turn, marks = _once(has_turn, partial(revise_tail, index), marks)
-        return _once(has_turn, lambda marks: revise(marks)._replace(tails=marks.tails), marks)[1]
+            has_turn, marks = _cond_in_place(has_turn, partial(revise_tail, index), marks)
+        return _cond_in_place(
+            has_turn, lambda marks: revise(marks)._replace(tails=marks.tails), marks
+        )[1]
 
     whole = revise if state.latest.log_shrink is None else revise_in_turns
-    return state._replace(row_marks=_once(is_needed, whole, state.row_marks)[1])
+    return _cond_in_place(is_needed, whole, state.row_marks)[1]
 
 
-def _once(
+def _cond_in_place(
     is_needed: jax.Array, change: Callable[[Mark], Mark], marks: Mark
 ) -> tuple[jax.Array, Mark]:
-    """A loop that runs at most once, and True when it has ended. A `cond` may copy the marks."""
+    """A ``while_loop``, as XLA may copy the operands of a ``cond``. Its first result is True."""
     return lax.while_loop(
         lambda carry: ~carry[0],
         lambda carry: (jnp.ones_like(is_needed), change(carry[1])),

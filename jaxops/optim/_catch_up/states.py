@@ -16,13 +16,15 @@ from jaxops._frontend.arguments import as_ids
 from jaxops._jax import scopes, sharding
 from jaxops._jax.pytrees import KeyPath, PyTree, SameTree, TreeDef
 from jaxops.optim._catch_up.missed_steps import (
-    CatchUpState,
     moment_names,
     moved,
+    rounding_counts,
     stamped,
     take_missed_steps,
 )
-from jaxops.optim._lazy.transformation import lazy
+from jaxops.optim._lagging import CatchUpState, lagging_paths
+from jaxops.optim._lazy.step_counts import with_counts_like, without_counts
+from jaxops.optim._lazy.transformation import lazy_update
 from jaxops.optim._param_ema import refuse_averages
 from jaxops.optim._trees import (
     entries_by_path,
@@ -34,6 +36,7 @@ from jaxops.optim._trees import (
 )
 from jaxops.primitives.embedding import goes_to_owners
 from jaxops.primitives.find_runs import plan_sums
+from jaxops.sparse.parts import Parts
 from jaxops.sparse.selected_rows import SelectedRows, assemble
 
 
@@ -129,7 +132,8 @@ def from_dense_state(
         >>> updates, state = opt.update(jaxops.SelectedRows([1], 2, [1.0]), state)
     """
     fresh = opt.init(params)
-    arrays = _shapes(_without_marks(fresh)), _shapes(dense_state)
+    like, dense_state = _without_marks(fresh), without_counts(dense_state)
+    arrays = _shapes(without_counts(like)), _shapes(dense_state)
     for expected, given in itertools.zip_longest(*arrays, fillvalue="no more arrays"):
         if expected != given:
             raise ValueError(
@@ -140,13 +144,8 @@ def from_dense_state(
     def with_moments(node: PyTree, dense: PyTree) -> PyTree:
         return node._replace(inner_state=dense) if _is_catch_up_state(node) else dense
 
+    dense_state = with_counts_like(like, dense_state)
     return jax.tree.map(with_moments, fresh, dense_state, is_leaf=_is_catch_up_state)
-
-
-def lagging_paths(state: PyTree) -> set[KeyPath]:
-    """The leaves of the parameters whose rows may lag."""
-    steps = (own.row_marks.step for own in states_within(state, CatchUpState))
-    return {path for tree in steps for path, _ in jax.tree.leaves_with_path(tree)}
 
 
 def _check_state(op: str, state: PyTree) -> None:
@@ -187,8 +186,10 @@ def _catch_up(
 
     zeros = tree.unflatten(_zero_gradient(x, rows.get(path), path) for path, x in params.items())
     arrays = tree.unflatten(params.values()), state.inner_state, state.row_marks
-    on_rows: PyTree = lazy(optax.GradientTransformation(shapes_for, resume))  # type: ignore[arg-type]
-    _, (fresh, inner_state, row_marks) = on_rows.update(zeros, arrays)
+    tx = optax.GradientTransformation(shapes_for, resume)  # type: ignore[arg-type]
+    _, (fresh, inner_state, row_marks) = lazy_update(
+        tx, zeros, arrays, counts=rounding_counts(state)
+    )
     state = state._replace(inner_state=inner_state, row_marks=row_marks)
     return dict(zip(params, jax.tree.leaves(fresh))), state
 
@@ -205,12 +206,12 @@ def _zero_gradient(param: jax.Array, rows: PyTree, path: KeyPath) -> jax.Array |
     if goes_to_owners(rows, param):
         rows = saturate_to_int32(sharding.flatten_split(rows, rows.ndim, sharding.spec(param)[0]))
         zeros = per_row(jnp.zeros_like(rows, param.dtype), param.ndim)
-        return assemble(rows, height, jnp.broadcast_to(zeros, (rows.size, *row_shape)))
+        return assemble(Parts(rows, height, jnp.broadcast_to(zeros, (rows.size, *row_shape))))
     rows = saturate_to_int32(sharding.unsplit(rows, rows.ndim).ravel())
     slots = most_distinct_rows(rows.size, height)
     distinct, _ = plan_sums(rows, Terms(rows), height, slots)
     zeros = jnp.zeros_like(distinct, param.dtype, shape=(slots, *row_shape))
-    return assemble(distinct, height, zeros, merged=True)
+    return assemble(Parts(distinct, height, zeros, merged=True))
 
 
 def _is_catch_up_state(node: PyTree) -> bool:

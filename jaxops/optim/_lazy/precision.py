@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxops._base import rounding
 from jaxops._base.dtypes import is_narrow_float
+from jaxops._base.row_program import Arrays
 from jaxops._jax.pytrees import PyTree
 
 
@@ -42,20 +43,20 @@ def with_wide_state(init: Callable[[PyTree], PyTree]) -> Callable[..., PyTree]:
     return wide_init
 
 
-def stored_like(new: PyTree, old: PyTree) -> PyTree:
+def stored_like(counts: Arrays, new: PyTree, old: PyTree) -> PyTree:
     """``new`` in the dtype of a state that is kept in 16 bits, where small changes must add up."""
-    return _rounded(new, old.dtype) if is_narrow(old) and new.dtype != old.dtype else new
+    return _rounded(new, old.dtype, *counts) if is_narrow(old) and new.dtype != old.dtype else new
 
 
 @jax.jit(static_argnums=1)
-def _rounded(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    return rounding.round_array(x, dtype, rounding.checksum(x))
+def _rounded(x: jax.Array, dtype: np.dtype, *counts: jax.Array) -> jax.Array:
+    return rounding.round_array(x, dtype, rounding.checksum(x, *counts))
 
 
-def step_counts(state: PyTree) -> tuple[jax.Array, ...]:
-    """The integer scalars of a state. They make alike steps round differently."""
-    arrays = (x for x in jax.tree.leaves(state) if isinstance(x, jax.Array))
-    return tuple(x for x in arrays if x.ndim == 0 and jnp.issubdtype(x.dtype, jnp.integer))
+@jax.jit
+def combined_count(*counts: jax.Array) -> jax.Array:
+    """One positive int32 that changes when any of ``counts`` does."""
+    return rounding.checksum(*counts) & (2**31 - 1)
 
 
 @jax.jit

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxops._base import locality
 from jaxops._base.row_program import RowOperands, RowProgram, Source, SourceKind, Step
-from jaxops._base.summation import Sums
+from jaxops._base.summation import Summands
 from jaxops._jax import jaxprs, kinds, primitives, sharding
 
 # What a variable holds during `evaluate`: an array, a `Literal`, or one of the next three.
@@ -109,7 +109,7 @@ class ProgramBuilder:
         steps = tuple(self.steps)
         return RowProgram(steps, constants, *sources, update_dtype, self.elementwise, rounds)
 
-    def arrays_for(self, grad: Sums) -> RowOperands:
+    def arrays_for(self, grad: Summands) -> RowOperands:
         """The operands of the finished program."""
         state, read, shared = self.operands["state"], self.operands["read"], self.operands["shared"]
         return RowOperands(grad, tuple(state), tuple(read), tuple(shared))

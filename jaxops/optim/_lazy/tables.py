@@ -10,7 +10,8 @@ from jaxops._jax import sharding
 from jaxops._jax.pytrees import KeyPath, PyTree
 from jaxops.optim._row_states import find_row_states
 from jaxops.optim._trees import params_of
-from jaxops.sparse.selected_rows import SelectedRows, check_changeable, is_sparse
+from jaxops.sparse.parts import Parts
+from jaxops.sparse.selected_rows import SelectedRows, changeable_parts, is_sparse
 
 # These hold a row's gradient back for a later step, which might not touch that row.
 _ACCUMULATOR_STATES = (optax.ApplyEvery, optax.MultiStepsState)
@@ -30,7 +31,7 @@ class Table:
 
     path: KeyPath
     position: int
-    gradient: SelectedRows
+    gradient: Parts
     param: jax.Array | None
     state: dict[int, jax.Array] = field(default_factory=dict)
 
@@ -75,13 +76,14 @@ def find_tables(
     return tables
 
 
-def _check_unbatched(g: SelectedRows) -> SelectedRows:
+def _check_unbatched(gradient: SelectedRows) -> Parts:
+    g = changeable_parts("update", gradient)
     if g.rows.ndim != 1:
         raise ValueError(
             f"An optimizer takes a SelectedRows without batch axes, got rows of shape "
             f"{g.rows.shape}. Call it inside the vmap, or combine the examples first."
         )
-    return check_changeable("update", g)
+    return g
 
 
 def _share_out_state(

@@ -5,6 +5,7 @@ rows, and `update_rows` runs that on the touched rows of the state.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -15,10 +16,9 @@ from jax.extend.core import Literal
 
 from jaxops._base.dtypes import is_narrow_float
 from jaxops._base.row_program import Arrays, RowOperands, RowProgram, Source
-from jaxops._base.summation import Scattered, Sums
 from jaxops._jax import jaxprs, sharding
 from jaxops._jax.pytrees import PyTree, TreeDef
-from jaxops.optim._lazy.precision import step_counts
+from jaxops.optim._lazy.idle_rows import leaves_idle_rows
 from jaxops.optim._lazy.row_tracing import ProgramBuilder, RowValue, Value, computed, evaluate
 from jaxops.optim._lazy.tables import Table, find_tables
 from jaxops.optim._trees import params_of, replace_leaves
@@ -26,7 +26,10 @@ from jaxops.primitives.ordering import order_after
 from jaxops.primitives.rounding_seed import with_seed
 from jaxops.primitives.update_owners import run_program
 from jaxops.primitives.update_table import update_table_p
-from jaxops.sparse.selected_rows import SelectedRows, assemble, from_sums, is_sparse, sums_of
+from jaxops.sparse.merging import from_summands, summands_of
+from jaxops.sparse.parts import FusedAddition, Parts
+from jaxops.sparse.roles import Role, greatest
+from jaxops.sparse.selected_rows import is_sparse
 
 
 class _Result(NamedTuple):
@@ -43,8 +46,12 @@ def update_touched_rows(
     params: PyTree,
     extra: dict[str, PyTree],
     widen: Callable[[PyTree], PyTree],
+    counts: Arrays,
 ) -> tuple[PyTree, PyTree]:
-    """``tx.update`` of what ``widen`` makes of its arguments."""
+    """``tx.update`` of what ``widen`` makes of its arguments. Each sparse update is `Parts`.
+
+    Rounding to 16 bits draws its random bits from the step ``counts``.
+    """
     grads_tree: TreeDef
     state_tree: TreeDef
     tables = find_tables(tx, grads, state, params)
@@ -95,7 +102,6 @@ def update_touched_rows(
     pending = [(t, updates.pop(t.position), [fresh.pop(n) for n in t.state]) for t in tables]
     new_updates: dict[int, PyTree] = {n: _without_rows(x) for n, x in updates.items()}
     new_state = {n: _without_rows(x) for n, x in fresh.items()}
-    counts = step_counts(state)
     for table, update, own in pending:
         new_updates[table.position], arrays = _step(table, builders[table], update, own, counts)
         new_state.update(zip(table.state, arrays))
@@ -119,7 +125,7 @@ def _without_rows(result: _Result) -> jax.Array:
 
 def _step(
     table: Table, builder: ProgramBuilder, update: _Result, fresh: list[_Result], counts: Arrays
-) -> tuple[SelectedRows, Arrays]:
+) -> tuple[Parts, Arrays]:
     """Finish a table's program and run it, to get the update and the new state."""
     g = table.gradient
     # A wrapper may choose between the update and zeros like the gradient, so the two are alike.
@@ -129,29 +135,30 @@ def _step(
         for old, new in zip(table.state.values(), fresh)
     )
     program = builder.build(update.value, [x.value for x in fresh], dtype, rounds)
-    sums = sums_of(g)
-    operands = builder.arrays_for(sums)
-    added = None
+    role = greatest(g.role, Role.UPDATE if leaves_idle_rows(program) else Role.LAZY)
+    if g.rows.size == 0:  # The loss does not read this table.
+        return Parts(g.rows, g.height, g.value.astype(dtype), role), tuple(table.state.values())
+    summands = summands_of(g)
+    operands, fused = builder.arrays_for(summands), None
     if table.param is not None and _can_add_as_it_goes(table.param, program, operands):
         values, *state, total = _run_and_add(program, operands, table.param, counts)
-        added = table.param, total
+        fused = FusedAddition(table.param, total)
     else:
         operands = with_seed(operands, g.height, *counts) if rounds else operands
         values, *state = run_program(program, operands, g.height)
     if not program.update_reads_gradient:
-        values = order_after(values, sums.rows, sums.values)
-    if isinstance(sums, Scattered):
-        result = assemble(sums.rows, g.height, values)
+        values = order_after(values, summands.rows, summands.values)
+    if summands.has_distinct_rows:
+        result = from_summands(summands.with_values(values), g.height, g.rows.size, dtype)
     else:
-        result = from_sums(Sums(sums.rows, values, None), g.height, g.rows.size, dtype)
-    result._added = added
-    return result, tuple(state)
+        result = Parts(summands.rows, g.height, values)
+    return replace(result, role=role, fused=fused), tuple(state)
 
 
 def _can_add_as_it_goes(param: jax.Array, program: RowProgram, operands: RowOperands) -> bool:
     """Whether the kernel that makes the update may offer to write the table too."""
     types = [jax.typeof(x) for x in jax.tree.leaves((param, operands))]
-    is_split_alike = isinstance(operands.grad, Scattered) and all(
+    is_split_alike = not operands.grad.has_distinct_rows and all(
         sharding.spec(x) == sharding.spec(param)[: x.ndim]
         for x in (operands.grad.rows, *operands.state, *operands.read)
     )
@@ -169,6 +176,7 @@ def _run_and_add(
     program: RowProgram, operands: RowOperands, param: jax.Array, counts: Arrays
 ) -> Arrays:
     reads_table = bool(operands.read) and operands.read[0] is param
-    operands = operands._replace(read=operands.read[reads_table:])
+    if reads_table:
+        operands = operands._replace(read=operands.read[1:])
     operands = with_seed(operands, param.shape[0], param, *counts) if program.rounds else operands
     return update_table_p(operands, param, program=program, reads_table=reads_table)

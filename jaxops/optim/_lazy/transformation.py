@@ -1,15 +1,20 @@
 """Making a row-local optax transformation take sparse gradients, and 16-bit parameters."""
 
+from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 import jax
 import optax
+from jax.tree_util import keystr
 
-from jaxops._jax.pytrees import PyTree, TreeDef
-from jaxops.optim._catch_up.missed_steps import CatchUpState
+from jaxops._base.row_program import Arrays
+from jaxops._jax.pytrees import KeyPath, PyTree, TreeDef
+from jaxops.optim._lagging import CatchUpState
+from jaxops.optim._lazy import step_counts
 from jaxops.optim._lazy.precision import (
+    combined_count,
     is_narrow,
-    step_counts,
     step_to_neighbour,
     stored_like,
     widened,
@@ -17,13 +22,13 @@ from jaxops.optim._lazy.precision import (
 )
 from jaxops.optim._lazy.touched_rows import update_touched_rows
 from jaxops.optim._trees import params_of, states_within
-from jaxops.sparse.roles import Role
-from jaxops.sparse.selected_rows import is_sparse, with_role
+from jaxops.sparse.parts import Parts
+from jaxops.sparse.selected_rows import assemble, is_sparse
 
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 
 
-def lazy(tx: optax.GradientTransformation) -> Optimizer:
+def lazy(tx: optax.GradientTransformation, *, last: bool | None = None) -> Optimizer:
     """Run a row-local transformation on only the rows that a gradient touches.
 
     On dense leaves this is ``tx``, and its state is that of ``tx``. For a `SelectedRows` it merges
@@ -31,18 +36,23 @@ def lazy(tx: optax.GradientTransformation) -> Optimizer:
     their state, and do not move. State without rows, such as a step count, advances every step.
 
     For 16-bit parameters, ``tx`` computes in float32, and has the state that float32 ones get.
+    A step count for stochastic rounding is appended, unless that state has Adam's or a schedule's.
 
     Args:
         tx: A transformation that computes each row from the same row of the gradient, state and
             parameter, and from values that no table enters. It may be a chain or a partition, and
             may contain the optimizers of this module.
+        last: Whether the updates of ``tx`` are the steps that the parameters take, as those of an
+            optimizer are and those of gradient clipping are not. This is needed only for a 16-bit
+            parameter with a dense gradient, whose step must be rounded stochastically here.
 
     Returns:
         A transformation for gradients whose leaves may be `SelectedRows`.
 
     Raises:
         ValueError: From ``update``, if for a table ``tx`` mixes rows, draws noise, accumulates
-            gradients over steps, or has a state that cannot be mapped to the rows.
+            gradients over steps, or has a state that cannot be mapped to the rows. Also if a
+            16-bit parameter has a dense gradient, and ``last`` or the parameters are not given.
 
     Example:
         >>> opt = jaxops.optim.lazy(optax.lion(0.5, weight_decay=0))
@@ -51,60 +61,97 @@ def lazy(tx: optax.GradientTransformation) -> Optimizer:
         >>> optax.apply_updates(table, updates)
         Array([1. , 0.5, 1. ], dtype=float32)
     """
-    return _lazy(tx, gives_steps=False)
+    # An optimizer of ours inside `tx` only ever sees float32, so it needs no count of its own.
+    inner = optax.with_extra_args_support(tx)
+    inner = inner._replace(init=lambda params: step_counts.without_counts(tx.init(params)))
 
+    def needs_count(state: PyTree, params: PyTree) -> bool:
+        return any(map(is_narrow, jax.tree.leaves(params))) and not step_counts.counts_steps(state)
 
-def lazy_optimizer(tx: optax.GradientTransformation) -> Optimizer:
-    """`lazy` for a ``tx`` whose updates are the steps that the parameters take.
-
-    A dense update is added by code that rounds to the nearest value, so that of a 16-bit parameter
-    is rounded stochastically beforehand.
-    """
-    return _lazy(tx, gives_steps=True)
-
-
-def _lazy(tx: optax.GradientTransformation, gives_steps: bool) -> Optimizer:
-    dense = optax.with_extra_args_support(tx)
+    def init(params: PyTree) -> PyTree:
+        state = with_wide_state(inner.init)(params)
+        count = step_counts.first_count() if needs_count(state, params) else None
+        return step_counts.with_count(state, count)
 
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree
     ) -> tuple[PyTree, PyTree]:
-        grads = jax.tree.leaves(updates, is_sparse)
-        has_narrow = any(map(is_narrow, [*grads, *jax.tree.leaves(params)]))
-        widen = widened if has_narrow else _as_it_is
-        if any(map(is_sparse, grads)):
-            _refuse_catching_up(state)
-            steps, fresh = update_touched_rows(dense, updates, state, params, extra, widen)
-        else:
-            steps, fresh = dense.update(*widen((updates, state, params)), **extra)
-        if not has_narrow:
-            return steps, fresh
-        steps = _narrowed_updates(steps, updates, state, params, gives_steps)
-        return steps, jax.tree.map(stored_like, fresh, state)
+        counts = step_counts.step_counts(state)
+        state, count = step_counts.split_count(state)
+        if count is None and needs_count(state, params):  # The state was stored without a count.
+            count = step_counts.first_count()
+        steps, state = lazy_update(inner, updates, state, params, extra, counts=counts, last=last)
+        count = None if count is None else optax.safe_increment(count)
+        return sealed(steps), step_counts.with_count(state, count)
 
-    return optax.GradientTransformationExtraArgs(with_wide_state(tx.init), update)
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def lazy_update(
+    tx: optax.GradientTransformation,
+    grads: PyTree,
+    state: PyTree,
+    params: PyTree = None,
+    extra: dict[str, PyTree] | None = None,
+    *,
+    counts: Arrays = (),
+    last: bool | None = False,
+) -> tuple[PyTree, PyTree]:
+    """One update of `lazy`, with `Parts` for each sparse update.
+
+    Rounding to 16 bits draws its random bits from the step ``counts``.
+    """
+    tree: TreeDef
+    named, tree = jax.tree.flatten_with_path(grads, is_sparse)
+    has_narrow = any(map(is_narrow, [*(g for _, g in named), *jax.tree.leaves(params)]))
+    widen, dense = widened if has_narrow else _as_it_is, optax.with_extra_args_support(tx)
+    if any(is_sparse(g) for _, g in named):
+        _refuse_catching_up(state)
+        steps, fresh = update_touched_rows(dense, grads, state, params, extra or {}, widen, counts)
+    else:
+        steps, fresh = dense.update(*widen((grads, state, params)), **extra or {})
+    if not has_narrow and (params is not None or not counts):
+        return steps, fresh
+    leaves = zip(named, tree.flatten_up_to(steps), params_of(grads, params))
+    steps = tree.unflatten(
+        _ready_to_add(*g, step, param, counts, last) for g, step, param in leaves
+    )
+    return steps, jax.tree.map(partial(stored_like, counts), fresh, state) if has_narrow else fresh
+
+
+def sealed(updates: PyTree) -> PyTree:
+    """The result of `lazy_update` as users get it."""
+    return jax.tree.map(lambda x: assemble(x) if isinstance(x, Parts) else x, updates)
 
 
 def _as_it_is(tree: PyTree) -> PyTree:
     return tree
 
 
-def _narrowed_updates(
-    updates: PyTree, grads: PyTree, state: PyTree, params: PyTree, are_steps: bool
+def _ready_to_add(
+    path: KeyPath, g: PyTree, update: PyTree, param: PyTree, counts: Arrays, last: bool | None
 ) -> PyTree:
-    """Updates that were computed in float32, ready for parameters that have 16 bits."""
+    """An update that was computed in float32, for a parameter that may have 16 bits.
 
-    def narrowed(update: PyTree, g: PyTree, param: PyTree) -> PyTree:
-        if is_sparse(update):
-            return with_role(update, Role.UPDATE) if is_narrow(g) or is_narrow(param) else update
-        if are_steps and is_narrow(param):
-            update = step_to_neighbour(update, param, *step_counts(state))
-        return update.astype(g.dtype) if is_narrow(g) else update
-
-    tree: TreeDef
-    leaves, tree = jax.tree.flatten(grads, is_sparse)
-    own_params = params_of(grads, params)
-    return tree.unflatten(map(narrowed, tree.flatten_up_to(updates), leaves, own_params))
+    A dense update is added by code that rounds to the nearest value, so it is rounded
+    stochastically here. A sparse update takes the step count along, to be rounded when it is added.
+    """
+    if isinstance(update, Parts):
+        return replace(update, step=combined_count(*counts))
+    stands_for_param = g if param is None else param
+    if last is not False and is_narrow(stands_for_param):
+        what = (
+            f"params{keystr(path)} has 16 bits and a dense gradient, and needs stochastic rounding"
+        )
+        if last is None:
+            raise ValueError(
+                f"lazy: {what}. Pass lazy(tx, last=True) if the updates of tx are the steps, as an "
+                "optimizer's are. Pass last=False if an optimizer or stochastic_round follows tx."
+            )
+        if param is None:
+            raise ValueError(f"update: {what}. That needs the parameters, got params=None")
+        update = step_to_neighbour(update, param, *counts)
+    return update.astype(g.dtype) if is_narrow(g) else update
 
 
 def _refuse_catching_up(state: PyTree) -> None:

@@ -8,7 +8,15 @@ import numpy as np
 
 from jaxops._jax.pytrees import PyTree, SameTree
 from jaxops.tables.deltas import shards, stored
-from jaxops.tables.deltas.leaves import Contents, Leaf, check_placeable, contents_of, rebuilt
+from jaxops.tables.deltas.leaves import (
+    Contents,
+    Leaf,
+    check_placeable,
+    contents_of,
+    rebuilt,
+    sealed_like,
+    with_int_rows,
+)
 from jaxops.tables.deltas.stored import Change, Loaded, Stored, Summary, Unpacked
 
 
@@ -167,6 +175,7 @@ def apply_delta(tree: SameTree, delta: Loaded, *, donate: bool = False) -> SameT
         ValueError: apply_delta: the delta has been applied already: the tree is its result
     """
     op = "apply_delta"
+    given, tree = tree, with_int_rows(tree)
     contents, new = contents_of(op, tree), stored.unpack(op, "delta", stored.DELTA, delta)
     _check_same_tree(op, "delta", contents, new)
     changes = {name: Change.from_json(record) for name, record in new.records.items()}
@@ -183,7 +192,7 @@ def apply_delta(tree: SameTree, delta: Loaded, *, donate: bool = False) -> SameT
             may_donate = donate and uses[id(flat[leaf.position])] == 1
             if not (may_donate and change.before == change.after and not change.rows):
                 flat[leaf.position] = _changed(leaf, change, part, may_donate)
-    return jax.tree.unflatten(structure, flat)
+    return sealed_like(given, jax.tree.unflatten(structure, flat))
 
 
 def _scan(

@@ -3,15 +3,16 @@
 import enum
 import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops._base.checks import MAX_HEIGHT
+from jaxops._jax.keys import is_key_array
 from jaxops._jax.pytrees import KeyPath, PyTree
-from jaxops.sparse.selected_rows import SelectedRows
+from jaxops.sparse.selected_rows import SelectedRows, assemble, is_sparse, parts_of
 from jaxops.tables.deltas.shards import Array
 from jaxops.tables.row_quantized import RowQuantized
 from jaxops.tensor.dense_tensor import DenseTensor
@@ -76,9 +77,29 @@ class Contents(NamedTuple):
     constants: dict[str, str]
 
 
+def with_int_rows(tree: PyTree) -> PyTree:
+    """``tree``, with the rows of each `SelectedRows` as the int32 that a chain has always held."""
+    return jax.tree.map(
+        lambda x: x.with_int_rows() if _is_sealed(x) else x, tree, is_leaf=is_sparse
+    )
+
+
+def sealed_like(old: PyTree, new: PyTree) -> PyTree:
+    """The inverse of `with_int_rows`."""
+
+    def reseal(before: object, x: PyTree) -> PyTree:
+        return assemble(parts_of("apply_delta", x)) if _is_sealed(before) else x
+
+    return jax.tree.map(reseal, old, new, is_leaf=is_sparse)
+
+
+def _is_sealed(x: object) -> TypeGuard[SelectedRows]:
+    return is_sparse(x) and any(map(is_key_array, jax.tree.leaves(x)))
+
+
 def contents_of(op: str, tree: PyTree) -> Contents:
     contents = Contents({}, {})
-    for position, (path, x) in enumerate(jax.tree.leaves_with_path(tree)):
+    for position, (path, x) in enumerate(jax.tree.leaves_with_path(with_int_rows(tree))):
         name = _name(path)
         if name in contents.leaves or name in contents.constants:
             raise ValueError(f"{op}: two leaves are named {name}, so rename a key of one")

@@ -20,12 +20,12 @@ from jaxops._base.dtypes import saturate_to_int32
 from jaxops._base.rows import is_live, names_row, per_row
 from jaxops._jax import control_flow, jaxprs, primitives, sharding
 from jaxops._jax.jaxprs import array_type
-from jaxops.autodiff import lookups
-from jaxops.autodiff.hoisting import row_local
-from jaxops.autodiff.hoisting.row_local import Lineage, Node, RowChoice
-from jaxops.autodiff.sources import is_library_jit
-from jaxops.autodiff.stacks import is_stacked_lookup
-from jaxops.autodiff.survey import keeps_table
+from jaxops.lookups import equations
+from jaxops.lookups.hoisting import row_local
+from jaxops.lookups.hoisting.row_local import Lineage, Node, RowChoice
+from jaxops.lookups.sources import is_library_jit
+from jaxops.lookups.stacks import is_stacked_lookup
+from jaxops.lookups.survey import keeps_table
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
 
@@ -154,7 +154,7 @@ def _placed(node: Node, variable: Var) -> Node:
 def _needs_hoisting(eqn: JaxprEqn, table: Node) -> bool:
     """Whether an equation that reads some rows is more than a plain lookup in a plain table."""
     if table.lineage is Lineage.TABLE:
-        return lookups.rule_for(eqn, batch_rank=0) is None
+        return equations.rule_for(eqn, batch_rank=0) is None
     return table.lineage is Lineage.DERIVED
 
 
@@ -173,7 +173,7 @@ def _hoisted_lookup(eqn: JaxprEqn, operands: list[Node]) -> jax.Array | None:
     if eqn.primitive in (embedding_p.primitive, embedding_bag_p.primitive):
         if (
             operands[1].lineage is not Lineage.DERIVED
-            or lookups.rule_for(eqn, batch_rank=0) is None
+            or equations.rule_for(eqn, batch_rank=0) is None
         ):
             return None
         found = _hoisted_embedding(eqn, *operands)

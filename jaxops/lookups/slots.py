@@ -13,10 +13,11 @@ from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.summation import Slots, Terms
 from jaxops._jax import sharding
 from jaxops._jax.control_flow import Scan
-from jaxops.autodiff.plan import Lookup, Nested, Plan
-from jaxops.autodiff.rewrite import PerLookup, Record
+from jaxops.lookups.plan import Lookup, Nested, Plan
+from jaxops.lookups.rewrite import PerLookup, Record
 from jaxops.primitives.embedding import goes_to_owners, read_rows
-from jaxops.sparse.selected_rows import SelectedRows, from_slots
+from jaxops.sparse.merging import from_slots
+from jaxops.sparse.selected_rows import SelectedRows, assemble
 
 
 def sparse_gradients(
@@ -24,7 +25,7 @@ def sparse_gradients(
 ) -> dict[int, SelectedRows]:
     """The gradient of each of ``tables``, which are keyed by their position among the leaves."""
     return {
-        leaf: from_slots(slots, tables[leaf].shape[0], tables[leaf].dtype)
+        leaf: assemble(from_slots(slots, tables[leaf].shape[0], tables[leaf].dtype))
         for leaf, slots in slots_by_table(plan, records, cotangents, tables).items()
     }
 

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from jaxops._frontend.argnums import ArgNums, argument_positions
 from jaxops._jax import jaxprs
 from jaxops._jax.pytrees import PyTree, TreeDef
-from jaxops.autodiff import rewrite, slots
-from jaxops.autodiff.hoisting.hoist import hoist_lookups
-from jaxops.autodiff.survey import survey
-from jaxops.autodiff.traced import ArgNums, argument_positions
+from jaxops.lookups import driver, rewrite, slots
+from jaxops.lookups.hoisting.hoist import hoist_lookups
+from jaxops.lookups.survey import survey
 
 Arguments = ParamSpec("Arguments")
 
@@ -60,17 +60,15 @@ def rows_read(
         leaves, tree = jax.tree.flatten([args[n] for n in numbers])
         arrays = {i: jnp.asarray(x) for i, x in enumerate(leaves) if _has_rows(x)}
 
-        def flat(*given: jax.Array) -> list[jax.Array]:
-            traced = dict(zip(arrays, given))
-            chosen = tree.unflatten(traced.get(i, x) for i, x in enumerate(leaves))
+        def read(chosen: list[PyTree]) -> list[jax.Array]:
             by_position = dict(zip(numbers, chosen))
             out = fun(*(by_position.get(i, x) for i, x in enumerate(args)), **kwargs)
             # To return a table is to read all of it.
             results = (x for x in jax.tree.leaves(out) if isinstance(x, jax.Array))
             return [x.sum() if _has_rows(x) else x for x in results]
 
-        tables = list(arrays.values())
-        by_table = _rows_of(jax.make_jaxpr(flat)(*tables), tables)
+        call = driver.trace(read, [args[n] for n in numbers], arrays)
+        by_table = _rows_of(call.jaxpr, list(arrays.values()))
         places = list(arrays)
         by_leaf = {places[i]: x for i, x in by_table.items()}
         found = tree.unflatten(map(by_leaf.get, range(len(leaves))))

@@ -12,8 +12,7 @@ from jax.sharding import auto_axes
 from jaxops._frontend.frameworks import nnx_of
 from jaxops._jax import sharding
 from jaxops._jax.pytrees import PyTree, TreeDef
-from jaxops.autodiff import rewrite
-from jaxops.autodiff.survey import survey
+from jaxops.lookups import driver, rewrite
 
 Arguments = ParamSpec("Arguments")
 Model = TypeVar("Model")
@@ -115,11 +114,10 @@ def _reading_from_owners(
     fun: Callable[..., PyTree], tables: dict[int, jax.NamedSharding], *arrays: jax.Array
 ) -> PyTree:
     """``fun(*arrays)``, given how the tables among those were split, by their positions."""
-    closed, results = jax.make_jaxpr(fun, return_shape=True)(*arrays)
-    plan, _ = survey(closed, tables)
+    call = driver.trace(lambda arrays: fun(*arrays), arrays, dict(enumerate(arrays)))
     inputs = [
         rewrite.DeferredTable(x, split=tables[i]) if i in tables else x
         for i, x in enumerate(arrays)
     ]
-    outputs, _ = rewrite.run(plan, inputs, rewrite.perturbations(plan))
-    return jax.tree.unflatten(jax.tree.structure(results), map(rewrite.materialize, outputs))
+    outputs = driver.run_on_stored_tables(call.jaxpr, inputs)
+    return call.result_from(list(map(rewrite.materialize, outputs)))

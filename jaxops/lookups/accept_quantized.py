@@ -8,14 +8,13 @@ from types import ModuleType
 from typing import TypeVar
 
 import jax
-from jax.tree_util import Partial
+from jax.tree_util import Partial, SequenceKey
 
 from jaxops._base.codecs import check_codes, decoded_type
 from jaxops._frontend.frameworks import is_nnx_object, nnx_within
 from jaxops._jax import jaxprs
-from jaxops._jax.pytrees import PyTree
-from jaxops.autodiff import rewrite
-from jaxops.autodiff.survey import survey_reads
+from jaxops._jax.pytrees import KeyPath, PyTree
+from jaxops.lookups import driver, rewrite
 from jaxops.tables.weights import Quantized, stored_form
 
 Result = TypeVar("Result")
@@ -116,37 +115,19 @@ def _decoding_lookups(
 
     It returns a result and a state. A table that the state has unchanged stays quantized there.
     """
-    leaves, tree = jax.tree.flatten(inputs, _is_quantized)
-    tables = {i: x for i, x in enumerate(leaves) if _is_quantized(x)}
-    deferred, traced = list(map(_deferred, tables.values())), []
+    leaves = jax.tree.leaves(inputs, _is_quantized)
+    tables = {i: _deferred(x) for i, x in enumerate(leaves) if _is_quantized(x)}
+    types = {i: decoded_type(x.array, x.codec) for i, x in tables.items()}
+    call = driver.trace(fun, inputs, types, _is_quantized)
+    quantized = [leaves[i] for i in tables]
 
-    def tracers_returned(*decoded: jax.Array) -> list[jax.Array]:
-        given = dict(zip(tables, decoded))
-        dense = jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)])
-        traced.append(fun(dense))
-        return list(filter(_is_tracer, jax.tree.leaves(traced)))
+    def finished(output: rewrite.Operand, path: KeyPath, source: int | None) -> PyTree:
+        is_state = path[0] == SequenceKey(1)
+        return quantized[source] if is_state and source is not None else rewrite.materialize(output)
 
-    closed = jax.make_jaxpr(tracers_returned)(*(decoded_type(x.array, x.codec) for x in deferred))
-    plan, quantized = survey_reads(closed), list(tables.values())
-    outputs, _ = rewrite.run(plan, deferred, rewrite.perturbations(plan))
-    remaining = zip(outputs, jaxprs.forwarded_inputs(closed))
-
-    def computed(part: PyTree, *, keeps_codes: bool) -> PyTree:
-        found, structure = jax.tree.flatten(part)
-        places = [i for i, x in enumerate(found) if _is_tracer(x)]
-        for i, (output, source) in zip(places, remaining):
-            if keeps_codes and source is not None:
-                found[i] = quantized[source]
-            else:
-                found[i] = rewrite.materialize(output)
-        return jax.tree.unflatten(structure, found)
-
-    result, state = traced[0]
-    return computed(result, keeps_codes=False), computed(state, keeps_codes=True)
-
-
-def _is_tracer(x: object) -> bool:
-    return isinstance(x, jax.core.Tracer) and isinstance(x, jax.Array)
+    outputs = driver.run_on_stored_tables(call.jaxpr, list(tables.values()))
+    sources = jaxprs.forwarded_inputs(call.jaxpr)
+    return call.result_from(list(map(finished, outputs, call.output_paths, sources)))
 
 
 def _deferred(table: Quantized) -> rewrite.DeferredTable:

@@ -19,8 +19,8 @@ from jaxops._jax import jaxprs, sharding
 from jaxops._jax.control_flow import Checkpoint, ControlFlow, Scan
 from jaxops._jax.jaxprs import array_type
 from jaxops._jax.pytrees import PyTree
-from jaxops.autodiff import lookups, quantized_lookups
-from jaxops.autodiff.plan import Lookup, Nested, PassOn, Plan
+from jaxops.lookups import equations, quantized
+from jaxops.lookups.plan import Lookup, Nested, PassOn, Plan
 from jaxops.primitives.embedding import embedding_p
 
 # Something for each perturbed lookup of a jaxpr, by the position of its equation. For a `Nested`
@@ -71,7 +71,7 @@ def materialize(x: Operand) -> jax.Array:
     """The array that ``x`` stands for, with the deferred work done on the whole table."""
     if not isinstance(x, DeferredTable):
         return x
-    array = lookups.cast(quantized_lookups.decode_whole(x.array, x.codec), x.casts)
+    array = equations.cast(quantized.decode_whole(x.array, x.codec), x.casts)
     if x.gate is None:
         return array
     return _gated(lax.broadcast(array, x.gate.shape), x.gate, range(x.gate.ndim))
@@ -117,7 +117,7 @@ def _pass_on(action: PassOn, eqn: JaxprEqn, operands: list[Operand]) -> Deferred
     rank = decoded_type(table.array, table.codec).ndim
     match action:
         case PassOn.APPLY if table.codec is not None:
-            array, codec = quantized_lookups.pass_on(eqn, table.array, table.codec)
+            array, codec = quantized.pass_on(eqn, table.array, table.codec)
             return replace(table, array=array, codec=codec)
         case PassOn.APPLY:
             return replace(table, array=jaxprs.rebind(eqn, [table.array])[0])
@@ -143,13 +143,15 @@ def _look_up(
     table = cast(DeferredTable, operands[position])
     arrays = [table.array if i == position else materialize(x) for i, x in enumerate(operands)]
     if table.codec is not None:
-        found = quantized_lookups.read(table.codec, lookup.eqn, table.casts, *arrays)
+        found = quantized.read(table.codec, lookup.eqn, table.casts, *arrays)
     elif table.split is None:
         found = lookup.rule.read(lookup.eqn, table.casts, *arrays)
     else:
-        found = lookups.read_from_owners(table.split, lookup.rule, lookup.eqn, table.casts, *arrays)
+        found = equations.read_from_owners(
+            table.split, lookup.rule, lookup.eqn, table.casts, *arrays
+        )
     if table.gate is not None:  # An enclosing derivative sees the table, and must see the gate.
-        found = _gated(found, table.gate, lookups.result_axes(lookup.eqn, lookup.batch_axes))
+        found = _gated(found, table.gate, equations.result_axes(lookup.eqn, lookup.batch_axes))
     found = checkpoint_name(found, _LOOKED_UP)
     if delta is None:
         return [found], None

@@ -11,8 +11,8 @@ from jaxops._base.rows import masked
 from jaxops._jax import jaxprs, primitives, sharding
 from jaxops._jax.jaxprs import array_type
 from jaxops._jax.pytrees import PyTree
-from jaxops.autodiff import lookups
-from jaxops.autodiff.lookups import Casts
+from jaxops.lookups import equations
+from jaxops.lookups.equations import Casts
 from jaxops.primitives.dequantize_log import dequantize_log_p
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
@@ -47,12 +47,12 @@ def read(codec: Codec, eqn: JaxprEqn, casts: Casts, *operands: jax.Array) -> jax
         found = _gather(codec, eqn, casts, *operands)
     else:
         codes, *starts = operands
-        found = _read_rows(codec, casts, codes, lookups.sliced_rows(eqn, codes.shape[0], *starts))
+        found = _read_rows(codec, casts, codes, equations.sliced_rows(eqn, codes.shape[0], *starts))
     return sharding.conform(found, array_type(eqn.outvars[0]))
 
 
 def _read_rows(codec: Codec, casts: Casts, codes: jax.Array, rows: jax.Array) -> jax.Array:
-    return lookups.cast(embedding_p(rows, codes, codec, padding_idx=-1, nan_past_end=True), casts)
+    return equations.cast(embedding_p(rows, codes, codec, padding_idx=-1, nan_past_end=True), casts)
 
 
 def _call_operator(codec: Codec, eqn: JaxprEqn, casts: Casts, *operands: jax.Array) -> jax.Array:
@@ -60,24 +60,24 @@ def _call_operator(codec: Codec, eqn: JaxprEqn, casts: Casts, *operands: jax.Arr
 
     def call(ids: jax.Array, codes: jax.Array, *rest: PyTree) -> jax.Array:
         if eqn.primitive is embedding_p.primitive:
-            return lookups.cast(embedding_p(ids, codes, codec, **params), casts)
+            return equations.cast(embedding_p(ids, codes, codec, **params), casts)
         offsets, weights, _ = rest
         if not casts:
             return embedding_bag_p(ids, codes, offsets, weights, codec, **params)
         # A cast must come before the pooling.
-        own = lookups.cast_own_rows(ids, codes, casts, params["padding_idx"], codec)
+        own = equations.cast_own_rows(ids, codes, casts, params["padding_idx"], codec)
         return embedding_bag_p(*own, offsets, weights, None, **params | {"padding_idx": -1})
 
-    return lookups.for_each_example(eqn, call, *operands)
+    return equations.for_each_example(eqn, call, *operands)
 
 
 def _gather(
     codec: Codec, eqn: JaxprEqn, casts: Casts, codes: jax.Array, indices: jax.Array
 ) -> jax.Array:
     height, fills = codes.shape[0], eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    rows = lookups.gathered_rows(eqn, height, indices, clip=not fills)
+    rows = equations.gathered_rows(eqn, height, indices, clip=not fills)
     found = _read_rows(codec, casts, codes, rows)
-    if fills and lookups.has_own_fill(eqn):
+    if fills and equations.has_own_fill(eqn):
         found = masked(rows < height, found, eqn.params["fill_value"])
     # The gather may keep or drop any axis of length one, and put the axes of a row anywhere.
     row_axes, shape = eqn.params["dimension_numbers"].offset_dims, array_type(eqn.outvars[0]).shape

@@ -9,7 +9,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxops._jax.control_flow import ControlFlow
 from jaxops._jax.jaxprs import AnyJaxpr
-from jaxops.autodiff.lookups import LookupRule
+from jaxops.lookups.equations import LookupRule
 
 
 class TableAlias(NamedTuple):

@@ -10,8 +10,8 @@ from jax.ref import AbstractRef
 
 from jaxops._jax import control_flow, jaxprs, kinds, primitives
 from jaxops._jax.jaxprs import array_type
-from jaxops.autodiff import lookups, mapped_cond
-from jaxops.autodiff.plan import Action, Lookup, Nested, PassOn, Plan, TableAlias
+from jaxops.lookups import equations, mapped_cond
+from jaxops.lookups.plan import Action, Lookup, Nested, PassOn, Plan, TableAlias
 from jaxops.primitives.share_data import share_data_p
 
 _STOP_GRADIENTS = frozenset({primitives.stop_gradient_p, share_data_p})
@@ -55,10 +55,10 @@ def survey(
     return plan, uses
 
 
-def survey_reads(closed: jaxprs.AnyJaxpr) -> Plan:
-    """The plan for only running a jaxpr whose inputs are all tables. It perturbs nothing."""
+def survey_reads(closed: jaxprs.AnyJaxpr, tables: Collection[int]) -> Plan:
+    """The plan for only running a jaxpr whose inputs numbered ``tables`` are tables."""
     jaxpr, _ = jaxprs.open_jaxpr(closed)
-    inputs = [TableAlias(i) for i in range(len(jaxpr.invars))]
+    inputs = [TableAlias(i) if i in tables else None for i in range(len(jaxpr.invars))]
     surveyor = _Surveyor(LeafUses(), (), only_reads=True)
     return surveyor.follow_jaxpr(closed, inputs, [False] * len(jaxpr.outvars))[0]
 
@@ -203,11 +203,11 @@ def _as_lookup(eqn: JaxprEqn, operands: Aliases, is_live: bool) -> Lookup | None
     if unbatched is None:
         return None
     eqn, batch_axes = unbatched
-    rule = lookups.rule_for(eqn, len(table.batch))
+    rule = equations.rule_for(eqn, len(table.batch))
     if rule is None or rule.table_position != position:
         return None
     if table.every_read:
-        eqn = lookups.with_gradient_where_read(eqn)
+        eqn = equations.with_gradient_where_read(eqn)
     return Lookup(rule, table, table.counts(is_live), eqn, batch_axes)
 
 
