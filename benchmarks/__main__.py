@@ -7,6 +7,8 @@ import subprocess
 import sys
 
 ON_CPU = [
+    "whole_runs",
+    "growth",
     "step",
     "sweep",
     "first_step",
@@ -19,7 +21,7 @@ ON_CPU = [
     "serving",
     "vocabulary",
     "new_rows",
-    "models",
+    "frameworks",
     "traffic",
     "exchange",
     "overhead",

@@ -11,7 +11,13 @@ from jaxops.autodiff.grad import value_and_grad
 from jaxops.autodiff.traced import Sparsity
 from jaxops.optim._lagging import lagging_paths
 from jaxops.training.optimizer_errors import call_optimizer
-from jaxops.training.shared import DonatingStep, check_loss, is_traced, rows_to_catch_up
+from jaxops.training.shared import (
+    DonatingStep,
+    after_catching_up,
+    check_loss,
+    is_traced,
+    rows_to_catch_up,
+)
 
 __all__ = ["catch_up", "make_step"]
 
@@ -60,13 +66,13 @@ def make_step(
         def loss(params: PyTree) -> PyTree:
             return loss_fn(state.replace(params=params), *batch, **named)
 
+        current, found = state, None
         if lagging_paths(state.opt_state):
             loss = jax.jit(loss)  # Traced once, so both uses see the same ids.
-            rows = rows_to_catch_up(loss, state.params)
-            current = _catch_up(state, rows)
-        else:
-            current = state
+            found = rows_to_catch_up(loss, state.params)
+            current = _catch_up(state, found.rows)
         value, grads = value_and_grad(loss, has_aux=has_aux, sparse=sparse)(current.params)
+        grads = after_catching_up(grads, found)
         return call_optimizer(
             op, lambda grads: current.apply_gradients(grads=grads), grads, state.opt_state
         ), value

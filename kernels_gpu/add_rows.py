@@ -27,6 +27,7 @@ def add_rows(
     *,
     merged: bool,
     onto_zeros: bool,
+    levels: int | None = None,
     route: Route,
 ) -> jax.Array:
     add = _add_distinct_rows if merged else _sum_and_add_rows

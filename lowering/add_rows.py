@@ -19,6 +19,7 @@ def add_rows(
     *,
     merged: bool,
     onto_zeros: bool,
+    levels: int | None = None,
     target: Target,
 ) -> jax.Array:
     height, narrow = table.shape[0], is_narrow_float(table.dtype)

@@ -13,6 +13,9 @@ from jaxops._base.summation import Summation
 from jaxops._base.target import Target
 
 _LEAST_SLOTS_FOR_A_ROW = 8
+# The native kernels sort fewer slots in microseconds, and are shared, where this compiles for each
+# table.
+LEAST_SLOTS_TO_BEAT_KERNELS = 4096
 
 
 def is_small(height: int, slots: int, target: Target) -> bool:
@@ -24,6 +27,11 @@ def sums_without_sorting(summation: Summation | None, height: int, target: Targe
     if summation is None or summation.rows is None or summation.picks is not None:
         return False
     return is_small(height, summation.rows.size, target)
+
+
+def beats_kernels(summation: Summation, height: int, target: Target) -> bool:
+    has_many = summation.run.size >= LEAST_SLOTS_TO_BEAT_KERNELS
+    return has_many and sums_without_sorting(summation, height, target)
 
 
 def distinct_rows(rows: jax.Array, height: int, slots: int) -> jax.Array:

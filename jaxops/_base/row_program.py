@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.typing import ArrayLike
 
 from jaxops._base import rounding
@@ -44,6 +44,18 @@ class RowOperands(NamedTuple, Generic[Gradient]):
     shared: Arrays = ()
 
 
+class WholeOperands(NamedTuple):
+    """The arrays of a `RowProgram` that reads no gradient, and is run on every row."""
+
+    state: Arrays
+    shared: Arrays
+
+    @property
+    def widest(self) -> jax.Array:
+        """The state that has whole rows, and not just a number for each."""
+        return max(self.state, key=lambda x: x.ndim)
+
+
 class Source(NamedTuple):
     """Where a value comes from: an operand, a constant, or an earlier step."""
 
@@ -57,6 +69,12 @@ class Step(NamedTuple):
     primitive: Primitive | None
     sources: tuple[Source, ...]
     params: tuple[tuple[str, object], ...] = ()
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn, sources: Sequence[Source], **changes: object) -> "Step":
+        """The step for an equation. A program runs on rows that are not sharded."""
+        params = {k: None if "sharding" in k else v for k, v in (eqn.params | changes).items()}
+        return cls(eqn.primitive, tuple(sources), tuple(sorted(params.items())))
 
 
 def bind(primitive: Primitive, *operands: ArrayLike, **params: object) -> jax.Array:
@@ -76,6 +94,8 @@ class RowProgram:
         elementwise: Whether each element of a row is computed from the same element alone.
         rounds: Whether results are rounded stochastically to the 16 bits that they are stored in.
             The last shared operand is then the seed.
+        has_fixed_constants: Whether no constant is a hyperparameter, so a kernel may build them in.
+        levels: If the state is that of a stack of tables, flattened, the number of its levels.
     """
 
     steps: tuple[Step, ...]
@@ -85,6 +105,8 @@ class RowProgram:
     update_dtype: np.dtype
     elementwise: bool
     rounds: bool
+    has_fixed_constants: bool = False
+    levels: int | None = None
 
     def __call__(
         self,
@@ -130,6 +152,12 @@ class RowProgram:
         update = None if self.update is None else stored(self.update, self.update_dtype, 0)
         return update, [stored(self.fresh[i], old.dtype, i + 1) for i, old in enumerate(state)]
 
+    def on_whole_arrays(self, operands: WholeOperands) -> Arrays:
+        """The new state of every row."""
+        zeros = jnp.zeros_like(operands.widest)
+        places = Places.of(lax.iota(jnp.int32, len(zeros)), zeros.shape[1:])
+        return tuple(self(zeros, operands.state, (), operands.shared, places)[1])
+
     @property
     def update_reads_gradient(self) -> bool:
         """Whether the update is computed from the gradient, which that of a frozen table is not."""
@@ -171,11 +199,14 @@ class RowProgram:
         fresh = (*program.fresh, Source("step", count + 2))
         return replace(program, steps=program.steps + addition, fresh=fresh)
 
+    @functools.cached_property
     def with_shared_constants(self) -> tuple["RowProgram", list[np.ndarray]]:
         """A program that takes its constants as its first shared operands, and those operands.
 
         It is the same for every learning rate, so one kernel serves for all.
         """
+        if self.has_fixed_constants:
+            return self, []
 
         def moved(source: Source) -> Source:
             if source.kind == "shared":

@@ -23,7 +23,7 @@ _MAX_BARS = 120
 _BAR_COLOR = "#2a78d6"
 
 
-def selected_rows_text(rows: object, height: int, value: object) -> str:
+def selected_rows_text(rows: object, height: object, value: object) -> str:
     return f"SelectedRows(rows={_entries_text(rows)}, height={height}, value={_type_text(value)})"
 
 

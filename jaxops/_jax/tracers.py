@@ -24,3 +24,8 @@ def is_readable(x: object) -> TypeGuard[jax.Array | np.ndarray]:
     if isinstance(x, jax.Array):
         return not x.is_deleted() and x.is_fully_addressable
     return isinstance(x, np.ndarray)
+
+
+def is_eager() -> bool:
+    """Whether operations run at once, and are not being traced."""
+    return not isinstance(jax.device_put(np.False_), jax.core.Tracer)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import ParamSpec, TypeVar
 
 import jax
@@ -23,6 +24,7 @@ from jaxops.autodiff.traced import (
 from jaxops.lookups import rewrite, slots
 from jaxops.lookups.survey import survey
 from jaxops.primitives.fence import fence_p
+from jaxops.sparse.selected_rows import assemble
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -44,6 +46,10 @@ def grad(
     Flax or Equinox embedding layer, at any depth of ``jit``, ``vmap``, ``scan``, ``cond`` and
     ``checkpoint``. Once densified, the result equals that of ``jax.grad``. As under ``jit``,
     ``fun`` is traced, so Python cannot branch on the values of its arrays.
+
+    A stack of tables, of shape ``(levels, rows, width)`` with ``rows`` the longest axis, is sparse
+    in its first two axes. It may be read as ``stack[level, ids]``, as ``stack[level][ids]``, or
+    level by level under ``vmap`` or ``scan``.
 
     An array that the loss does not depend on, such as the table of another task, gets a
     `SelectedRows` with no slots, so that a lazy optimizer leaves it as it is.
@@ -265,7 +271,7 @@ def _differentiate(
         given = [*leaves, *open_jaxpr(traced.jaxpr)[1]]
         loss, aux, grads, cotangents = _fenced((loss, aux, grads, cotangents), given)
     for i, gradient in slots.sparse_gradients(plan, records, cotangents, tables).items():
-        grads[i] = gradient
+        grads[i] = assemble(replace(gradient, levels=traced.levels.get(i)))
     return loss, aux, grads, logs
 
 

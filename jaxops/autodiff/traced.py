@@ -13,9 +13,10 @@ from jax.typing import ArrayLike
 
 from jaxops._frontend.argnums import ArgNums, argument_positions
 from jaxops._jax.pytrees import PyTree, TreeDef
-from jaxops.lookups import driver, stacks
+from jaxops.lookups import driver
 from jaxops.lookups.hoisting.hoist import hoist_lookups
 from jaxops.lookups.sources import source_line
+from jaxops.lookups.stacks.flatten import flatten_stacks
 from jaxops.lookups.survey import LeafUses, survey
 
 # True, False or "auto", or a pytree prefix of the gradient that holds them.
@@ -52,6 +53,7 @@ class TracedLoss:
         tree: The structure of the gradient.
         reports: The kind of gradient that each leaf gets.
         result_from: From the jaxpr's outputs to the loss and ``aux``.
+        levels: By position, the number of levels of each stack that ``leaves`` has as one table.
     """
 
     jaxpr: ClosedJaxpr
@@ -59,6 +61,7 @@ class TracedLoss:
     tree: TreeDef
     reports: list[LeafReport]
     result_from: Callable[[Sequence[jax.Array]], PyTree]
+    levels: dict[int, int]
 
 
 def trace_loss(
@@ -92,24 +95,25 @@ def trace_loss(
     params = tree.unflatten(leaves)
     wishes = _wishes(sparse, params)
     call = driver.trace(loss_and_aux, params, dict(enumerate(leaves)))
-    jaxpr = call.jaxpr
     candidates = {i for i, x in enumerate(leaves) if wishes[i] is not False and _may_be_table(x)}
+    insisted = {i for i in candidates if wishes[i] is True}
+    jaxpr, leaves, levels = flatten_stacks(call.jaxpr, leaves, candidates, insisted)
     _, uses = survey(jaxpr, candidates)
-    insisted = {i for i in uses.not_plainly_read if wishes[i] is True}
-    hoisted = hoist_lookups(jaxpr, leaves, insisted)
+    hoisted = hoist_lookups(jaxpr, leaves, insisted & uses.not_plainly_read)
     uses_after = uses if hoisted is jaxpr else survey(hoisted, candidates)[1]
     reports = [
         _report(i, path, wish, i in candidates, uses_after if wish is True else uses)
         for i, (path, wish) in enumerate(zip(paths, wishes))
     ]
-    return TracedLoss(hoisted, leaves, tree, reports, call.result_from)
+    return TracedLoss(hoisted, leaves, tree, reports, call.result_from, levels)
 
 
 def advised_reports(traced: TracedLoss) -> list[LeafReport]:
     """The reports, saying of each dense leaf whether ``sparse=True`` would make it a table."""
     reports = traced.reports
     dense = {i for i, x in enumerate(reports) if not x.sparse and _may_be_table(traced.leaves[i])}
-    _, uses = survey(hoist_lookups(traced.jaxpr, traced.leaves, dense), dense)
+    jaxpr, leaves, _ = flatten_stacks(traced.jaxpr, traced.leaves, dense, dense)
+    _, uses = survey(hoist_lookups(jaxpr, leaves, dense), dense)
     tables = uses.looked_up.difference(uses.dense)
     return [
         x._replace(reason=f"{x.reason}; sparse=True would make it sparse")
@@ -149,8 +153,6 @@ def _report(
         operation = calls[-1].primitive.name
         source = source_line(calls)
         reason = f"it is used by {operation} at {source}"
-        if stacks.is_stacked_lookup(calls[-1]):
-            reason += f", as a stack of tables. {stacks.REMEDY}"
         report = LeafReport(path, False, reason, operation, source)
     elif leaf in uses.looked_up or wish is True:
         report = LeafReport(path, True, "it is read only by row lookups")

@@ -17,6 +17,7 @@ from jaxops.primitives.read_view import read_view_p
 from jaxops.primitives.rounding_seed import rounding_seed_p
 from jaxops.primitives.set_value import set_value_p
 from jaxops.primitives.share_data import share_data_p
+from jaxops.primitives.update_all_rows import update_all_rows_p
 from jaxops.primitives.update_owners import update_owners_p
 from jaxops.primitives.update_rows import update_rows_p
 from jaxops.primitives.write_view import write_view_p
@@ -89,6 +90,10 @@ def _partial_accesses(eqn: JaxprEqn) -> dict[int, Access]:
         written = enumerate(positions.state, start=len(eqn.outvars) - len(positions.state))
         found = {i: _by_ids(eqn, Touch.WRITE, table=i, ids=0, result=n) for n, i in written}
         return found | {i: _by_ids(eqn, Touch.READ, table=i, ids=0) for i in positions.read}
+    if primitive is update_all_rows_p.primitive:
+        _, tables = eqn.params["call"].operands.unflatten(range(len(eqn.invars)))
+        states = (i for table in tables for i in table.state)
+        return {i: Access(Touch.WHOLE, n) for n, i in enumerate(states)}
     if primitive is rounding_seed_p.primitive:
         return dict.fromkeys(range(len(eqn.invars)), Access(Touch.READ))
     if primitive is primitives.gather_p:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from jaxops.explain.buffers import compiled_into_a_pass, not_donated
 from jaxops.explain.evidence import Evidence
 from jaxops.explain.lagging import holds_row_marks, stale_read
-from jaxops.explain.passes import dense_gradient, passed_over, trained_stack
+from jaxops.explain.passes import dense_gradient, passed_over
 from jaxops.explain.report import Finding
 from jaxops.explain.tables import Table
 from jaxops.explain.traffic import global_batch
@@ -28,8 +28,7 @@ def costs(evidence: Evidence) -> FindingsByTable:
     found = {i: _run(evidence, table, not_donated) for i, table in tables.items()}
     others = {i: table for i, table in tables.items() if i not in marks}
     for i, table in others.items():
-        stack = _run(evidence, table, trained_stack)
-        found[i] += stack or _run(evidence, table, dense_gradient, passed_over)
+        found[i] += _run(evidence, table, dense_gradient, passed_over)
     faulty = {x for i, table in tables.items() if found[i] for x in table.family}
     for i, table in others.items():
         if table.value not in faulty:

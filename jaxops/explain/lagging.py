@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxops._jax import primitives, scopes
+from jaxops._jax import scopes
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import Operation, StepValue, reachable, uses_of
 from jaxops.explain.evidence import Evidence
@@ -10,6 +10,7 @@ from jaxops.explain.report import Finding
 from jaxops.explain.tables import Table, descendants
 from jaxops.primitives.add_rows import add_rows_p
 from jaxops.primitives.fence import fence_p
+from jaxops.primitives.update_all_rows import update_all_rows_p
 from jaxops.primitives.update_owners import update_owners_p
 from jaxops.primitives.update_rows import update_rows_p
 
@@ -41,13 +42,12 @@ def stale_read(evidence: Evidence, table: Table) -> Iterator[Finding]:
 
 
 def holds_row_marks(table: Table) -> bool:
-    """Whether the optimizer revises this array in a loop, which few steps enter."""
-    for use in uses_of(table.versions):
-        calls = use.operation.calls
-        loops = (i for i, eqn in enumerate(calls) if eqn.primitive is primitives.while_p)
-        if any(scopes.is_within(scopes.LAGGING_UPDATE, calls[: i + 1]) for i in loops):
-            return True
-    return False
+    """Whether the optimizer revises this array in a pass, which few steps take."""
+    return any(
+        use.operation.primitive is update_all_rows_p.primitive
+        and use.operation.is_within(scopes.LAGGING_UPDATE)
+        for use in uses_of(table.versions)
+    )
 
 
 def _applies_lagging_updates(addition: Operation) -> bool:

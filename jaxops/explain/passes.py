@@ -19,11 +19,9 @@ from jaxops.explain.tables import (
     PRODUCTS,
     Table,
     descendants,
-    lookups_in_stack,
     projected_rows,
     same_rows,
 )
-from jaxops.lookups import stacks
 
 # For each kind of pass, what it does to the array and the remedy.
 _PASSES = {
@@ -66,21 +64,6 @@ _USE_SPARSE_GRAD = (
     "Differentiate with jaxops.value_and_grad (for a model object, jaxops.nnx.value_and_grad or "
     "jaxops.eqx.filter_value_and_grad), and take the optimizer from jaxops.optim."
 )
-
-
-def trained_stack(evidence: Evidence, table: Table) -> Iterator[Finding]:
-    """A stack of tables whose gradient, dense or not, has a whole table for each of its rows."""
-    family = [x for x in evidence.tables.values() if x.value in table.family]
-    lookups = [y.operation for x in family for y in lookups_in_stack(x) if y.operation.is_in_loss]
-    is_written = any(x.access.touch is Touch.WRITE for x in uses_of(table.family))
-    if lookups and (is_written or _dense_gradient_makers(evidence, table)):
-        yield Finding(
-            "stack",
-            "It is a stack of tables. A gradient can be sparse only in the first axis, so this one "
-            "holds whole tables.",
-            lookups[0].source,
-            stacks.REMEDY,
-        )
 
 
 def dense_gradient(evidence: Evidence, table: Table) -> Iterator[Finding]:

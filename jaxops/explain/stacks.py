@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
+from jaxops._base.stacks import has_stack_shape
 from jaxops._jax import kinds, primitives
 from jaxops.explain.accesses import Touch
 from jaxops.explain.dataflow import Operation, StepValue, Use, is_filled, reachable, uses_of
-from jaxops.lookups.stacks import is_stacked_lookup
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
 
@@ -47,4 +47,9 @@ def _is_stacked(lookup: Use, stack: StepValue) -> bool:
         return shape[0] >= stack.shape[1] > 1
     if eqn.primitive in (embedding_p.primitive, embedding_bag_p.primitive):
         return any(is_mapped[1] for is_mapped in eqn.params["call"].levels)
-    return is_stacked_lookup(eqn)
+    if eqn.primitive is not primitives.gather_p:
+        return False
+    return (
+        has_stack_shape(stack.shape)
+        and len(shape) + 1 - len(stack.shape) in eqn.params["dimension_numbers"].start_index_map
+    )

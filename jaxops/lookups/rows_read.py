@@ -5,18 +5,20 @@ cotangents are zeros, and all but the computation of its rows is then cut away.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from typing import ParamSpec
+from typing import NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from jaxops._base.stacks import StackRows
 from jaxops._frontend.argnums import ArgNums, argument_positions
 from jaxops._jax import jaxprs
 from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.lookups import driver, rewrite, slots
 from jaxops.lookups.hoisting.hoist import hoist_lookups
+from jaxops.lookups.stacks.flatten import flatten_stacks
 from jaxops.lookups.survey import survey
 
 Arguments = ParamSpec("Arguments")
@@ -40,7 +42,7 @@ def rows_read(
         them for a sequence). For a table it has an int32 vector, in which rows may repeat and one
         that is out of range names no row. Any other leaf has None, which stands for every row. So
         has a table that is also read whole, or whose ids depend on a table's values or on a side
-        effect.
+        effect. For a stack of tables, the vector is the ``numbers`` of a named tuple.
 
     Raises:
         TypeError: From the returned function, if ``argnums`` names an argument that did not come by
@@ -56,25 +58,54 @@ def rows_read(
 
     def rows(*args: Arguments.args, **kwargs: Arguments.kwargs) -> PyTree:
         numbers = argument_positions("rows_read", argnums, len(args))
-        tree: TreeDef
-        leaves, tree = jax.tree.flatten([args[n] for n in numbers])
-        arrays = {i: jnp.asarray(x) for i, x in enumerate(leaves) if _has_rows(x)}
 
-        def read(chosen: list[PyTree]) -> list[jax.Array]:
+        def of_chosen(chosen: list[PyTree]) -> object:
             by_position = dict(zip(numbers, chosen))
-            out = fun(*(by_position.get(i, x) for i, x in enumerate(args)), **kwargs)
-            # To return a table is to read all of it.
-            results = (x for x in jax.tree.leaves(out) if isinstance(x, jax.Array))
-            return [x.sum() if _has_rows(x) else x for x in results]
+            return fun(*(by_position.get(i, x) for i, x in enumerate(args)), **kwargs)
 
-        call = driver.trace(read, [args[n] for n in numbers], arrays)
-        by_table = _rows_of(call.jaxpr, list(arrays.values()))
-        places = list(arrays)
-        by_leaf = {places[i]: x for i, x in by_table.items()}
-        found = tree.unflatten(map(by_leaf.get, range(len(leaves))))
+        found = find_rows(of_chosen, [args[n] for n in numbers]).rows
         return tuple(found) if np.iterable(argnums) else found[0]
 
     return rows
+
+
+class RowsFound(NamedTuple):
+    """What a function reads of its argument.
+
+    Attributes:
+        rows: As from `rows_read`.
+        covers_gradient: For each leaf, whether those include every row of its gradient. Where
+            lookups were hoisted they need not, because `grad` may leave them as they are.
+    """
+
+    rows: PyTree
+    covers_gradient: list[bool]
+
+
+def find_rows(fun: Callable[[PyTree], object], params: PyTree) -> RowsFound:
+    """`rows_read` for a function of one argument."""
+    tree: TreeDef
+    leaves, tree = jax.tree.flatten(params)
+    arrays = {i: jnp.asarray(x) for i, x in enumerate(leaves) if _has_rows(x)}
+
+    def read(params: PyTree) -> list[jax.Array]:
+        # To return a table is to read all of it.
+        results = (x for x in jax.tree.leaves(fun(params)) if isinstance(x, jax.Array))
+        return [x.sum() if _has_rows(x) else x for x in results]
+
+    places, every = list(arrays), range(len(arrays))
+    closed = driver.trace(read, params, arrays).jaxpr
+    closed, inputs, levels = flatten_stacks(
+        closed, list(arrays.values()), every, every, every_read=True
+    )
+    needs_hoisting = survey(closed, every, every_read=True)[1].not_plainly_read
+    by_table = _rows_of(hoist_lookups(closed, inputs, needs_hoisting), inputs)
+    rows = {places[i]: StackRows(x) if i in levels else x for i, x in by_table.items()}
+    hoisted = {places[i] for i in by_table if i in needs_hoisting}
+    positions = range(len(leaves))
+    return RowsFound(
+        tree.unflatten(map(rows.get, positions)), [i not in hoisted for i in positions]
+    )
 
 
 def _has_rows(x: object) -> bool:
@@ -85,8 +116,6 @@ def _has_rows(x: object) -> bool:
 
 def _rows_of(closed: ClosedJaxpr, arrays: Sequence[jax.Array]) -> dict[int, jax.Array]:
     """The rows that are read of those inputs for which they can be known ahead, by position."""
-    _, uses = survey(closed, range(len(arrays)), every_read=True)
-    closed = hoist_lookups(closed, arrays, uses.not_plainly_read)
     _, uses = survey(closed, range(len(arrays)), every_read=True)
     tables = [i for i in range(len(arrays)) if i not in uses.dense]
     plan, _ = survey(closed, tables, every_read=True)

@@ -17,15 +17,15 @@ from jaxops.lookups.plan import Lookup, Nested, Plan
 from jaxops.lookups.rewrite import PerLookup, Record
 from jaxops.primitives.embedding import goes_to_owners, read_rows
 from jaxops.sparse.merging import from_slots
-from jaxops.sparse.selected_rows import SelectedRows, assemble
+from jaxops.sparse.parts import Parts
 
 
 def sparse_gradients(
     plan: Plan, records: PerLookup, cotangents: PerLookup, tables: Mapping[int, jax.Array]
-) -> dict[int, SelectedRows]:
+) -> dict[int, Parts]:
     """The gradient of each of ``tables``, which are keyed by their position among the leaves."""
     return {
-        leaf: assemble(from_slots(slots, tables[leaf].shape[0], tables[leaf].dtype))
+        leaf: from_slots(slots, tables[leaf].shape[0], tables[leaf].dtype)
         for leaf, slots in slots_by_table(plan, records, cotangents, tables).items()
     }
 

@@ -131,7 +131,13 @@ def accumulate(
         stores = [Store.unused() for _ in leaves]
         if like is not None and not is_probe:
             stores = [
-                store.with_room_for(_types_of(g), 0, capacity, accumulator_dtype, param)
+                store.with_room_for(
+                    g._unchecked_parts() if is_sparse(g) else g,
+                    0,
+                    capacity,
+                    accumulator_dtype,
+                    param,
+                )
                 for store, g, param in zip(stores, tree.flatten_up_to(like), leaves)
             ]
         state = AccumulateState(_zero(), *_as_trees(stores, tree), inner.init(params))
@@ -212,14 +218,6 @@ def _capacity(every: object, max_every: int | None) -> int:
     return capacity
 
 
-def _types_of(g: PyTree) -> PyTree:
-    """A gradient that was given as ``like``, whose leaves may be only the types of arrays."""
-    if not is_sparse(g):
-        return g
-    rows, value = jax.tree.leaves(g)
-    return Parts(rows, g.height, value)
-
-
 def _zero() -> jax.Array:
     return jnp.zeros((), jnp.int32)
 
@@ -245,28 +243,28 @@ def _step_if(
     # The updates leave the `cond` as plain arrays, so that each role can stay static.
     layouts: list[tuple[TreeDef, list[PyTree]]] = []
 
-    def step_to_arrays(state: PyTree) -> tuple[list[PyTree], PyTree]:
-        updates, state = step(state)
+    def step_to_arrays() -> tuple[list[PyTree], PyTree]:
+        updates, fresh = step(state)
         leaves, tree = jax.tree.flatten(updates, is_sparse)
         leaves = [parts_of("accumulate", u) if is_sparse(u) else u for u in leaves]
         layouts.append((tree, leaves))
-        return [_arrays_of(u) if isinstance(u, Parts) else u for u in leaves], state
+        return [_arrays_of(u) if isinstance(u, Parts) else u for u in leaves], fresh
 
-    jaxpr, shapes = jax.make_jaxpr(step_to_arrays, return_shape=True)(state)
+    jaxpr, shapes = jax.make_jaxpr(step_to_arrays, return_shape=True)()
     tree, count = jax.tree.structure(shapes), len(jax.tree.leaves(shapes[0]))
 
-    def take_step(state: PyTree) -> tuple[PyTree, PyTree]:
-        return jax.tree.unflatten(tree, jaxpr_as_fun(jaxpr)(*jax.tree.leaves(state)))
+    def take_step() -> tuple[PyTree, PyTree]:
+        return jax.tree.unflatten(tree, jaxpr_as_fun(jaxpr)())
 
-    def wait(state: PyTree) -> tuple[PyTree, PyTree]:
+    def wait() -> tuple[PyTree, PyTree]:
         zeros = map(ad.zeros_like_aval, jaxpr.out_avals[:count])
         return jax.tree.unflatten(jax.tree.structure(shapes[0]), zeros), state
 
     is_traced = isinstance(due, jax.core.Tracer)
-    arrays, state = lax.cond(due, take_step, wait, state) if is_traced else wait(state)
+    arrays, fresh = lax.cond(due, take_step, wait) if is_traced else wait()
     updates_tree, traced = layouts[0]
     updates = (_rebuilt(u, x) if isinstance(u, Parts) else x for u, x in zip(traced, arrays))
-    return updates_tree.unflatten(updates), state
+    return updates_tree.unflatten(updates), fresh
 
 
 def _arrays_of(update: Parts) -> dict[str, jax.Array]:

@@ -6,8 +6,8 @@ import optax
 
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._jax.pytrees import PyTree
-from jaxops.sparse.arithmetic import map_values
-from jaxops.sparse.merging import wide_sums
+from jaxops.sparse.arithmetic import map_sums
+from jaxops.sparse.merging import summed, summed_values
 from jaxops.sparse.parts import Parts
 from jaxops.sparse.selected_rows import (
     assemble,
@@ -31,11 +31,11 @@ def global_norm(tree: PyTree) -> jax.Array:
         Array(7., dtype=float32)
     """
     leaves = jax.tree.leaves(tree, is_sparse)
-    return _norm([wide_sums(parts_of("global_norm", g)) if is_sparse(g) else g for g in leaves])
+    return _norm([summed(parts_of("global_norm", g)) if is_sparse(g) else g for g in leaves])
 
 
 def _norm(merged: list[jax.Array | Parts]) -> jax.Array:
-    arrays = [g.value if isinstance(g, Parts) else g for g in merged]
+    arrays = [summed_values(g) if isinstance(g, Parts) else g for g in merged]
     sums = [
         jnp.square(jnp.abs(x).astype(accumulator_dtype(jnp.abs(x).dtype))).sum() for x in arrays
     ]
@@ -65,7 +65,7 @@ def clip_by_global_norm(max_norm: jax.typing.ArrayLike) -> optax.GradientTransfo
         leaves, tree = jax.tree.flatten(grads, is_sparse)
         op = "clip_by_global_norm"
         # Duplicates are summed first, and not yet rounded to a 16-bit dtype.
-        sums = [wide_sums(changeable_parts(op, g)) if is_sparse(g) else g for g in leaves]
+        sums = [summed(changeable_parts(op, g)) if is_sparse(g) else g for g in leaves]
         norm = _norm(sums)
         factor = jnp.where(norm < max_norm, 1, jnp.asarray(max_norm, norm.dtype) / norm)
 
@@ -75,7 +75,7 @@ def clip_by_global_norm(max_norm: jax.typing.ArrayLike) -> optax.GradientTransfo
 
         def clip(total: PyTree, g: PyTree) -> PyTree:
             if is_sparse(g):
-                return assemble(map_values(lambda value: scale(value, g.dtype), total))
+                return assemble(map_sums(lambda value: scale(value, g.dtype), total))
             return scale(total, jnp.result_type(g))
 
         return jax.tree.unflatten(tree, map(clip, sums, leaves))

@@ -93,7 +93,9 @@ def _grow(
 
 
 def _padded(x: jax.Array, count: int) -> jax.Array:
-    pad = partial(jnp.pad, pad_width=[(0, count)] + [(0, 0)] * (x.ndim - 1))
+    """Integers repeat the last row, so that marks that say `CURRENT` go on saying so."""
+    mode = "edge" if x.dtype == jnp.int32 and len(x) else "constant"
+    pad = partial(jnp.pad, pad_width=[(0, count)] + [(0, 0)] * (x.ndim - 1), mode=mode)
     return sharding.automatic(pad, sharding.mesh_of(x), x)(x)
 
 

@@ -8,6 +8,12 @@ from jaxops._jax.pytrees import KeyPath, PyTree
 from jaxops.optim._log_sums import LogSum
 from jaxops.optim._trees import states_within
 
+# In place of the step of every row of a parameter, this says that none of them lags. A parameter
+# with dense gradients keeps it from step to step, so its marks need no work.
+CURRENT = -1
+# Within an update, this replaces `CURRENT` in the rows that have just taken a sparse step.
+JUST_STEPPED = -2
+
 
 class Mark(NamedTuple):
     """Where the optimizer stood at some step.
@@ -15,6 +21,7 @@ class Mark(NamedTuple):
     Attributes:
         step: The number of that step. Only differences count, so it may wrap around. A row's top
             bit is flipped whenever weight decay is so strong that it changes that row's sign.
+            A row's step may also be `CURRENT`.
         tails: None for plain RMSProp, one with momentum, and two for Adam.
         log_shrink: With weight decay, the logarithm of what it has scaled a parameter by.
     """

@@ -11,13 +11,14 @@ from jax.tree_util import keystr
 from jaxops._frontend.frameworks import holds_equinox_model
 from jaxops._jax.pytrees import KeyPath, PyTree, SameTree, TreeDef
 from jaxops.optim._accumulate import ACCUMULATE_STATES, without_rows
-from jaxops.optim._catch_up.missed_steps import stamped
-from jaxops.optim._lagging import CatchUpState
+from jaxops.optim._catch_up import by_parameter
+from jaxops.optim._catch_up.missed_steps import Rows
+from jaxops.optim._lagging import CURRENT, CatchUpState
 from jaxops.optim._lazy.step_counts import with_counts_like, without_counts
 from jaxops.optim._lazy.transformation import lazy_update
 from jaxops.optim._param_ema import with_last_seen
 from jaxops.optim._row_states import find_row_states
-from jaxops.optim._trees import entries_by_path, replace_leaves
+from jaxops.optim._trees import entries_by_path, replace_leaves, states_within
 from jaxops.sparse.merging import first_of_each_row
 from jaxops.sparse.selected_rows import SelectedRows, assemble, changeable_parts, is_sparse
 
@@ -75,12 +76,22 @@ def write_new_rows(
     paths = list(changes)
     tables, numbers = find_arrays(op, opt, params, state, paths)
 
+    numbered = jax.tree.unflatten(jax.tree.structure(state), range(len(jax.tree.leaves(state))))
+    marked_steps = jax.tree.leaves(
+        [x.row_marks.step for x in states_within(numbered, CatchUpState)]
+    )
+
     def first_seen(values: list[jax.Array]) -> PyTree:
         fresh = jax.tree.leaves(_init_now(op, opt, params, state, paths, values))
         return values, [[fresh[number] for number in own] for own in numbers]
 
     def overwrite(values: PyTree, old: PyTree, _: PyTree = None) -> PyTree:
-        return values, first_seen(values)
+        fresh = jax.tree.map(keeping_current, numbers, first_seen(values)[1], old[1])
+        return values, (values, fresh)
+
+    def keeping_current(number: int, new: jax.Array, old: jax.Array) -> jax.Array:
+        """Either every row of a table is marked as `CURRENT`, or none is."""
+        return jnp.where(old == CURRENT, old, new) if number in marked_steps else new
 
     tx = optax.GradientTransformation(first_seen, overwrite)  # type: ignore[arg-type]
     leaves, tree = jax.tree.flatten(without_rows(state, changes))
@@ -137,7 +148,7 @@ def _as_of(initial: PyTree, state: PyTree, tables: Mapping[KeyPath, jax.Array]) 
 
     def one(new: PyTree, old: PyTree) -> PyTree:
         if isinstance(old, CatchUpState):
-            return new._replace(row_marks=stamped(new.row_marks, old.latest))
+            return by_parameter.with_rows(new, _marked_as_of(new, old))
         if isinstance(old, ACCUMULATE_STATES):
             sums = jax.tree.map_with_path(empty_sum, old.rows, old.values)
             inner_state = _as_of(new.inner_state, old.inner_state, tables)
@@ -146,6 +157,15 @@ def _as_of(initial: PyTree, state: PyTree, tables: Mapping[KeyPath, jax.Array]) 
 
     kinds = (CatchUpState, *ACCUMULATE_STATES)
     return jax.tree.map(one, initial, state, is_leaf=lambda node: isinstance(node, kinds))
+
+
+def _marked_as_of(initial: CatchUpState, state: CatchUpState) -> dict[KeyPath, Rows]:
+    by_path = by_parameter.rows_by_path(initial, {})
+    latest = by_parameter.of_each(state.latest, state, list(by_path))
+    return {
+        path: x._replace(mark=jax.tree.map(jnp.full_like, x.mark, latest[path]))
+        for path, x in by_path.items()
+    }
 
 
 def _check_change(path: KeyPath, change: object, table: jax.Array) -> SelectedRows:

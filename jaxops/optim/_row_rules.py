@@ -44,7 +44,7 @@ def scale_by_rss(
 
     def accumulate(g: jax.Array, total: jax.Array) -> jax.Array:
         square = jnp.square(jnp.abs(g).astype(total.dtype))
-        return total + (square.mean(tuple(range(1, square.ndim))) if rowwise else square)
+        return total + (square.mean(tuple(range(total.ndim, square.ndim))) if rowwise else square)
 
     def scale(g: jax.Array, total: jax.Array) -> jax.Array:
         small = jnp.asarray(eps, total.dtype)

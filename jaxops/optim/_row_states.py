@@ -6,11 +6,13 @@ from typing import TypeAlias
 import jax
 from jax.tree_util import keystr
 
+from jaxops._base.stacks import has_stack_shape
 from jaxops._jax.pytrees import KeyPath, PyTree
 from jaxops.sparse.parts import Parts
 
 # A height that no real axis has, for seeing which axes of a state follow a table's height.
 _PROBE_HEIGHT = 2**31 + 11
+_PROBE_LEVEL_HEIGHT = 2**32 + 15
 
 _Shape: TypeAlias = tuple[int, ...]
 
@@ -29,7 +31,7 @@ def find_row_states(
     """
     paths = dict(enumerate(tables, _PROBE_HEIGHT))
     probes = [
-        jax.ShapeDtypeStruct((height, *x.shape[1:]), x.dtype)
+        jax.ShapeDtypeStruct(_probe_shape(x.shape, height), x.dtype)
         for height, x in zip(paths, tables.values())
     ]
     probed = jax.tree.leaves(jax.eval_shape(init, probes))
@@ -45,6 +47,9 @@ def find_row_states(
         if probe.shape and (owner := paths.get(probe.shape[0])) is not None:
             found[owner].append(number)
             expected = (tables[owner].shape[0], *probe.shape[1:])
+            if probe.shape[1:2] == (_PROBE_LEVEL_HEIGHT,):
+                was_per_level = len(shape) == 1 and len(probe.shape) == 2
+                expected = (*tables[owner].shape[: 1 if was_per_level else 2], *probe.shape[2:])
             if shape != expected and _is_for_another_size(shape, expected, tables[owner].shape):
                 raise ValueError(
                     f"{op}: {name} has shape {shape}, but params{keystr(owner)} has shape "
@@ -57,6 +62,15 @@ def find_row_states(
                 f"its table's height as its first axis, or not depend on it. {remedy}".rstrip()
             )
     return list(found.values())
+
+
+def _probe_shape(shape: _Shape, height: int) -> _Shape:
+    """The probe for a stack has a stack's shape too, so that it gets the same kind of state."""
+    return (
+        (height, _PROBE_LEVEL_HEIGHT, *shape[2:])
+        if has_stack_shape(shape)
+        else (height, *shape[1:])
+    )
 
 
 def _is_for_another_size(shape: _Shape, expected: _Shape, table: _Shape) -> bool:

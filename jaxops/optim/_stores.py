@@ -1,5 +1,6 @@
 """Keeping one leaf's gradients from several micro-batches, for `accumulate`."""
 
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -61,12 +62,12 @@ class Store(NamedTuple):
             dtype = accumulator_dtype(jnp.result_type(g)) if sum_dtype is None else sum_dtype
             total = jnp.zeros_like(dense_like, dtype)
             if not self.is_unused:  # The leaf was sparse so far, as that of another task is.
-                total = add_to_dense(total, self._slots(len(total), count))
+                total = add_to_dense(total, self._slots(total.shape, count))
             return Store(jnp.zeros(1, jnp.int32), total)
         store = self
         if self.is_unused:
             rows = jnp.zeros((capacity, 0), jnp.int32)
-            store = Store(rows, jnp.zeros((capacity, 0, *g.shape[1:]), g.dtype))
+            store = Store(rows, jnp.zeros((capacity, 0, *g.value.shape[1:]), g.dtype))
         slots = g.rows.shape[0]
         return (
             store if slots <= store.rows.shape[1] else store._padded(slots, g.height)._split_like(g)
@@ -84,6 +85,8 @@ class Store(NamedTuple):
             return Store(self.rows, total if skip is None else jnp.where(skip, self.values, total))
         if self.is_unused:  # No gradient so far has had a slot.
             return self
+        if g.rows.size == 0:
+            return self._replace(rows=self.rows.at[index].set(-1))
         g = unmerged(g)
         new = Store(g.rows[None], g.value[None])._padded(self.rows.shape[1], g.height)
         is_split = any(sharding.spec(self.rows))
@@ -105,10 +108,12 @@ class Store(NamedTuple):
             return divide(self.values)
         if self.is_unused:
             return like
-        return map_values(divide, wide_sums(self._slots(like.height, count).with_role_of(like)))
+        return map_values(
+            divide, wide_sums(replace(self._slots(like.shape, count), role=like.role))
+        )
 
-    def _slots(self, height: int, count: ArrayLike) -> Parts:
-        """The slots of the first ``count`` micro-batches."""
+    def _slots(self, shape: tuple[int, ...], count: ArrayLike) -> Parts:
+        """The slots of the first ``count`` micro-batches, for a parameter of this shape."""
         rows = self.rows
         if not isinstance(count, int):  # The later ones are left from a longer step.
             rows = jnp.where(lax.broadcasted_iota(jnp.int32, rows.shape, 0) < count, rows, -1)
@@ -119,7 +124,12 @@ class Store(NamedTuple):
             )
         else:
             rows, values = (sharding.flatten_split(x, 2, axis) for x in (rows, self.values))
-        return Parts(rows, height, values)
+        is_stack = values.ndim < len(shape)
+        return (
+            Parts(rows, shape[0] * shape[1], values, levels=shape[0])
+            if is_stack
+            else Parts(rows, shape[0], values)
+        )
 
     def without(self, dropped: Parts) -> "Store":
         """The store with empty slots in place of those of some rows. A dense one has no slots."""

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._jax import sharding
+from jaxops._base import stacks
+from jaxops._jax import sharding, tracers
 from jaxops._jax.pytrees import KeyPath, PyTree
 from jaxops.sparse.selected_rows import is_sparse
 
@@ -84,7 +85,7 @@ def tracked_params(op: str, vectors: PyTree, params: PyTree) -> dict[KeyPath, ja
         if path not in given:
             raise ValueError(f"{op}: the state is for other parameters: there is no {name}")
         found[path] = jnp.asarray(given[path])
-        if found[path].shape[:1] != vector.shape:
+        if found[path].shape[: max(vector.ndim, 1)] != vector.shape:
             raise ValueError(
                 f"{op}: the state is for {vector.shape} rows, but {name} has shape "
                 f"{found[path].shape}. If both have batch axes, call it inside the vmap."
@@ -104,10 +105,18 @@ def replace_leaves(params: PyTree, new: dict[KeyPath, jax.Array]) -> PyTree:
 
 
 def one_per_row(p: jax.Array, fill: ArrayLike, dtype: DTypeLike) -> jax.Array:
-    """A vector as long as ``p`` is high, and sharded as its rows are."""
+    """An array with an entry for each row of ``p``, and sharded as those rows are."""
     p = jnp.asarray(p)
-    if (placement := sharding.on_mesh(p)) is None:
-        return jnp.full_like(p, fill, dtype, jnp.shape(p)[:1])
-    rows = placement.update(spec=jax.P(*placement.spec[:1]))
-    filled = jnp.full(jnp.shape(p)[:1], fill, dtype, device=rows)
-    return sharding.vary_over(filled, sharding.varying(p))
+    shape = stacks.row_axes(p.shape)
+    if (placement := sharding.on_mesh(p)) is not None:
+        rows = placement.update(spec=jax.P(*placement.spec[: len(shape)]))
+        return sharding.vary_over(jnp.full(shape, fill, dtype, device=rows), sharding.varying(p))
+    if isinstance(p, jax.core.Tracer) or isinstance(fill, jax.Array) or not tracers.is_eager():
+        return jnp.full_like(p, fill, dtype, shape)
+    # `jnp.full` would compile a program for each height.
+    return jax.device_put(np.full(shape, fill, dtype), p.sharding if p.committed else None)
+
+
+def for_each_row(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """State for each row of a stack. Earlier releases stored it for each level."""
+    return x if x.ndim > 1 else jnp.broadcast_to(x[:, None], shape)

@@ -1,11 +1,13 @@
 """Completing the optimizer states that earlier releases stored."""
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from jaxops._jax.pytrees import PyTree, SameTree
 from jaxops.optim._lazy.step_counts import with_counts_like
 from jaxops.optim._param_ema import with_last_seen
+from jaxops.optim._trees import for_each_row
 
 
 def upgrade_state(
@@ -13,18 +15,20 @@ def upgrade_state(
 ) -> SameTree:
     """Add to a stored state what ``opt.init`` gives today, and an earlier release did not store.
 
-    Two things can be missing. A pickle opens without them, but other formats need a target:
+    Three things can be missing. A pickle opens without them, but other formats need a target:
 
     - The ``last_seen`` of `param_ema`. The target is ``optax.tree.set(opt.init(params),
       last_seen=None)``, which Orbax takes as ``ocp.args.PyTreeRestore(target,
       partial_restore=True)``.
     - The step count of an optimizer of 16-bit parameters that has no count of its own, such as
       `sgd` or `adagrad`. The target is ``opt.init(optax.tree.cast(params, "float32"))``.
+    - For a stack of tables, a number for each row where there was one for each level. The target is
+      ``opt.init(params)``, which Orbax's ``PyTreeCheckpointer`` fills whatever the stored shapes.
 
     Args:
         params: The parameters that were stored with the state, as ``opt.init`` takes them.
         state: The optimizer's state, with all its chains and wrappers.
-        opt: The optimizer. Without it, no step count is added.
+        opt: The optimizer. Without it, only ``last_seen`` is added.
 
     Returns:
         A state with the structure that ``init`` gives. A complete state is left as it is.
@@ -39,4 +43,12 @@ def upgrade_state(
         RoundingState(rounding_count=Array(0, dtype=int32))
     """
     state = with_last_seen(params, state)
-    return state if opt is None else with_counts_like(jax.eval_shape(opt.init, params), state)
+    if opt is None:
+        return state
+    expected = jax.eval_shape(opt.init, params)
+    return jax.tree.map(_for_each_row_of_a_stack, with_counts_like(expected, state), expected)
+
+
+def _for_each_row_of_a_stack(x: jax.Array, expected: jax.ShapeDtypeStruct) -> jax.Array:
+    is_per_level = expected.ndim == 2 and jnp.shape(x) == expected.shape[:1]
+    return for_each_row(x, expected.shape) if is_per_level else x

@@ -48,6 +48,10 @@ def read_stream(reader: Reader) -> DenseTensor | SelectedRows:
 
 def write_stream(file: BinaryIO, name: str, x: object) -> None:
     if isinstance(x, SelectedRows):
+        if x.ndim != x.value.ndim:
+            raise ValueError(
+                f"save_paddle: {name} is a stack of tables, which Paddle's SelectedRows cannot be"
+            )
         rows, value = _live_slots(name, parts_of("save_paddle", x))
         file.write(VERSION + _words(rows.size) + _words(rows) + _words(x.height))
     else:

@@ -3,6 +3,8 @@
 Two parameters are promises that spare an implementation some work. ``merged`` says that the rows
 in range are distinct. ``onto_zeros`` says that the table is zero, so that duplicates may be added
 to it one at a time. Otherwise they must be summed first, or a large entry would round each away.
+
+The optional ``levels`` says that the table is a flattened stack of so many tables.
 """
 
 from collections.abc import Callable

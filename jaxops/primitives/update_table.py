@@ -25,11 +25,14 @@ from jaxops.primitives.core.dispatch import Implementation
 from jaxops.primitives.rounding_seed import with_seed
 
 
-def add_stochastically(table: jax.Array, update: Summands, step: jax.Array) -> jax.Array:
+def add_stochastically(
+    table: jax.Array, update: Summands, step: jax.Array, levels: int | None
+) -> jax.Array:
     """Add to a 16-bit table. ``step`` is an integer that differs from step to step."""
     if accumulator_dtype(update.values.dtype) != jnp.float32:
         update = update._replace(values=update.values.astype(jnp.float32))
     program = RowProgram.passing_on(table.dtype).writing_table(was_read=False).without_update()
+    program = replace(program, levels=levels)
     operands = with_seed(RowOperands(update, state=(table,)), table.shape[0], step)
     return update_owners.run_program(program, operands, table.shape[0])[0]
 
@@ -49,9 +52,15 @@ def _in_two_passes(
     update, *state = update_owners.run_program(program, operands, table.shape[0])
     steps = operands.grad.with_values(update)
     if is_narrow_float(table.dtype):
-        return update, *state, add_stochastically(table, steps, operands.shared[-1])
+        return update, *state, add_stochastically(table, steps, operands.shared[-1], program.levels)
     merged = steps.has_distinct_rows
-    return update, *state, add_rows_p(table, steps.rows, update, merged=merged, onto_zeros=False)
+    return (
+        update,
+        *state,
+        add_rows_p(
+            table, steps.rows, update, merged=merged, onto_zeros=False, levels=program.levels
+        ),
+    )
 
 
 def _reading(operands: RowOperands, table: jax.Array) -> RowOperands:

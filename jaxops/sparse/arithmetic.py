@@ -29,6 +29,12 @@ def map_values(fun: Callable[[jax.Array], jax.Array], x: Parts) -> Parts:
     return x.with_slots(jnp.where(live, x.rows, x.height), value, merged=x.merged)
 
 
+def map_sums(fun: Callable[[jax.Array], jax.Array], x: Parts) -> Parts:
+    """`map_values` for the result of `summed`. An optimizer then needs no masks and no padding."""
+    summands = x.summands and x.summands.with_values(fun(x.summands.values))
+    return replace(map_values(fun, x), summands=summands)
+
+
 def scale(fun: Callable[..., jax.Array], x: Parts, scalar: ArrayLike) -> Parts:
     """Multiply or divide by a scalar."""
     if not (is_narrow_float(x.dtype) and jnp.result_type(x.value, scalar) == x.dtype):
@@ -51,11 +57,17 @@ def cast(x: Parts, dtype: np.dtype) -> Parts:
 
 def concatenate(parts: Sequence[Parts]) -> Parts:
     """The sum of ``parts``, with all their slots."""
+    if len({x.levels for x in parts}) > 1 and len({x.shape for x in parts}) == 1:
+        parts = [x for x in parts if x.rows.size] or parts[:1]  # An idle stack's has no levels.
     first = parts[0]
     if len(parts) == 1:
         return first
     for part in parts:
-        if part.shape != first.shape or part.rows.ndim != first.rows.ndim:
+        if (
+            part.flat_shape != first.flat_shape
+            or part.shape != first.shape
+            or part.rows.ndim != first.rows.ndim
+        ):
             raise ValueError(
                 f"add: both SelectedRows must have one shape, got {first.shape} and {part.shape}"
             )
@@ -71,9 +83,8 @@ def concatenate(parts: Sequence[Parts]) -> Parts:
         rows = jnp.concatenate([sharding.reshard(x.rows, axes[: axis + 1]) for x in parts], axis)
         value = jnp.concatenate([sharding.reshard(x.value, axes) for x in parts], axis)
     role = functools.reduce(greatest, (x.role for x in parts))
-    return Parts(
-        rows, first.height, value, role, functools.reduce(greatest, (x.step for x in parts))
-    )
+    step = functools.reduce(greatest, (x.step for x in parts))
+    return Parts(rows, first.height, value, role, step, first.levels)
 
 
 def to_dense(x: Parts) -> jax.Array:
@@ -83,7 +94,7 @@ def to_dense(x: Parts) -> jax.Array:
         zeros = jnp.zeros_like(sharding.unsplit(value), shape=(x.height, *value.shape[1:]))
         return add_rows_p(zeros, rows, value, merged=x.merged, onto_zeros=True)
 
-    return x.over_batch(scatter)(x.rows, x.value)
+    return x.over_batch(scatter)(x.rows, x.value).reshape(x.shape)
 
 
 def add_to_dense(dense: jax.Array, x: Parts) -> jax.Array:
@@ -100,6 +111,10 @@ def add_to_dense(dense: jax.Array, x: Parts) -> jax.Array:
         dense = dense.astype(jnp.result_type(dense, x.value))
     if x.rows.size == 0:
         return dense
+    return _add_to_table(dense.reshape(x.flat_shape), x).reshape(x.shape)
+
+
+def _add_to_table(dense: jax.Array, x: Parts) -> jax.Array:
     if x.role is Role.PLAIN or not is_narrow_float(dense.dtype):
         return _add_to_nearest(dense, x)
     if isinstance(x.role, Role):
@@ -114,13 +129,13 @@ def _add_to_nearest(dense: jax.Array, x: Parts) -> jax.Array:
     if isinstance(x.summands, Sums) and x.summands.summation is None:
         x = x.with_slots(x.summands.rows, x.summands.values, merged=x.merged)
     x = unmerged(x)
-    add = functools.partial(add_rows_p, merged=x.merged, onto_zeros=False)
+    add = functools.partial(add_rows_p, merged=x.merged, onto_zeros=False, levels=x.levels)
     return x.over_batch(add)(dense, x.rows, x.value)
 
 
 def _add_stochastically(dense: jax.Array, x: Parts) -> jax.Array:
     def add(table: jax.Array, rows: jax.Array, value: jax.Array) -> jax.Array:
         one = replace(x, rows=rows, value=value)
-        return add_stochastically(table, summands_of(one), jnp.asarray(x.step, jnp.int32))
+        return add_stochastically(table, summands_of(one), jnp.asarray(x.step, jnp.int32), x.levels)
 
     return x.over_batch(add)(dense, x.rows, x.value)

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.summation import Slots, Summands, Sums, Terms
-from jaxops.primitives.merge_selected_rows import sum_duplicates
+from jaxops.primitives.merge_selected_rows import merge_selected_rows_p, sum_duplicates
 from jaxops.sparse.parts import Parts
 from jaxops.sparse.sums import is_scattered, merged_leaves, planned, unmerged_leaves
 
@@ -44,7 +44,7 @@ def merged_when_read(x: Parts) -> Parts:
     """`merge`, which under ``jit`` costs nothing if only an optimizer follows."""
     if x.merged or x.rows.ndim > 1:
         return merge(x)
-    return from_slots((x.rows, Terms(x.value)), x.height, x.dtype).with_role_of(x)
+    return from_slots((x.rows, Terms(x.value)), x.height, x.dtype).like(x)
 
 
 def summands_of(x: Parts) -> Summands:
@@ -72,7 +72,25 @@ def wide_sums(x: Parts) -> Parts:
     if x.summands is None:
         return merge(replace(x, value=x.value.astype(wide)))
     summands = x.summands._replace(values=x.summands.values.astype(wide))
-    return merge(from_summands(summands, x.height, x.rows.size, wide).with_role_of(x))
+    sums = from_summands(summands, x.height, x.rows.size, wide)
+    return x.with_slots(sums.rows, sums.value, merged=True)
+
+
+def summed(x: Parts) -> Parts:
+    """`wide_sums`, whose summands are those sums, in no more slots than the table has rows."""
+    if not isinstance(x.summands, Sums):
+        return wide_sums(x)
+    rows, values, summation = x.summands
+    values = values.astype(accumulator_dtype(x.dtype))
+    if summation is not None:
+        values = merge_selected_rows_p(values, summation, slots=rows.size)
+    sums = from_summands(Sums(rows, values, None), x.height, x.rows.size, values.dtype)
+    return replace(x.with_slots(sums.rows, sums.value, merged=True), summands=sums.summands)
+
+
+def summed_values(x: Parts) -> jax.Array:
+    """The values of the result of `summed`, without the padding of a table that has few rows."""
+    return x.value if x.summands is None else x.summands.values
 
 
 def first_of_each_row(x: Parts) -> Parts:

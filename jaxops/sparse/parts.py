@@ -25,7 +25,7 @@ class FusedAddition(NamedTuple):
 class Parts:
     """What a `SelectedRows` holds, with int32 rows. This is not a pytree.
 
-    The last three fields are hints. They only save time, and flattening a `SelectedRows` loses
+    The last four fields are hints. They only save time, and flattening a `SelectedRows` loses
     them.
 
     Attributes:
@@ -34,6 +34,8 @@ class Parts:
         value: The value of each slot.
         role: Whether this is an optimizer's update, and of what kind.
         step: For an update, the optimizer's step count, from which rounding draws random bits.
+        levels: For a stack of tables, their number. ``height`` then counts the rows of them all.
+        caught_up: Whether `optim.catch_up` has just been given all of these rows.
         merged: Whether the rows are known to be merged, which saves a sort.
         summands: What ``rows`` and ``value`` were computed from. Under ``jit``, if only an
             optimizer reads a gradient, its kernel sums these, and ``value`` is dead code.
@@ -46,12 +48,23 @@ class Parts:
     value: jax.Array
     role: MaybeTracedRole = Role.PLAIN
     step: int | jax.Array = 0
+    levels: int | None = None
+    caught_up: bool = False
     merged: bool = False
     summands: Summands | None = None
     fused: FusedAddition | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
+        return (*self.rows.shape[:-1], *self.row_axes, *self.value.shape[self.rows.ndim :])
+
+    @property
+    def row_axes(self) -> tuple[int, ...]:
+        return (self.height,) if self.levels is None else (self.levels, self.height // self.levels)
+
+    @property
+    def flat_shape(self) -> tuple[int, ...]:
+        """`shape`, with a stack of tables as one table."""
         return (*self.rows.shape[:-1], self.height, *self.value.shape[self.rows.ndim :])
 
     @property
@@ -59,11 +72,12 @@ class Parts:
         return self.value.dtype
 
     def with_slots(self, rows: jax.Array, value: jax.Array, *, merged: bool = False) -> "Parts":
-        """Other slots, with the same height and role."""
-        return Parts(rows, self.height, value, self.role, self.step, merged)
+        """The same kind of array, with slots for some or all of the same rows."""
+        return replace(self, rows=rows, value=value, merged=merged, summands=None, fused=None)
 
-    def with_role_of(self, other: "Parts") -> "Parts":
-        return replace(self, role=other.role, step=other.step)
+    def like(self, other: "Parts") -> "Parts":
+        """These slots, with the role and the levels of ``other``."""
+        return replace(self, role=other.role, step=other.step, levels=other.levels)
 
     def nan_if(self, is_wrong: jax.Array) -> "Parts":
         """NaN for every value if a traced scalar is true, since a traced fault cannot raise."""

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._base.checks import check_height
 from jaxops._base.dtypes import saturate_to_int32
 from jaxops._frontend import display, exports, x64
-from jaxops._frontend.arguments import as_array, as_ids, as_int, unwrapped
+from jaxops._frontend.arguments import as_array, as_ids, as_int, as_ints, unwrapped
 from jaxops._frontend.input_types import ArrayInput, IntegerInput
 from jaxops._jax import keys, tracers
 from jaxops._jax.pytrees import PyTree
@@ -57,7 +57,8 @@ class SelectedRows(metaclass=_ShowsRemedy):
 
     Args:
         rows: Integers of shape ``(slots,)``, kept as int32.
-        height: The number of rows, below ``2**31``.
+        height: The number of rows, below ``2**31``. For a stack of tables, ``(levels, rows)``: row
+            ``i`` of level ``k`` then has the number ``k * rows + i``.
         value: An array of shape ``(slots, ...)``.
 
     Raises:
@@ -77,16 +78,29 @@ class SelectedRows(metaclass=_ShowsRemedy):
     # Makes NumPy leave `ndarray + a` to us.
     __array_ufunc__ = None
 
-    def __init__(self, rows: IntegerInput, height: int, value: ArrayInput) -> None:
+    def __init__(
+        self, rows: IntegerInput, height: int | tuple[int, int], value: ArrayInput
+    ) -> None:
+        levels = None
+        if isinstance(height, tuple) and len(height) == 2:
+            levels, each = as_ints("SelectedRows", "height", height)
+            if min(levels, each) < 1:
+                raise ValueError(f"SelectedRows: a stack must have levels and rows, got {height}")
+            height = levels * each
         height = as_int("SelectedRows", "height", height)
         check_height("SelectedRows", height)
-        self._fill(_checked_parts(rows, height, value))
+        self._fill(replace(_checked_parts(rows, height, value), levels=levels))
 
     def _fill(self, parts: Parts) -> None:
         self._parts: Parts | None = parts
         self._rows_leaf: PyTree = sealing.seal(parts)
-        self._static: Static = parts.height
+        self._static: Static = stored.row_axes_of(parts)
         self._value = parts.value
+
+    def _unchecked_parts(self) -> Parts:
+        """The leaves as they are, which is enough for their shapes."""
+        height, levels, role = stored.read_static(self._static)
+        return Parts(self._rows_leaf, height, self.value, role, levels=levels)
 
     @property
     def rows(self) -> jax.Array:
@@ -98,8 +112,8 @@ class SelectedRows(metaclass=_ShowsRemedy):
 
     @property
     def height(self) -> int:
-        """The number of rows of the array that this stands for."""
-        return stored.height_and_role(self._static)[0]
+        """The number of rows of the array that this stands for, in all the levels of a stack."""
+        return stored.read_static(self._static)[0]
 
     @property
     def value(self) -> jax.Array:
@@ -109,13 +123,12 @@ class SelectedRows(metaclass=_ShowsRemedy):
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the array that this stands for."""
-        slots = self._rows_leaf.shape
-        return (*slots[:-1], self.height, *self.value.shape[len(slots) :])
+        return self._unchecked_parts().shape
 
     @property
     def ndim(self) -> int:
         """The number of axes of the array that this stands for."""
-        return self.value.ndim
+        return len(self.shape)
 
     @property
     def dtype(self) -> np.dtype:
@@ -185,12 +198,13 @@ class SelectedRows(metaclass=_ShowsRemedy):
         """Convert to JAX's sparse format, whose module needs SciPy.
 
         Returns:
-            A ``jax.experimental.sparse.BCOO`` with one sparse axis.
+            A ``jax.experimental.sparse.BCOO`` with one sparse axis, or two for a stack of tables.
         """
         from jax.experimental.sparse import BCOO
 
         x = arithmetic.map_values(jnp.asarray, parts_of("to_bcoo", self))
-        return BCOO((x.value, x.rows[..., None]), shape=x.shape)
+        indices = [x.rows] if x.levels is None else jnp.divmod(x.rows, x.row_axes[1])
+        return BCOO((x.value, jnp.stack(indices, -1)), shape=x.shape)
 
     def merge(self) -> "SelectedRows":
         """Sum duplicate rows, in float32 or wider.
@@ -279,10 +293,15 @@ class SelectedRows(metaclass=_ShowsRemedy):
         raise TypeError("A SelectedRows does not become dense by itself: call .to_dense()")
 
     def __repr__(self) -> str:
-        return display.selected_rows_text(self._rows_to_show(), self.height, self.value)
+        return display.selected_rows_text(
+            self._rows_to_show(), self._row_axes_to_show(), self.value
+        )
 
     def _repr_html_(self) -> str:
         return display.selected_rows_html(self._rows_to_show(), self.height, self.value)
+
+    def _row_axes_to_show(self) -> object:
+        return stored.row_axes_of(self._unchecked_parts())
 
     def _rows_to_show(self) -> object:
         leaf = self._rows_leaf
@@ -344,9 +363,11 @@ def parts_of(op: str, x: object) -> Parts:
         raise TypeError(f"{op}: expected a SelectedRows, got {type(x).__name__}")
     if x._parts is not None:
         return x._parts
-    leaf, (height, role) = x._rows_leaf, stored.height_and_role(x._static)
+    leaf, (height, levels, role) = x._rows_leaf, stored.read_static(x._static)
     if keys.is_key_array(leaf):
-        return sealing.unseal(op, leaf, height, _checked_value(leaf, x.value))
+        return replace(
+            sealing.unseal(op, leaf, height, _checked_value(leaf, x.value)), levels=levels
+        )
     if not jnp.issubdtype(getattr(leaf, "dtype", object), jnp.signedinteger):
         raise TypeError(
             f"{op}: the rows of a SelectedRows must be integers, got "
@@ -355,7 +376,7 @@ def parts_of(op: str, x: object) -> Parts:
             "isinstance(x, jaxops.SelectedRows). Give optax.partition and optax.masked a tree of "
             "labels, by calling a function of labels on the parameters once."
         )
-    return replace(_checked_parts(leaf, height, x.value), role=role)
+    return replace(_checked_parts(leaf, height, x.value), role=role, levels=levels)
 
 
 def changeable_parts(op: str, x: object) -> Parts:

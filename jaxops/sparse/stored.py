@@ -1,7 +1,7 @@
 """What a treedef, a pickle and a serialized export hold of a `SelectedRows`."""
 
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 
@@ -10,24 +10,42 @@ from jaxops._jax.pytrees import PyTree
 from jaxops.sparse.parts import Parts
 from jaxops.sparse.roles import Role
 
-# The height. Beside int32 rows, which cannot carry a role, the name of any role but the plain one.
-Static: TypeAlias = int | tuple[int, str]
+# The axes that number the rows: the height, or for a stack of tables its levels and their height.
+RowAxes: TypeAlias = int | tuple[int, int]
+
+
+class WithRole(NamedTuple):
+    """The static part of an update with int32 rows, which cannot carry the role."""
+
+    row_axes: RowAxes
+    role: str
+
+
+Static: TypeAlias = RowAxes | WithRole
 
 # Pickles of format 3 number the roles. Those of formats 1 and 2 have none.
 _NUMBERED_ROLES = (Role.PLAIN, Role.UPDATE, Role.FINAL)
 
 
-def height_and_role(static: Static) -> tuple[int, Role]:
-    return (static[0], Role[static[1]]) if isinstance(static, tuple) else (static, Role.PLAIN)
+def row_axes_of(x: Parts) -> RowAxes:
+    return x.height if x.levels is None else (x.levels, x.height // x.levels)
 
 
-def static_from_fields(height: int, role: str) -> Static:
-    return height if role == Role.PLAIN.name else (height, role)
+def read_static(static: Static) -> tuple[int, int | None, Role]:
+    """The height, the levels and the role."""
+    axes, role = static if isinstance(static, WithRole) else (static, Role.PLAIN.name)
+    height, levels = (axes[0] * axes[1], axes[0]) if isinstance(axes, tuple) else (axes, None)
+    return height, levels, Role[role]
+
+
+def static_from_fields(height: int, role: str, levels: int | None = None) -> Static:
+    axes = height if levels is None else (levels, height // levels)
+    return axes if role == Role.PLAIN.name else WithRole(axes, role)
 
 
 def exported_fields(static: Static) -> dict[str, object]:
-    height, role = height_and_role(static)
-    return dict(height=height, role=role.name)
+    height, levels, role = read_static(static)
+    return dict(height=height, role=role.name) | ({} if levels is None else dict(levels=levels))
 
 
 def with_static_role(x: Parts) -> Parts:
@@ -39,12 +57,15 @@ def with_static_role(x: Parts) -> Parts:
 
 
 def static_for_int_rows(x: Parts) -> Static:
-    return static_from_fields(x.height, Role(int(x.role)).name)
+    return static_from_fields(x.height, Role(int(x.role)).name, x.levels)
 
 
 def pickled(x: Parts) -> tuple[None, dict[str, PyTree]]:
     fields = dict(_rows=x.rows, _height=x.height, _value=x.value, _merged=x.merged, _step=x.step)
-    return None, fields | {"_role": x.role.name if isinstance(x.role, Role) else x.role}
+    return None, fields | {
+        "_levels": x.levels,
+        "_role": x.role.name if isinstance(x.role, Role) else x.role,
+    }
 
 
 def unpickled(fields: dict[str, PyTree]) -> Parts:
@@ -52,4 +73,5 @@ def unpickled(fields: dict[str, PyTree]) -> Parts:
     if isinstance(role, int | str):
         role = _NUMBERED_ROLES[role] if isinstance(role, int) else Role[role]
     rows, value = jnp.asarray(fields["_rows"], jnp.int32), jnp.asarray(fields["_value"])
-    return Parts(rows, fields["_height"], value, role, fields.get("_step", 0), fields["_merged"])
+    step, levels = fields.get("_step", 0), fields.get("_levels")
+    return Parts(rows, fields["_height"], value, role, step, levels, merged=fields["_merged"])

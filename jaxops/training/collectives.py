@@ -86,5 +86,5 @@ def _all_slots(x: Parts, axis_name: Hashable) -> Parts:
             lax.all_gather(leaf, axis, axis=x.rows.ndim - 1, tiled=True, to=to) for leaf in leaves
         )
         role, step = (n if isinstance(n, int) else lax.pmax(n, axis) for n in (x.role, x.step))
-        x = Parts(rows, x.height, value, role, step)  # type: ignore[arg-type]
+        x = Parts(rows, x.height, value, role, step, x.levels)  # type: ignore[arg-type]
     return x

@@ -11,11 +11,11 @@ from jaxops import optim
 from jaxops._frontend.nnx_refusals import refuse_hijax_variables
 from jaxops._jax.pytrees import PyTree
 from jaxops.autodiff.traced import Sparsity
-from jaxops.lookups.rows_read import rows_read
+from jaxops.lookups.rows_read import RowsFound, find_rows
 from jaxops.optim._lagging import lagging_paths
 from jaxops.training.nnx_transform import differentiate
 from jaxops.training.optimizer_errors import call_optimizer
-from jaxops.training.shared import DonatingStep, is_traced
+from jaxops.training.shared import DonatingStep, after_catching_up, is_traced
 
 # Whatever Flax's defaults are, shared variables stay shared and every change reaches the caller.
 _jit: Callable[..., PyTree] = partial(nnx.jit, graph=True, graph_updates=True)
@@ -48,10 +48,11 @@ def make_step(loss_fn: Callable[..., PyTree], has_aux: bool, sparse: Sparsity) -
         def loss(model: PyTree, batch: PyTree, named: PyTree) -> PyTree:
             return loss_fn(model, *batch, **named)
 
-        args, wrt = (model, batch, named), optimizer.wrt
+        args, wrt, found = (model, batch, named), optimizer.wrt, None
         if lagging_paths(nnx.as_pure(optimizer.opt_state)):
             loss = _jit(loss)  # Traced once, so both uses see the same ids.
-            _catch_up(model, optimizer, _rows_read(loss, wrt, *args))
+            found = _rows_read(loss, wrt, *args)
+            _catch_up(model, optimizer, found.rows)
         value, grads = differentiate(
             loss,
             args,
@@ -61,6 +62,7 @@ def make_step(loss_fn: Callable[..., PyTree], has_aux: bool, sparse: Sparsity) -
             sparse=sparse,
             gives_states=True,
         )
+        grads = after_catching_up(grads, found)
         takes_loss = isinstance(optimizer.tx, optax.GradientTransformationExtraArgs)
         extra = {"value": value[0] if has_aux else value} if takes_loss else {}
 
@@ -119,7 +121,7 @@ _reset_rows_in_place = _InPlace("nnx.reset_rows", _reset_rows)
 
 def _rows_read(
     loss: Callable[..., PyTree], wrt: nnx.filterlib.Filter, model: PyTree, *others: PyTree
-) -> PyTree:
+) -> RowsFound:
     """The loss runs on copies, so that the real run draws the same random numbers."""
 
     def on_copies(params: PyTree) -> PyTree:
@@ -127,7 +129,7 @@ def _rows_read(
         nnx.update(copy, params)
         return loss(copy, *rest)
 
-    return rows_read(on_copies)(nnx.as_pure(nnx.state(model, wrt, graph=True)))
+    return find_rows(on_copies, nnx.as_pure(nnx.state(model, wrt, graph=True)))
 
 
 def _check_optimizer(op: str, optimizer: object) -> None:

@@ -1,13 +1,15 @@
 """What the training steps of all frameworks share."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 
 from jaxops._frontend.framework_errors import naming_the_framework_function
 from jaxops._frontend.nnx_refusals import refuse_shared_nnx_variables
 from jaxops._jax.pytrees import PyTree
-from jaxops.lookups.rows_read import rows_read
+from jaxops.lookups.rows_read import RowsFound, find_rows
+from jaxops.sparse.selected_rows import assemble, is_sparse, parts_of
 from jaxops.training import step_arguments
 
 
@@ -49,7 +51,19 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
-def rows_to_catch_up(loss_fn: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
-    """`rows_read`, with the errors of `grad` for a model that it cannot take."""
+def rows_to_catch_up(loss_fn: Callable[[PyTree], PyTree], params: PyTree) -> RowsFound:
+    """`find_rows`, with the errors of `grad` for a model that it cannot take."""
     with naming_the_framework_function(params, allow_int=False):
-        return rows_read(loss_fn)(params)
+        return find_rows(loss_fn, params)
+
+
+def after_catching_up(grads: PyTree, found: RowsFound | None) -> PyTree:
+    """``grads``, with the hint that their rows are current, which spares the update that work."""
+    if found is None:
+        return grads
+    leaves, tree = jax.tree.flatten(grads, is_sparse)
+    hinted = (
+        assemble(replace(parts_of("make_step", g), caught_up=is_covered)) if is_sparse(g) else g
+        for g, is_covered in zip(leaves, found.covers_gradient, strict=True)
+    )
+    return jax.tree.unflatten(tree, hinted)

@@ -15,7 +15,7 @@ from jaxops.autodiff.traced import Sparsity
 from jaxops.optim._catch_up.states import catch_up
 from jaxops.optim._lagging import lagging_paths
 from jaxops.training.optimizer_errors import call_optimizer
-from jaxops.training.shared import DonatingStep, check_loss, rows_to_catch_up
+from jaxops.training.shared import DonatingStep, after_catching_up, check_loss, rows_to_catch_up
 from jaxops.training.updates import apply_updates
 
 _Function: TypeAlias = Callable[..., PyTree]
@@ -83,10 +83,13 @@ def _train(
     def loss_of(params: PyTree) -> PyTree:
         return loss_fn(params, *batch, **named)
 
+    found = None
     if lagging_paths(state):
         loss_of = jax.jit(loss_of)  # Traced once, so both uses see the same ids.
-        params, state = catch_up(params, state, rows_to_catch_up(loss_of, params))
+        found = rows_to_catch_up(loss_of, params)
+        params, state = catch_up(params, state, found.rows)
     value, grads = value_and_grad(loss_of, has_aux=has_aux, sparse=sparse)(params)
+    grads = after_catching_up(grads, found)
     loss = value[0] if has_aux else value
     updates, state = call_optimizer(
         "make_step", lambda grads: opt.update(grads, state, params, value=loss), grads, state

@@ -28,6 +28,7 @@ def add_rows(
     *,
     merged: bool,
     onto_zeros: bool,
+    levels: int | None = None,
     target: Target,
 ) -> jax.Array:
     height, summation = table.shape[0], None
@@ -39,6 +40,14 @@ def add_rows(
         summation = Summation(order, run)
     code = row_code.code_of(_add, value, (table,))
     _, (table,) = apply_to_runs(
-        code, rows, value, summation, height=height, target=target, state=(table,)
+        code,
+        rows,
+        value,
+        summation,
+        height=height,
+        slots=rows.size,
+        levels=levels,
+        target=target,
+        state=(table,),
     )
     return table

@@ -97,6 +97,8 @@ def find_runs(
         elements=rows.size,
         target=target,
     )
-    if small_tables.is_small(height, rows.size, target):
+    if rows.size >= small_tables.LEAST_SLOTS_TO_BEAT_KERNELS and small_tables.is_small(
+        height, rows.size, target
+    ):
         merged = small_tables.distinct_rows(rows, height, slots)
     return merged, order, run

@@ -1,7 +1,6 @@
 """Summing the values of duplicate rows."""
 
 import jax
-import jax.numpy as jnp
 
 from jaxops._base.summation import Summation
 from jaxops._base.target import Target
@@ -21,9 +20,9 @@ def _keep(total: jax.Array, *_: object) -> jax.Array:
 def merge_selected_rows(
     values: jax.Array, summation: Summation, *, slots: int, target: Target
 ) -> jax.Array:
-    """This is an update without a state, in which the rows only say which slots are empty."""
-    last_run = jnp.where(summation.run < slots, summation.run, -1).max()
-    rows = jnp.where(jnp.arange(slots) <= last_run, jnp.int32(0), jnp.int32(-1))
+    """This is an update without a state."""
     code = row_code.code_of(_keep, values)
     total = jax.ShapeDtypeStruct((slots, *values.shape[1:]), values.dtype)
-    return apply_to_runs(code, rows, values, summation, height=1, target=target, update=total)[0]
+    return apply_to_runs(
+        code, None, values, summation, height=1, slots=slots, target=target, update=total
+    )[0]

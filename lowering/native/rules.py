@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxops._base.codecs import Codec, decoded_type
 from jaxops._base.dtypes import cpu_widens_writes
-from jaxops._base.row_program import RowOperands
+from jaxops._base.row_program import RowOperands, RowProgram
 from jaxops._base.slices import window_shape
 from jaxops._base.target import Answer, Request, Target
 from jaxops._jax.pytrees import PyTree
@@ -22,6 +22,8 @@ from jaxops.lowering.native.runtime import ffi
 # A kernel takes some tens of milliseconds to compile. A smaller call gains too little to repay that
 # in a training run, or, outside `jit`, in a few hundred calls.
 _LEAST_ELEMENTS, _LEAST_EAGER_ELEMENTS = 2**12, 2**16
+# XLA takes longer to compile so long a row program than its kernel takes, which tables also share.
+_STEPS_THAT_COMPILE_SLOWLY = 10
 # A table of this size fits the first-level cache.
 _CACHED_ELEMENTS = 2**13
 # Sorting a row takes XLA about as long as moving this many elements.
@@ -49,7 +51,13 @@ def _hashed_elements(x: jax.Array, *_: object, count: int, **__: object) -> int:
     return count * _row_size(x) if 2 < _row_size(x) <= MOST_HASHED_COLUMNS else 0
 
 
-def _update_elements(operands: RowOperands, **_: object) -> int:
+def _update_elements(operands: RowOperands, *, program: RowProgram, **_: object) -> int:
+    if len(program.steps) >= _STEPS_THAT_COMPILE_SLOWLY:
+        return _LEAST_ELEMENTS + _elements_of_state(operands)
+    return _elements_of_state(operands)
+
+
+def _elements_of_state(operands: RowOperands) -> int:
     rows, values, summation = operands.grad
     slots = rows.size if summation is None else summation.run.size
     return max(_written(x, slots * _row_size(values)) for x in (values, *operands.state))
@@ -66,6 +74,7 @@ _ELEMENTS: dict[str, Callable[..., int]] = {
     "merge_selected_rows": lambda values, summation, **_: summation.run.size * _row_size(values),
     "sequence_pool": lambda x, *_, **__: x.size,
     "set_value": lambda x, *_, window: _written(x, math.prod(window_shape(window))),
+    "update_all_rows": lambda *_, **__: _LEAST_EAGER_ELEMENTS,
     "update_rows": _update_elements,
     "write_view": lambda holder, value, *, view: _written(holder, math.prod(view.dims)),
 }

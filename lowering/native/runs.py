@@ -4,11 +4,13 @@ A run is summed in registers, in the order of its slots, by the part in which it
 """
 
 from functools import partial
+from typing import cast
 
 import jax
 
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.row_program import Arrays
+from jaxops._base.stacks import unflattened
 from jaxops._base.summation import Summation
 from jaxops._base.target import Target
 from jaxops.lowering.native.runtime import vectors
@@ -32,6 +34,7 @@ from jaxops.lowering.native.runtime.builder import (
     maximum,
     minimum,
     when,
+    where,
     while_,
 )
 from jaxops.lowering.native.runtime.launch import Matrix, Words, launch
@@ -53,11 +56,27 @@ def _clear_empty_slots(
             fill(update, slot, whole_row, zero)
 
 
+class _RowsOfRuns:
+    """Stands for the rows where there is no table: row 0 for each slot that has a run, else -1."""
+
+    def __init__(self, run: Buffer, slots: Int) -> None:
+        self.size, low, high = slots, Variable(0), Variable(run.size)
+        with while_(lambda: low.get() < high.get()):  # Find the first empty position.
+            middle = (low.get() + high.get()) >> 1
+            is_live = run[middle] < slots
+            low.set(where(is_live, middle + 1, low.get()))
+            high.set(where(is_live, high.get(), middle))
+        self._count = where(low.get() > 0, run[maximum(low.get() - 1, 0)] + 1, 0)
+
+    def __getitem__(self, slot: Int) -> Int:
+        return where(slot < self._count, 0, -1)
+
+
 def _summing_kernel(
     start: Int,
     stop: Int,
     sizes: Buffer,
-    rows: Buffer,
+    given_rows: Buffer | None,
     values: Buffer,
     order: Buffer,
     run: Buffer,
@@ -71,6 +90,7 @@ def _summing_kernel(
     code: RowCode,
 ) -> None:
     height, last = sizes[0], run.size - 1
+    rows = given_rows or cast(Buffer, _RowsOfRuns(run, sizes[1]))
     apply = RowFunction(code, rows, state, read, shared, update)
     sums = Buffer.scratch(accumulator_dtype(values.dtype), min(code.width, WIDEST_WHOLE_ROW))
     _clear_empty_slots(start, stop, rows, height, update, apply.whole_row)
@@ -140,7 +160,7 @@ def _merged_kernel(
 
 def apply_to_runs(
     code: RowCode,
-    rows: jax.Array,
+    rows: jax.Array | None,
     values: jax.Array,
     summation: Summation | None,
     *,
@@ -150,21 +170,27 @@ def apply_to_runs(
     state: Arrays = (),
     read: Arrays = (),
     shared: Arrays = (),
+    slots: int,
+    levels: int | None = None,
 ) -> tuple[jax.Array, Arrays]:
-    """The update of each of the distinct ``rows``, which is zero if it is empty, and the state."""
-    items = rows.size if summation is None else summation.run.size
+    """The update of each of the first ``slots`` distinct ``rows``, and the new state.
+
+    The update of an empty slot is zero. Without ``rows``, every run of the summation is live.
+    """
+    items = slots if summation is None else summation.run.size
     sorted_terms = (
         ()
         if summation is None
         else (summation.order, summation.run, summation.picks, summation.weights)
     )
     as_rows = tuple(Matrix(x, 1) for x in shared)
-    return launch(
+    result, fresh = launch(
         _merged_kernel if summation is None else _summing_kernel,
         dict(code=code),
-        (Words([height]), rows, values, *sorted_terms, tuple(read), as_rows),
-        (update, tuple(state)),
+        (Words([height, slots]), rows, values, *sorted_terms, tuple(read), as_rows),
+        (update, tuple(Matrix(unflattened(x, levels), len(x)) for x in state)),
         items=items,
         elements=items * code.width,
         target=target,
     )
+    return result, tuple(x.reshape(old.shape) for x, old in zip(fresh, state))

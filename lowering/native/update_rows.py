@@ -7,6 +7,7 @@ from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.row_program import Arrays, RowOperands, RowProgram
 from jaxops._base.summation import Sums
 from jaxops._base.target import Target
+from jaxops._jax.pytrees import PyTree
 from jaxops.lowering import small_tables
 from jaxops.lowering.native.runs import apply_to_runs
 from jaxops.lowering.native.runtime import row_code
@@ -15,8 +16,8 @@ from jaxops.lowering.native.runtime.processor import float_refusal
 
 def _code(program: RowProgram, operands: RowOperands) -> tuple[row_code.RowCode | str, Arrays]:
     """The code, or why there is none, and its shared operands."""
-    program, constants = program.with_shared_constants()
-    shared = (*map(jnp.asarray, constants), *operands.shared)
+    program, constants = program.with_shared_constants
+    shared: PyTree = (*constants, *operands.shared)
     types = row_code.types_of(operands.grad.values, operands.state, operands.read, shared)
     return row_code.trace(program, *types), shared
 
@@ -29,13 +30,19 @@ def refusal(operands: RowOperands, *, program: RowProgram, **_: object) -> str |
 
 
 def update_rows(
-    operands: RowOperands, *, height: int, program: RowProgram, target: Target
+    operands: RowOperands,
+    *,
+    height: int,
+    program: RowProgram,
+    target: Target,
+    slots: int | None = None,
 ) -> Arrays:
+    """With ``slots``, only so many of the rows count."""
     rows, values, summation = operands.grad
     update_type = jax.ShapeDtypeStruct((rows.size, *values.shape[1:]), program.update_dtype)
     if not program.reads_gradient:  # XLA can then drop the gradient.
         values, summation = jnp.zeros_like(values[:1]), None
-    elif summation is not None and small_tables.sums_without_sorting(summation, height, target):
+    elif summation is not None and small_tables.beats_kernels(summation, height, target):
         wide = values.astype(accumulator_dtype(values.dtype))
         values, summation = small_tables.sums(rows, wide, summation, height), None
     code, shared = _code(program, operands._replace(grad=Sums(rows, values, summation)))
@@ -46,6 +53,8 @@ def update_rows(
         values,
         summation,
         height=height,
+        levels=program.levels,
+        slots=slots or rows.size,
         target=target,
         update=None if program.update is None else update_type,
         state=operands.state,

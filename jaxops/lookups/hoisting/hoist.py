@@ -7,6 +7,7 @@ reads the table by plain lookups, which `survey` knows.
 """
 
 import functools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -24,7 +25,6 @@ from jaxops.lookups import equations
 from jaxops.lookups.hoisting import row_local
 from jaxops.lookups.hoisting.row_local import Lineage, Node, RowChoice
 from jaxops.lookups.sources import is_library_jit
-from jaxops.lookups.stacks import is_stacked_lookup
 from jaxops.lookups.survey import keeps_table
 from jaxops.primitives.embedding import embedding_p
 from jaxops.primitives.embedding_bag import embedding_bag_p
@@ -33,6 +33,7 @@ from jaxops.primitives.embedding_bag import embedding_bag_p
 # the model itself, and not work on a table.
 _GREATEST_DEPTH = 120
 _DEPTH_OF_A_MOVE = 20
+_LEAST_ENTRIES_OF_A_HUGE_ROW = 256
 
 
 def hoist_lookups(
@@ -180,12 +181,26 @@ def _hoisted_lookup(eqn: JaxprEqn, operands: list[Node]) -> jax.Array | None:
     elif eqn.primitive is primitives.gather_p and _needs_hoisting(eqn, operands[0]):
         numbers = eqn.params["dimension_numbers"]
         takes_single_rows = 0 in numbers.start_index_map and eqn.params["slice_sizes"][0] == 1
-        if not takes_single_rows or numbers.operand_batching_dims or is_stacked_lookup(eqn):
+        if (
+            not takes_single_rows
+            or numbers.operand_batching_dims
+            or _reads_little_of_huge_rows(eqn)
+        ):
             return None
         found = _hoisted_gather(eqn, *operands)
     else:
         return None
     return sharding.conform(found, array_type(eqn.outvars[0]))
+
+
+def _reads_little_of_huge_rows(eqn: JaxprEqn) -> bool:
+    """Whether this is ``x[i, j]``, for which a whole row for each ``i`` would be ``x`` or more."""
+    shape, numbers = array_type(eqn.invars[0]).shape, eqn.params["dimension_numbers"]
+    inner = math.prod(shape[axis] for axis in numbers.collapsed_slice_dims if axis != 0)
+    count = math.prod(array_type(eqn.invars[1]).shape[:-1])
+    if not isinstance(inner, int) or inner < _LEAST_ENTRIES_OF_A_HUGE_ROW:
+        return False
+    return isinstance(shape[0], int) and (not isinstance(count, int) or count >= shape[0])
 
 
 def _hoisted_embedding(eqn: JaxprEqn, given: Node, table: Node, *others: Node) -> jax.Array:

@@ -17,7 +17,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._jax.pytrees import PyTree
-from jaxops.optim._catch_up.missed_steps import Revision
+from jaxops.optim._catch_up.missed_steps import Revision, next_step
 from jaxops.optim._lagging import Constants, Mark
 from jaxops.optim._log_sums import LEAST_LOG
 
@@ -114,7 +114,7 @@ class Forecast:
             surprises.append(surprise)
         log = jnp.log1p(jnp.where(negates, shrink - 2, -shrink))
         log_shrink = latest.log_shrink and latest.log_shrink.plus(log)
-        mark = Mark(latest.step + 1, tails, log_shrink)
+        mark = Mark(next_step(latest.step), tails, log_shrink)
         return mark, Revision(tuple(surprises), negates), is_needed
 
     def _decayed_tails(

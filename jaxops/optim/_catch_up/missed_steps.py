@@ -11,19 +11,16 @@ exact when ``eps`` is much smaller than ``sqrt(v)``, and when it is much larger.
 estimate of how much ``a_j`` varies removes most of the error.
 """
 
-from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.rows import per_row
-from jaxops._jax.pytrees import PyTree, SameTree, TreeDef
-from jaxops.optim._lagging import CatchUpState, Constants, Mark
-from jaxops.optim._lazy.step_counts import step_counts
+from jaxops.optim._lagging import CURRENT, JUST_STEPPED, Constants, Mark
+from jaxops.optim._lagging import CatchUpState as CatchUpState  # Pickles of format 2 look here.
 
 # A revised row's weight decay is rounded up to this logarithm, because its tails are divided by it.
 _LEAST_LOG_SHRINK = -40.0
@@ -42,85 +39,100 @@ class Revision(NamedTuple):
     negates: jax.Array
 
 
-def rounding_counts(state: CatchUpState) -> tuple[jax.Array, ...]:
-    """What stochastic rounding draws its random bits from."""
-    return step_counts(state.inner_state) or (state.latest.step,)
+class Rows(NamedTuple):
+    """Some rows of one parameter, with their part of the state.
 
-
-def marks_by_leaf(row_marks: Mark, latest: Mark) -> list[tuple[Mark, Mark]]:
-    """For each leaf of the parameters, the marks of its rows and the latest mark."""
-    fields: TreeDef = jax.tree.structure(latest)
-    vectors = zip(*map(jax.tree.leaves, fields.flatten_up_to(row_marks)))
-    return [(fields.unflatten(own), _of_leaf(latest, i)) for i, own in enumerate(vectors)]
-
-
-def stamped(row_marks: Mark, latest: Mark) -> Mark:
-    """Marks that say that every row is current."""
-    marks = [
-        jax.tree.map(jnp.full_like, then, now) for then, now in marks_by_leaf(row_marks, latest)
-    ]
-    return _mark_of_trees(marks, row_marks, latest)
-
-
-def revised_marks(state: CatchUpState, revision: Revision) -> Mark:
-    """The marks of the rows, had they foreseen the last step, and what is now to follow it."""
-    marks = [
-        _revised_mark(then, now, _of_leaf(revision, i), state.constants)
-        for i, (then, now) in enumerate(marks_by_leaf(state.row_marks, state.latest))
-    ]
-    return _mark_of_trees(marks, state.row_marks, state.latest)
-
-
-def take_missed_steps(
-    state: CatchUpState, params: list[PyTree]
-) -> tuple[list[jax.Array | None], PyTree]:
-    """How far each leaf moves on its way to the latest step, if at all, and the dense state there.
-
-    This is written for whole arrays, and is row-local. Only weight decay needs the ``params``.
+    Attributes:
+        param: The rows themselves, or None if they are not needed.
+        momentum: The moment that moves them, if the optimizer has one: Adam's ``mu``, or a trace.
+        averages: The other moments, such as Adam's ``nu``.
+        mark: When each row was last current.
     """
-    tree: TreeDef = jax.tree.structure(state.row_marks.step)
-    pairs, constants = marks_by_leaf(state.row_marks, state.latest), state.constants
-    lags = [_lag(then, now).astype(constants.log_momentum.dtype) for then, now in pairs]
-    # What is left of each row's momentum, and of its other moments.
-    momentum_left = [jnp.exp(lag * constants.log_momentum) for lag in lags]
-    average_left = [jnp.exp(lag * constants.log_averaging) for lag in lags]
 
-    def faded(moments: PyTree, left: list[jax.Array]) -> PyTree:
-        leaves = jax.tree.leaves(moments)
-        return tree.unflatten(_times(x, factor).astype(x.dtype) for x, factor in zip(leaves, left))
-
-    moves: list[jax.Array | None] = [None] * len(pairs)
-    parts = []
-    for part in state.inner_state:
-        if isinstance(part, optax.ScaleByAdamState):
-            adam_move = partial(_adam_move, constants, jnp.asarray(part.count))
-            mu, nu = jax.tree.leaves(part.mu), jax.tree.leaves(part.nu)
-            moves = list(map(adam_move, pairs, momentum_left, params, mu, nu))
-            part = part._replace(mu=faded(part.mu, momentum_left), nu=faded(part.nu, average_left))
-        elif isinstance(part, optax.TraceState):
-            moves = [
-                _times(trace, then.tails[0] - left * now.tails[0])
-                for (then, now), left, trace in zip(pairs, momentum_left, jax.tree.leaves(part))
-            ]
-            part = part._replace(trace=faded(part.trace, momentum_left))
-        elif averages := moment_names(part):  # RMSProp's
-            part = part._replace(**{x: faded(getattr(part, x), average_left) for x in averages})
-        parts.append(part)
-    return moves, tuple(parts)
+    param: jax.Array | None
+    momentum: jax.Array | None
+    averages: tuple[jax.Array, ...]
+    mark: Mark
 
 
-def moment_names(part: PyTree) -> list[str]:
-    """Which fields of the state of one link of the dense optimizer's chain have rows."""
-    return [name for name in ("mu", "nu", "trace") if name in part._fields]
+class Clock(NamedTuple):
+    """Where the optimizer stands.
+
+    Attributes:
+        now: The latest mark.
+        constants: The optimizer's constants.
+        adam_count: Adam's step count, or None for another optimizer.
+    """
+
+    now: Mark
+    constants: Constants
+    adam_count: jax.Array | None
+
+
+def take_missed_steps(rows: Rows, clock: Clock) -> tuple[jax.Array | None, Rows]:
+    """How far the rows move on their way to the latest step, if at all, and their moments there."""
+    now, constants, adam_count = clock
+    then = _choose(rows.mark.step == CURRENT, now, rows.mark)
+    lag = _lag(then, now).astype(constants.log_momentum.dtype)
+    average_left = jnp.exp(lag * constants.log_averaging)
+    faded = rows._replace(averages=tuple(_times(x, average_left) for x in rows.averages))
+    if rows.momentum is None:
+        return None, faded
+    momentum_left = jnp.exp(lag * constants.log_momentum)
+    if adam_count is None:
+        move = _times(rows.momentum, then.tails[0] - momentum_left * now.tails[0])
+    else:
+        moments = rows.momentum, rows.averages[0]
+        move = _adam_move(constants, adam_count, (then, now), momentum_left, rows.param, *moments)
+    return move, faded._replace(momentum=_times(rows.momentum, momentum_left))
+
+
+def resumed(rows: Rows, scalars: tuple[Clock, jax.Array]) -> Rows:
+    """The rows at the latest step. The second scalar is the step to write in their marks."""
+    clock, step = scalars
+    move, rows = take_missed_steps(rows, clock)
+    param = None if rows.param is None else moved(_wide(rows.param), move)
+    return rows._replace(
+        param=param, mark=stamped(rows.mark, clock.now._replace(step=step), CURRENT)
+    )
+
+
+def stamped(old: Mark, now: Mark, if_current: int) -> Mark:
+    """``now`` for each row, but with the step ``if_current`` for a row that was `CURRENT`."""
+    mark = jax.tree.map(jnp.full_like, old, now)
+    return mark._replace(step=jnp.where(old.step == CURRENT, if_current, mark.step))
+
+
+def next_step(step: jax.Array) -> jax.Array:
+    """One more, but past `CURRENT` and `JUST_STEPPED`, with either top bit."""
+    return step + jnp.where((step + 1) | _TOP_BIT >= JUST_STEPPED, 3, 1)
+
+
+def revised(marks: Mark, scalars: tuple[Mark, Mark, Revision, Constants]) -> Mark:
+    """The marks of some rows, had they foreseen the last step, and what is now to follow it.
+
+    The first two scalars are the marks before and after that step.
+    """
+    before, now, revision, constants = scalars
+    then = _choose(marks.step == JUST_STEPPED, now, _choose(marks.step == CURRENT, before, marks))
+    skipped = now.step - before.step - 1  # See `next_step`.
+    then = then._replace(step=jnp.where(then.step == now.step, then.step, then.step + skipped))
+    return _revised_mark(then, now, revision, constants)
 
 
 def moved(x: jax.Array, move: jax.Array | None) -> jax.Array:
     """``x + move``, rounded once to the dtype of ``x``."""
     if move is None:
         return x
-    dtype = jnp.result_type(x)
-    wide = accumulator_dtype(dtype)
-    return (jnp.asarray(x, wide) + move.astype(wide)).astype(dtype)
+    return (_wide(x) + move.astype(_wide(x).dtype)).astype(x.dtype)
+
+
+def _wide(x: jax.Array) -> jax.Array:
+    return x.astype(accumulator_dtype(x.dtype))
+
+
+def _choose(is_first: jax.Array, first: Mark, second: Mark) -> Mark:
+    return jax.tree.map(partial(jnp.where, is_first), first, second)
 
 
 def _revised_mark(then: Mark, now: Mark, revision: Revision, constants: Constants) -> Mark:
@@ -146,7 +158,7 @@ def _adam_move(
     count: jax.Array,
     marks: tuple[Mark, Mark],
     momentum_left: jax.Array,
-    param: jax.Array,
+    param: jax.Array | None,
     mu: jax.Array,
     nu: jax.Array,
 ) -> jax.Array:
@@ -159,22 +171,32 @@ def _adam_move(
         shrink = jnp.exp(log_shrink)
         tails = tuple(x * jnp.where(is_negated, -shrink, shrink) for x in tails)
         change = jnp.where(is_negated, -shrink - 1, jnp.expm1(log_shrink))
-    plain, divided = (old - left * new for old, left, new in zip(tails, lefts, now.tails))
-    move = _over_root(constants, mu, nu, plain, divided, _spread(constants, count - lag, lag))
-    return move if change is None else move + _times(param, change).astype(move.dtype)
+    weight_sum, scaled_weight_sum = (
+        old - left * new for old, left, new in zip(tails, lefts, now.tails)
+    )
+    move = _missed_adam_steps(
+        constants, mu, nu, weight_sum, scaled_weight_sum, _log_variance(constants, count - lag, lag)
+    )
+    return (
+        move if change is None or param is None else move + _times(param, change).astype(move.dtype)
+    )
 
 
-def _over_root(
+def _missed_adam_steps(
     constants: Constants,
     mu: jax.Array,
     nu: jax.Array,
-    plain: jax.Array,
-    divided: jax.Array,
-    spread: jax.Array,
+    weight_sum: jax.Array,
+    scaled_weight_sum: jax.Array,
+    log_variance: jax.Array,
 ) -> jax.Array:
-    """The sum of Adam's missed steps, from the sums of their weights, plain and over ``a_j``."""
-    has_mean = (plain != 0) & (divided != 0)
-    mean = jnp.where(has_mean, plain, 1) / jnp.where(has_mean, divided, 1)
+    """About ``sum(w_j * mu / (a_j * sqrt(nu) + eps))`` over the missed steps ``j``.
+
+    ``weight_sum`` is ``sum(w_j)``, ``scaled_weight_sum`` is ``sum(w_j / a_j)``, and
+    ``log_variance`` is the variance of ``log(a_j)``.
+    """
+    has_mean = (weight_sum != 0) & (scaled_weight_sum != 0)
+    mean = jnp.where(has_mean, weight_sum, 1) / jnp.where(has_mean, scaled_weight_sum, 1)
     square = _times(nu, mean * mean)
     inside, outside = (
         x.astype(square.dtype) for x in (constants.inside_root, constants.outside_root)
@@ -184,15 +206,17 @@ def _over_root(
     # The two sums differ in sign only if the rate changed its own. Each is right at one extreme,
     # and the share of `eps` in the divisor goes between them. All is over one denominator, because
     # a division costs a kernel as much as all the rest.
-    without_eps = jnp.where(mean < 0, -plain, plain)
-    shift = per_row((plain - without_eps).astype(square.dtype), square.ndim) * eps
+    without_eps = jnp.where(mean < 0, -weight_sum, weight_sum)
+    shift = per_row((weight_sum - without_eps).astype(square.dtype), square.ndim) * eps
     numerator = _times(divisor, without_eps) + shift
-    denominator = divisor * divisor + _times(divisor - eps, spread * eps.astype(spread.dtype))
+    denominator = divisor * divisor + _times(
+        divisor - eps, log_variance * eps.astype(log_variance.dtype)
+    )
     least = jnp.finfo(square.dtype).tiny
     return mu.astype(square.dtype) * (numerator / jnp.maximum(denominator, least))
 
 
-def _spread(constants: Constants, first: jax.Array, lag: jax.Array) -> jax.Array:
+def _log_variance(constants: Constants, first: jax.Array, lag: jax.Array) -> jax.Array:
     """About the variance of ``log(a_j)`` over the ``lag`` steps that follow step ``first``.
 
     That is the variance of ``j``, times the square of the slope of ``log(a_j)`` at the mean ``j``.
@@ -217,19 +241,7 @@ def _is_negated(then: Mark, now: Mark) -> jax.Array:
     return now.step - then.step < 0
 
 
-def _of_leaf(tree: SameTree, index: int) -> SameTree:
-    """With a mask for weight decay, the numbers that differ by leaf are vectors."""
-    return jax.tree.map(lambda x: x[index] if x.ndim else x, tree)
-
-
 def _times(x: jax.Array, factors: jax.Array) -> jax.Array:
     """Each row times its factor, in float32 or wider."""
     wide = accumulator_dtype(jnp.result_type(x))
     return jnp.asarray(x, wide) * per_row(factors.astype(wide), jnp.ndim(x))
-
-
-def _mark_of_trees(marks: Iterable[Mark], row_marks: Mark, latest: Mark) -> Mark:
-    """The marks of the leaves, in the form of ``row_marks``."""
-    by_leaf = [jax.tree.leaves(mark) for mark in marks]
-    vectors = (mark[i] for i in range(len(jax.tree.leaves(latest))) for mark in by_leaf)
-    return jax.tree.unflatten(jax.tree.structure(row_marks), vectors)

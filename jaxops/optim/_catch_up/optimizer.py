@@ -1,35 +1,33 @@
 """The optimizer whose rows lag, and take the steps that they missed when they are next touched."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.tree_util import keystr
 from jax.typing import DTypeLike
 
+from jaxops._base.dtypes import accumulator_dtype
 from jaxops._jax import scopes
 from jaxops._jax.pytrees import KeyPath, PyTree, TreeDef
+from jaxops.optim._catch_up import by_parameter, passes
 from jaxops.optim._catch_up.forecasts import Forecast, Mask
 from jaxops.optim._catch_up.missed_steps import (
-    Revision,
     moved,
-    revised_marks,
-    rounding_counts,
     stamped,
     take_missed_steps,
 )
-from jaxops.optim._lagging import CatchUpState, Mark
+from jaxops.optim._lagging import JUST_STEPPED, CatchUpState, Mark
 from jaxops.optim._lazy.precision import with_wide_state
 from jaxops.optim._lazy.transformation import Optimizer, lazy_update, sealed
 from jaxops.optim._log_sums import LogSum
 from jaxops.optim._trees import one_per_row, params_of, scalar_dtype
 from jaxops.sparse.parts import Parts
 from jaxops.sparse.roles import Role
-from jaxops.sparse.selected_rows import assemble, changeable_parts, is_sparse
+from jaxops.sparse.selected_rows import assemble, changeable_parts, is_sparse, parts_of
 
 
 def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
@@ -72,29 +70,34 @@ def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
             state.inner_state, state.latest, constants, decays
         )
 
-        def resume_and_step(grads: PyTree, rows: PyTree, params: PyTree, **extra: PyTree) -> PyTree:
-            leaves: list[PyTree] = params_of(grads, params)
-            moves, inner_state = take_missed_steps(CatchUpState(*rows, *state[2:]), leaves)
-            tree: TreeDef = jax.tree.structure(grads)
-            if forecast.decays:
-                params = tree.unflatten(map(moved, leaves, moves))
-            steps, inner_state = tx.update(grads, inner_state, params, **extra)
-            steps = tree.unflatten(map(moved, jax.tree.leaves(steps), moves))
-            return steps, (inner_state, stamped(rows[1], latest))
-
-        updates = jax.tree.map_with_path(_from_exact_stages, updates, is_leaf=is_sparse)
-        rows_tx = optax.GradientTransformationExtraArgs(init_rows, resume_and_step)  # type: ignore[arg-type]
+        grads = jax.tree.map_with_path(_from_exact_stages, updates, is_leaf=is_sparse)
+        sparse = {
+            path: parts_of("update", g)
+            for path, g in jax.tree.leaves_with_path(grads, is_sparse)
+            if is_sparse(g)
+        }
         with jax.named_scope(scopes.LAGGING_UPDATE):
-            updates, (inner_state, row_marks) = lazy_update(
-                rows_tx, updates, state[:2], params, extra, counts=rounding_counts(state), last=True
+            state, moves = _with_dense_rows_current(
+                state, params if forecast.decays else None, sparse
             )
-            state = _revised(
-                CatchUpState(inner_state, row_marks, latest, constants), revision, is_needed
+            if moves and forecast.decays:
+                params = _moved(params, moves)
+            updates, rows = lazy_update(
+                _on_rows(tx, init_rows, state, latest, sparse),
+                grads,
+                (state.inner_state, state.row_marks),
+                params,
+                extra,
+                counts=by_parameter.rounding_counts(state),
+                last=True,
             )
-        updates = jax.tree.map(
-            lambda u: replace(u, role=Role.FINAL) if isinstance(u, Parts) else u, updates
-        )
-        return sealed(updates), state
+            after = state._replace(inner_state=rows[0], row_marks=rows[1], latest=latest)
+            by_path = by_parameter.rows_by_path(after, {})
+            marks = {path: by_path[path].mark for path in sparse}
+            for path, mark in passes.revise(state, latest, revision, is_needed, marks).items():
+                by_path[path] = by_path[path]._replace(mark=mark)
+        updates = jax.tree.map(_as_final, _moved(updates, moves))
+        return sealed(updates), by_parameter.with_rows(after, by_path)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -119,49 +122,63 @@ def _from_exact_stages(path: KeyPath, g: PyTree) -> PyTree:
     return g
 
 
-def _revised(state: CatchUpState, revision: Revision, is_needed: jax.Array) -> CatchUpState:
-    """``state``, after a pass over the marks of all the rows if the last step was not as forecast.
+def _with_dense_rows_current(
+    state: CatchUpState, params: PyTree, sparse: Collection[KeyPath]
+) -> tuple[CatchUpState, dict[KeyPath, jax.Array]]:
+    """Catch up the parameters with dense gradients, in case they were sparse or idle before.
 
-    That is so of the first step, of a change from outside, and of what `forecasts` leaves out.
+    The second result is how far each moves. After `catch_up`, there is nothing to do.
     """
-    if not revision.surprises:
-        return state
-    marks = _revised_marks(state._replace(inner_state=None), revision, is_needed)
-    return state._replace(row_marks=marks)
-
-
-@jax.jit(inline=True)  # So that an eager update compiles the loops only once.
-def _revised_marks(state: CatchUpState, revision: Revision, is_needed: jax.Array) -> Mark:
-    def revise(marks: Mark) -> Mark:
-        return revised_marks(state._replace(row_marks=marks), revision)
-
-    def revise_tail(index: int, marks: Mark) -> Mark:
-        tails = list(marks.tails)
-        tails[index] = revise(marks).tails[index]
-        return marks._replace(tails=tuple(tails))
-
-    def revise_in_turns(marks: Mark) -> Mark:
-        """The tails read the rest of a mark. To revise all in one pass, XLA would make copies."""
-        has_turn = is_needed
-        for index in range(len(marks.tails)):
-            has_turn, marks = _cond_in_place(has_turn, partial(revise_tail, index), marks)
-        return _cond_in_place(
-            has_turn, lambda marks: revise(marks)._replace(tails=marks.tails), marks
-        )[1]
-
-    whole = revise if state.latest.log_shrink is None else revise_in_turns
-    return _cond_in_place(is_needed, whole, state.row_marks)[1]
-
-
-def _cond_in_place(
-    is_needed: jax.Array, change: Callable[[Mark], Mark], marks: Mark
-) -> tuple[jax.Array, Mark]:
-    """A ``while_loop``, as XLA may copy the operands of a ``cond``. Its first result is True."""
-    return lax.while_loop(
-        lambda carry: ~carry[0],
-        lambda carry: (jnp.ones_like(is_needed), change(carry[1])),
-        (~is_needed, marks),
+    by_path = by_parameter.rows_by_path(state, dict(jax.tree.leaves_with_path(params)))
+    dense = {path: x for path, x in by_path.items() if path not in sparse and passes.may_lag(x)}
+    starts = {}
+    for path, x in dense.items():
+        like = jax.tree.leaves((x.param, x.momentum, x.averages))[0]
+        wide = accumulator_dtype(like.dtype)
+        starts[path] = jnp.zeros_like(like, wide) if x.param is None else jnp.asarray(x.param, wide)
+    current = passes.make_current(
+        state, {path: x._replace(param=starts[path]) for path, x in dense.items()}
     )
+    moves = {path: jnp.asarray(x.param) - starts[path] for path, x in current.items()}
+    return by_parameter.with_rows(state, by_path | current), moves
+
+
+def _on_rows(
+    tx: Optimizer,
+    init: Callable[[PyTree], PyTree],
+    state: CatchUpState,
+    latest: Mark,
+    sparse: Mapping[KeyPath, Parts],
+) -> Optimizer:
+    """``tx``, before which the rows of ``sparse`` gradients take the steps that they missed."""
+    lagging = [path for path, g in sparse.items() if not g.caught_up and g.rows.size]
+    clocks = by_parameter.clocks_by_path(state, lagging)
+    new_marks = by_parameter.of_each(latest, state, list(sparse))
+
+    def update(grads: PyTree, rows: PyTree, params: PyTree, **extra: PyTree) -> PyTree:
+        own = state._replace(inner_state=rows[0], row_marks=rows[1])
+        needed = params if state.latest.log_shrink is not None else None
+        by_path = by_parameter.rows_by_path(own, dict(jax.tree.leaves_with_path(needed)))
+        moves = {}
+        for path in lagging:
+            moves[path], by_path[path] = take_missed_steps(by_path[path], clocks[path])
+        for path in sparse:
+            mark = stamped(by_path[path].mark, new_marks[path], JUST_STEPPED)
+            by_path[path] = by_path[path]._replace(mark=mark)
+        own = by_parameter.with_rows(own, by_path)
+        params = params if needed is None else _moved(params, moves)
+        steps, inner_state = tx.update(grads, own.inner_state, params, **extra)
+        return _moved(steps, moves), (inner_state, own.row_marks)
+
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+def _moved(tree: PyTree, moves: Mapping[KeyPath, jax.Array | None]) -> PyTree:
+    return jax.tree.map_with_path(lambda path, x: moved(x, moves.get(path)), tree)
+
+
+def _as_final(update: PyTree) -> PyTree:
+    return replace(update, role=Role.FINAL) if isinstance(update, Parts) else update
 
 
 def _selected(mask: Mask, marks: PyTree, params: PyTree) -> list[bool]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,26 +10,24 @@ import numpy as np
 import optax
 from jax.tree_util import keystr
 
+from jaxops._base import stacks
 from jaxops._base.dtypes import saturate_to_int32
+from jaxops._base.row_program import Arrays
 from jaxops._base.rows import per_row
-from jaxops._base.summation import Terms, most_distinct_rows
+from jaxops._base.stacks import StackRows
+from jaxops._base.summation import Summands, Sums, Terms, most_distinct_rows
 from jaxops._frontend.arguments import as_ids
 from jaxops._jax import scopes, sharding
 from jaxops._jax.pytrees import KeyPath, PyTree, SameTree, TreeDef
-from jaxops.optim._catch_up.missed_steps import (
-    moment_names,
-    moved,
-    rounding_counts,
-    stamped,
-    take_missed_steps,
-)
+from jaxops.optim._catch_up import by_parameter, passes
+from jaxops.optim._catch_up.missed_steps import Clock, Rows, resumed
 from jaxops.optim._lagging import CatchUpState, lagging_paths
 from jaxops.optim._lazy.step_counts import with_counts_like, without_counts
-from jaxops.optim._lazy.transformation import lazy_update
 from jaxops.optim._param_ema import refuse_averages
+from jaxops.optim._row_functions import Arguments, on_some_rows
 from jaxops.optim._trees import (
     entries_by_path,
-    one_per_row,
+    for_each_row,
     refuse_untyped,
     replace_leaves,
     states_within,
@@ -36,8 +35,7 @@ from jaxops.optim._trees import (
 )
 from jaxops.primitives.embedding import goes_to_owners
 from jaxops.primitives.find_runs import plan_sums
-from jaxops.sparse.parts import Parts
-from jaxops.sparse.selected_rows import SelectedRows, assemble
+from jaxops.sparse.sums import planned
 
 
 def catch_up(params: SameTree, state: PyTree, rows: PyTree = None) -> tuple[SameTree, PyTree]:
@@ -166,52 +164,45 @@ def _check_state(op: str, state: PyTree) -> None:
 def _catch_up(
     params: Mapping[KeyPath, jax.Array], state: CatchUpState, rows: Mapping[KeyPath, PyTree]
 ) -> tuple[dict[KeyPath, jax.Array], CatchUpState]:
-    """Run as an update of the wanted rows, in which the parameters are part of the state."""
-    tree: TreeDef = jax.tree.structure(state.row_marks.step)
-
-    def shapes_for(params: PyTree) -> PyTree:
-        """Tells `lazy` which arrays go with which table."""
-        vectors = jax.tree.map(lambda p: one_per_row(p, 0, jnp.int32), params)
-        inner_state = tuple(
-            part._replace(**dict.fromkeys(moment_names(part), params)) for part in state.inner_state
+    by_path = by_parameter.rows_by_path(state, params)
+    some = {path: x for path, x in rows.items() if path in by_path and x is not None}
+    for path, clock in by_parameter.clocks_by_path(state, list(some)).items():
+        by_path[path] = _resume_rows(
+            by_path[path], clock, some[path], path, by_parameter.rounding_counts(state)
         )
-        return params, inner_state, jax.tree.map(lambda _: vectors, state.latest)
-
-    def resume(zeros: PyTree, arrays: PyTree, _: PyTree = None) -> PyTree:
-        params, inner_state, row_marks = arrays
-        leaves, own = jax.tree.leaves(params), CatchUpState(inner_state, row_marks, *state[2:])
-        moves, inner_state = take_missed_steps(own, leaves)
-        params = tree.unflatten(map(moved, leaves, moves))
-        return zeros, (params, inner_state, stamped(row_marks, state.latest))
-
-    zeros = tree.unflatten(_zero_gradient(x, rows.get(path), path) for path, x in params.items())
-    arrays = tree.unflatten(params.values()), state.inner_state, state.row_marks
-    tx = optax.GradientTransformation(shapes_for, resume)  # type: ignore[arg-type]
-    _, (fresh, inner_state, row_marks) = lazy_update(
-        tx, zeros, arrays, counts=rounding_counts(state)
-    )
-    state = state._replace(inner_state=inner_state, row_marks=row_marks)
-    return dict(zip(params, jax.tree.leaves(fresh))), state
+    whole = {path: x for path, x in by_path.items() if path not in some and passes.may_lag(x)}
+    by_path |= passes.make_current(state, whole)
+    current = {path: jnp.asarray(x.param) for path, x in by_path.items()}
+    return current, by_parameter.with_rows(state, by_path)
 
 
-def _zero_gradient(param: jax.Array, rows: PyTree, path: KeyPath) -> jax.Array | SelectedRows:
-    """A gradient that touches ``rows``, or every row if that is None."""
-    if rows is None:
-        return jnp.zeros_like(param)
-    name = f"rows{keystr(path)}"
-    if jnp.ndim(param) == 0:
+def _resume_rows(table: Rows, clock: Clock, ids: PyTree, path: KeyPath, counts: Arrays) -> Rows:
+    param, levels = jnp.asarray(table.param), None
+    if isinstance(ids, StackRows):
+        table = table._replace(
+            mark=jax.tree.map(partial(for_each_row, shape=param.shape[:2]), table.mark)
+        )
+        ids, param, levels = ids.numbers, stacks.flattened(param), len(param)
+    rows = _zero_gradient(param, ids, f"rows{keystr(path)}")
+    if rows.rows.size == 0:
+        return table
+    return on_some_rows(resumed, Arguments(table, (clock, clock.now.step), levels), rows, counts)
+
+
+def _zero_gradient(param: jax.Array, rows: PyTree, name: str) -> Summands:
+    """A gradient that touches ``rows``."""
+    if param.ndim == 0:
         raise ValueError(f"catch_up: {name} must be None, because that parameter is a scalar")
     height, *row_shape = param.shape
     rows = jnp.asarray(as_ids("catch_up", name, rows, height))
     if goes_to_owners(rows, param):
         rows = saturate_to_int32(sharding.flatten_split(rows, rows.ndim, sharding.spec(param)[0]))
         zeros = per_row(jnp.zeros_like(rows, param.dtype), param.ndim)
-        return assemble(Parts(rows, height, jnp.broadcast_to(zeros, (rows.size, *row_shape))))
+        return planned(rows, Terms(jnp.broadcast_to(zeros, (rows.size, *row_shape))), height)
     rows = saturate_to_int32(sharding.unsplit(rows, rows.ndim).ravel())
     slots = most_distinct_rows(rows.size, height)
     distinct, _ = plan_sums(rows, Terms(rows), height, slots)
-    zeros = jnp.zeros_like(distinct, param.dtype, shape=(slots, *row_shape))
-    return assemble(Parts(distinct, height, zeros, merged=True))
+    return Sums(distinct, jnp.zeros_like(distinct, param.dtype, shape=(slots, *row_shape)), None)
 
 
 def _is_catch_up_state(node: PyTree) -> bool:

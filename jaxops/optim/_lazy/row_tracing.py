@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxops._base import locality
+from jaxops._base import locality, stacks
 from jaxops._base.row_program import RowOperands, RowProgram, Source, SourceKind, Step
 from jaxops._base.summation import Summands
 from jaxops._jax import jaxprs, kinds, primitives, sharding
@@ -47,24 +47,39 @@ class ProgramBuilder:
     Attributes:
         name: The table, for error messages.
         shape: The shape of the table.
+        is_stack: Whether the first two axes number the rows. The program sees those as one.
         operands: The arrays that the program takes, by kind.
         steps: The program so far.
         elementwise: As in `RowProgram`.
+        reads_param: Whether the first operand that is read is the table itself.
     """
 
     name: str
     shape: tuple[int, ...]
+    is_stack: bool
     operands: dict[SourceKind, list[Value]] = field(
         default_factory=lambda: {"state": [], "read": [], "shared": [], "constant": []}
     )
     steps: list[Step] = field(default_factory=list)
     elementwise: bool = True
+    reads_param: bool = False
 
     def add_operand(self, kind: SourceKind, x: jax.Array | np.ndarray) -> RowValue:
         expected = self.shape if kind in ("state", "read") else ()
         self.elementwise &= np.shape(x) == expected
-        self.operands[kind].append(x)
+        self.operands[kind].append(self.flattened(x) if kind in ("state", "read") else x)
         return RowValue(self, Source(kind, len(self.operands[kind]) - 1))
+
+    def flattened(self, x: Value) -> Value:
+        if self.is_stack and np.shape(x)[:2] != self.shape[:2]:
+            raise self.not_row_local("keeps or reads one number for each level of the stack")
+        return stacks.flattened(x) if self.is_stack else x
+
+    def can_hold(self, eqn: JaxprEqn) -> bool:
+        """Whether an equation treats each row separately, and can be a step."""
+        return _stays_in_rows(eqn, self.shape[0]) and not (
+            self.is_stack and _as_one_table(eqn, self.shape) is None
+        )
 
     def add_step(self, eqn: JaxprEqn, operands: Sequence[Value]) -> RowValue:
         sources = tuple(map(self.source_of, operands))
@@ -72,8 +87,8 @@ class ProgramBuilder:
             self.steps.append(Step(None, sources))
         else:
             self.elementwise &= eqn.primitive in kinds.ELEMENTWISE
-            params = {k: None if "sharding" in k else v for k, v in eqn.params.items()}
-            self.steps.append(Step(eqn.primitive, sources, tuple(sorted(params.items()))))
+            changes = _as_one_table(eqn, self.shape) if self.is_stack else None
+            self.steps.append(Step.of(eqn, sources, **changes or {}))
         return RowValue(self, Source("step", len(self.steps) - 1))
 
     def source_of(self, x: Value) -> Source:
@@ -88,7 +103,7 @@ class ProgramBuilder:
         spans_rows = (
             isinstance(x, DeferredBroadcast) and x.eqn.params["shape"][:1] == self.shape[:1]
         )
-        if spans_rows and _stays_in_rows(x.eqn, self.shape[0]):
+        if spans_rows and self.can_hold(x.eqn):
             return self.add_step(x.eqn, [x.operand]).source
         array = computed(x)
         has_rows = np.shape(array)[:1] == self.shape[:1]
@@ -107,7 +122,15 @@ class ProgramBuilder:
         sources = self.source_of(update), tuple(map(self.source_of, fresh))
         constants = tuple((x.dtype, x.tobytes()) for x in self.operands["constant"])
         steps = tuple(self.steps)
-        return RowProgram(steps, constants, *sources, update_dtype, self.elementwise, rounds)
+        return RowProgram(
+            steps,
+            constants,
+            *sources,
+            update_dtype,
+            self.elementwise,
+            rounds,
+            levels=self.shape[0] if self.is_stack else None,
+        )
 
     def arrays_for(self, grad: Summands) -> RowOperands:
         """The operands of the finished program."""
@@ -153,7 +176,7 @@ def _apply(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         return evaluate(body, operands)
     if primitive in _UNCHANGED:
         return operands
-    if not _stays_in_rows(eqn, builder.shape[0]):
+    if not builder.can_hold(eqn):
         raise builder.not_row_local(
             f"applies {primitive.name}, which is not known to treat each row on its own"
         )
@@ -170,6 +193,26 @@ def _stays_in_rows(eqn: JaxprEqn, height: int) -> bool:
         return False
     keeps_height = jaxprs.array_type(eqn.outvars[0]).shape[0] == height
     return keeps_height and sources == locality.operands_of_height(eqn, height)
+
+
+def _as_one_table(eqn: JaxprEqn, stack: tuple[int, ...]) -> dict[str, object] | None:
+    """The parameters that change if a stack's first two axes become one. None if that cannot be."""
+    params, shape = eqn.params, jaxprs.array_type(eqn.outvars[0]).shape
+    if shape[:2] != stack[:2]:
+        return None
+    if eqn.primitive in kinds.ELEMENTWISE:
+        has_rows = (jaxprs.array_type(x).shape[:2] in ((), stack[:2]) for x in eqn.invars)
+        return {} if all(has_rows) else None
+    if eqn.primitive in kinds.REDUCTIONS and 1 not in params["axes"]:
+        return {"axes": tuple(axis - 1 for axis in params["axes"])}
+    if eqn.primitive is primitives.broadcast_in_dim_p:
+        axes = tuple(params["broadcast_dimensions"])
+        if min(axes, default=2) >= 2 or (
+            axes[:2] == (0, 1) and _operand_shape(eqn)[:2] == stack[:2]
+        ):
+            flat = (shape[0] * shape[1], *shape[2:])
+            return {"shape": flat, "broadcast_dimensions": tuple(axis - 1 for axis in axes if axis)}
+    return None
 
 
 def _operand_shape(eqn: JaxprEqn) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from jax.tree_util import keystr
 from jaxops._jax import sharding
 from jaxops._jax.pytrees import KeyPath, PyTree
 from jaxops.optim._row_states import find_row_states
-from jaxops.optim._trees import params_of
+from jaxops.optim._trees import for_each_row, params_of
 from jaxops.sparse.parts import Parts
 from jaxops.sparse.selected_rows import SelectedRows, changeable_parts, is_sparse
 
@@ -100,6 +100,8 @@ def _share_out_state(
     leaves = jax.tree.leaves(state)
     for table, numbers in zip(tables, find_row_states("lazy", init, gradients, state, remedy)):
         table.state = {number: leaves[number] for number in numbers}
+        if table.gradient.levels is not None:
+            table.state = {n: for_each_row(x, table.shape[:2]) for n, x in table.state.items()}
 
 
 def _refuse_accumulators(tables: list[Table], state: PyTree) -> None:

@@ -77,12 +77,17 @@ def update_touched_rows(
     grad_inputs: list[PyTree] = [g if is_sparse(g) else widen(g) for _, g in named_grads]
     for table in tables:
         grad_inputs[table.position] = widen(table.dense_gradient_type())
+        for number, x in table.state.items():
+            state_inputs[number] = x
     widenings = [jax.make_jaxpr(widen)(table.param) for table in with_params]
     param_types = [widening.out_avals[0] for widening in widenings]
     jaxpr = jax.make_jaxpr(dense_update)(grad_inputs, state_inputs, param_types)
 
     # Run it with the rows of each table's program in place of that table's arrays.
-    builders = {table: ProgramBuilder(table.name, table.shape) for table in tables}
+    builders = {
+        table: ProgramBuilder(table.name, table.shape, table.gradient.levels is not None)
+        for table in tables
+    }
     for table, builder in builders.items():
         grad_inputs[table.position] = RowValue(builder, Source("grad"))
         for number, x in table.state.items():
@@ -90,6 +95,7 @@ def update_touched_rows(
     inputs = [*grad_inputs, *state_inputs]
     for table, widening, is_read in zip(with_params, widenings, _inputs_read(jaxpr)[len(inputs) :]):
         if is_read and table.param is not None:
+            builders[table].reads_param = True
             inputs += evaluate(widening, [builders[table].add_operand("read", table.param)])
         else:
             inputs.append(table.param)
@@ -137,12 +143,15 @@ def _step(
     program = builder.build(update.value, [x.value for x in fresh], dtype, rounds)
     role = greatest(g.role, Role.UPDATE if leaves_idle_rows(program) else Role.LAZY)
     if g.rows.size == 0:  # The loss does not read this table.
-        return Parts(g.rows, g.height, g.value.astype(dtype), role), tuple(table.state.values())
+        return replace(g.with_slots(g.rows, g.value.astype(dtype)), role=role), tuple(
+            table.state.values()
+        )
     summands = summands_of(g)
     operands, fused = builder.arrays_for(summands), None
     if table.param is not None and _can_add_as_it_goes(table.param, program, operands):
-        values, *state, total = _run_and_add(program, operands, table.param, counts)
-        fused = FusedAddition(table.param, total)
+        flat = operands.read[0] if builder.reads_param else builder.flattened(table.param)
+        values, *state, total = _run_and_add(program, operands, flat, counts)
+        fused = FusedAddition(table.param, total.reshape(table.shape))
     else:
         operands = with_seed(operands, g.height, *counts) if rounds else operands
         values, *state = run_program(program, operands, g.height)
@@ -152,7 +161,10 @@ def _step(
         result = from_summands(summands.with_values(values), g.height, g.rows.size, dtype)
     else:
         result = Parts(summands.rows, g.height, values)
-    return replace(result, role=role, fused=fused), tuple(state)
+    state = [x.reshape(old.shape) for x, old in zip(state, table.state.values())]
+    return replace(result, role=role, levels=g.levels, caught_up=g.caught_up, fused=fused), tuple(
+        state
+    )
 
 
 def _can_add_as_it_goes(param: jax.Array, program: RowProgram, operands: RowOperands) -> bool:
