@@ -9,6 +9,7 @@ import sys
 ON_CPU = [
     "whole_runs",
     "growth",
+    "link_prediction",
     "step",
     "sweep",
     "first_step",

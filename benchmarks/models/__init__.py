@@ -7,6 +7,8 @@ import optax
 
 # The floor of a model is the same model with tables of so many rows.
 FLOOR_ROWS = 256
+# Enough that no model learns them by heart, after which its gradients would be subnormal and slow.
+BATCHES = 512
 
 
 class Problem(NamedTuple):

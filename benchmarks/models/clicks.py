@@ -6,7 +6,7 @@ import numpy as np
 import optax
 
 from benchmarks.measure import zipf_ids
-from benchmarks.models import Problem, clipped_adamw
+from benchmarks.models import BATCHES, Problem, clipped_adamw
 
 HEIGHTS = [int(x) for x in np.geomspace(10, 1_000_000, 26)]
 WIDTHS = [8 if x < 1000 else 16 if x < 100_000 else 32 for x in HEIGHTS]
@@ -34,12 +34,11 @@ class Clicks(nn.Module):
 
 def batches(heights):
     rng = np.random.default_rng(0)
-    shapes = [(32, BATCH) if size == 1 else (32, BATCH, size) for size in BAG_SIZES]
+    shapes = [(BATCHES, BATCH) if size == 1 else (BATCHES, BATCH, size) for size in BAG_SIZES]
     features = [zipf_ids(rng, height, shape) for height, shape in zip(heights, shapes)]
-    numbers = rng.standard_normal((32, BATCH, NUMBERS), np.float32)
-    return [
-        (x, [ids[i] for ids in features], np.float32(x[:, 0] > 0)) for i, x in enumerate(numbers)
-    ]
+    numbers = rng.standard_normal((BATCHES, BATCH, NUMBERS), np.float32)
+    labels = np.float32(numbers[..., 0] + rng.logistic(size=(BATCHES, BATCH)) > 1)
+    return [(x, [ids[i] for ids in features], labels[i]) for i, x in enumerate(numbers)]
 
 
 def problem(most_rows=None):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.models import Problem
+from benchmarks.models import BATCHES, Problem
 
 LEVELS, ROWS, FEATURES, POINTS, HIDDEN = 12, 2**19, 2, 512, 64
 RESOLUTIONS = np.floor(np.geomspace(16, 1024, LEVELS)).astype(np.float32)
@@ -36,7 +36,7 @@ class HashGrid(nn.Module):
 
 
 def batches():
-    points = np.random.default_rng(0).random((32, POINTS, 3), np.float32)
+    points = np.random.default_rng(0).random((BATCHES, POINTS, 3), np.float32)
     return [(x, np.sin(9 * x)) for x in points]
 
 

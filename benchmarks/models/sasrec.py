@@ -6,7 +6,7 @@ import numpy as np
 import optax
 
 from benchmarks.measure import zipf_ids
-from benchmarks.models import Problem, clipped_adamw
+from benchmarks.models import BATCHES, Problem, clipped_adamw
 
 ITEMS, WIDTH, LENGTH, BLOCKS, HEADS, BATCH, NEGATIVES = 300_000, 64, 32, 2, 2, 16, 256
 
@@ -36,7 +36,7 @@ class SASRec(nn.Module):
 
 def batches(items):
     rng = np.random.default_rng(0)
-    sequences = zipf_ids(rng, items, (32, BATCH, LENGTH + 1))
+    sequences = zipf_ids(rng, items, (BATCHES, BATCH, LENGTH + 1))
     return [(x[:, :-1], x[:, 1:], rng.integers(0, items, NEGATIVES, np.int32)) for x in sequences]
 
 

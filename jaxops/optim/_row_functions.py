@@ -19,7 +19,7 @@ from jaxops._base import rounding, stacks
 from jaxops._base.dtypes import is_narrow_float
 from jaxops._base.row_program import Arrays, RowOperands, RowProgram, Source, Step, WholeOperands
 from jaxops._base.summation import Summands
-from jaxops._jax import jaxprs, sharding
+from jaxops._jax import jaxprs, kinds, sharding
 from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.primitives.rounding_seed import with_seed
 from jaxops.primitives.update_all_rows import update_all_rows_p
@@ -103,6 +103,8 @@ def _program(fun: RowFunction, tree: TreeDef, types: _Types, count: int) -> RowP
     def apply(_: int, eqn: JaxprEqn, sources: list[Source]) -> list[Source]:
         if (body := jaxprs.callee(eqn)) is not None:
             return jaxprs.interpret(body, sources, apply, constant)
+        if eqn.primitive in kinds.PLACEMENTS:  # Under a mesh, `full_like` places its result.
+            return sources
         steps.append(Step.of(eqn, sources))
         return [Source("step", len(steps) - 1)]
 

@@ -135,11 +135,26 @@ def _summing_kernel(
                 apply(slot, section, partial(summed, section))
 
 
+class _ListedOrAllRows:
+    """The listed rows, or if there are fewer of those than slots, each slot's own number.
+
+    So one kernel serves both uses, and a pass over all rows needs no temporary of the table's
+    height.
+    """
+
+    def __init__(self, listed: Buffer, slots: Int) -> None:
+        self._listed, self.size = listed, slots
+
+    def __getitem__(self, slot: Int) -> Int:
+        listed = self._listed
+        return where(listed.size < self.size, slot, listed[minimum(slot, listed.size - 1)])
+
+
 def _merged_kernel(
     start: Int,
     stop: Int,
     sizes: Buffer,
-    rows: Buffer,
+    listed: Buffer,
     values: Buffer,
     read: tuple[Buffer, ...],
     shared: tuple[Buffer, ...],
@@ -149,7 +164,7 @@ def _merged_kernel(
     code: RowCode,
 ) -> None:
     """The same for merged values, so that each slot is a run. One value may serve for all."""
-    height = sizes[0]
+    height, rows = sizes[0], cast(Buffer, _ListedOrAllRows(listed, sizes[1]))
     apply = RowFunction(code, rows, state, read, shared, update)
     _clear_empty_slots(start, stop, rows, height, update, apply.whole_row)
     for slot in loop(start, stop):
@@ -173,9 +188,10 @@ def apply_to_runs(
     slots: int,
     levels: int | None = None,
 ) -> tuple[jax.Array, Arrays]:
-    """The update of each of the first ``slots`` distinct ``rows``, and the new state.
+    """The update of each of so many ``slots`` of distinct ``rows``, and the new state.
 
     The update of an empty slot is zero. Without ``rows``, every run of the summation is live.
+    Without a summation, too few ``rows`` stand for all the rows in order.
     """
     items = slots if summation is None else summation.run.size
     sorted_terms = (

@@ -5,7 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
 from jaxops._base.row_program import Arrays, RowOperands, RowProgram, WholeOperands
 from jaxops._base.summation import Sums
@@ -21,16 +21,15 @@ def update_all_rows(
     programs: Sequence[RowProgram],
     target: Target,
 ) -> list[Arrays]:
-    run = partial(_one_table, target, max(len(x.widest) for x in tables))
+    run = partial(_one_table, target)
     return xla.update_all_rows(is_needed, tables, programs=programs, target=target, run=run)
 
 
-def _one_table(target: Target, tallest: int, program: RowProgram, whole: WholeOperands) -> Arrays:
-    """All tables count their rows with the same ``iota``, so that XLA compiles only one."""
+def _one_table(target: Target, program: RowProgram, whole: WholeOperands) -> Arrays:
     height, *row_shape = whole.widest.shape
-    zeros = jnp.zeros((1, *row_shape), program.update_dtype)
+    zeros = jnp.asarray(np.zeros((1, *row_shape), program.update_dtype))
     operands = RowOperands(
-        Sums(lax.iota(jnp.int32, tallest), zeros, None), whole.state, (), whole.shared
+        Sums(jnp.asarray(np.zeros(1, np.int32)), zeros, None), whole.state, (), whole.shared
     )
     if update_rows.refusal(operands, program=program):
         return program.on_whole_arrays(whole)

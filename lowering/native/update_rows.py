@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops._base.dtypes import accumulator_dtype
 from jaxops._base.row_program import Arrays, RowOperands, RowProgram
@@ -37,11 +38,11 @@ def update_rows(
     target: Target,
     slots: int | None = None,
 ) -> Arrays:
-    """With ``slots``, only so many of the rows count."""
+    """If ``slots`` is the height, the gradient needs only one slot, and every row is updated."""
     rows, values, summation = operands.grad
     update_type = jax.ShapeDtypeStruct((rows.size, *values.shape[1:]), program.update_dtype)
     if not program.reads_gradient:  # XLA can then drop the gradient.
-        values, summation = jnp.zeros_like(values[:1]), None
+        values, summation = jnp.asarray(np.zeros((1, *values.shape[1:]), values.dtype)), None
     elif summation is not None and small_tables.beats_kernels(summation, height, target):
         wide = values.astype(accumulator_dtype(values.dtype))
         values, summation = small_tables.sums(rows, wide, summation, height), None

@@ -89,6 +89,17 @@ def test_every_step_takes_the_kernels_and_copies_no_table(name, devices):
     assert ("all-to-all" in build.hlo) == (devices > 1)
 
 
+@pytest.mark.parametrize("catch_up", [False, True])
+def test_a_stack_of_tables_is_updated_in_place(catch_up):
+    opt, stack = optim.adam(RATE, catch_up=catch_up), like(12, 2**19, 2)
+    step = jaxops.make_step(lambda s, ids: (jax.vmap(lambda t, i: t[i])(s, ids) ** 2).sum(), opt)
+    types = stack, jax.eval_shape(opt.init, stack), like(12, 4096, dtype="int32")
+    with jaxops.backend("pallas"):
+        build = compile_for_gpu(lambda *a: step(*a)[:2], *types, donate_argnums=(0, 1))
+    assert not [copy for copy in build.copies if "524288" in copy or "6291456" in copy]
+    assert build.temp_bytes < 2**22
+
+
 def problem(case):
     """A table between 1 and 2, and batches of ids, with padding, and of targets."""
     rng = np.random.default_rng(0)

@@ -77,13 +77,19 @@ def by_path(tree):
     }
 
 
+def is_mark_of_a_scalar(path):
+    """A scalar cannot lag, so its marks are never read. Earlier releases kept them up to date."""
+    return "row_marks" in path and path.endswith("['scale']")
+
+
 def test_the_committed_checkpoint_pins_every_layout():
     current = by_path(everything())
     with np.load(STORED) as stored:
         assert sorted(stored) == sorted(current)
         for path, x in current.items():
             assert stored[path].dtype == x.dtype, path
-            trees_close(x, stored[path], 1e-4)
+            if not is_mark_of_a_scalar(path):
+                trees_close(x, stored[path], 1e-4)
 
 
 def restore(folder, like):
@@ -177,7 +183,13 @@ def test_the_pickle_of_format_2_opens_whole():
     stored["averaged ftrl"] = params, optim.upgrade_state(params, state)
     counting = optim.accumulate(optim.sgd(0.1), optax.constant_schedule(2), max_every=2)
     current = everything() | {"counting": train(counting, start(counting), range(3))}
-    trees_close(stored, {name: current[name] for name in stored}, 1e-4)
+    assert jax.tree.structure(stored) == jax.tree.structure(
+        {name: current[name] for name in stored}
+    )
+    expected = by_path(current)
+    for path, x in by_path(stored).items():
+        if not is_mark_of_a_scalar(path):
+            trees_close(x, expected[path], 1e-4)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from examples import recommender, stream, word2vec
+from examples import recommender, stream, transe, word2vec
 
 RATINGS = "user,item,rating\n" + "".join(
     f"Zoë{i % 7},0{i % 5},{i % 7 + i % 5}\n" for i in range(99)
@@ -76,3 +76,56 @@ def test_text_in_another_encoding_names_the_cause(tmp_path):
     (path := tmp_path / "text.txt").write_bytes("café".encode("utf-16"))
     with pytest.raises(SystemExit, match=r"text\.txt as UTF-8"):
         word2vec.read_words([path])
+
+
+def write_graph(folder, saved=SAVED["plain"]):
+    """A grid of 8 by 8 cells, whose relations lead right and down."""
+    cells = [(x, y) for x in range(8) for y in range(8)]
+    lines = [f"é{x}{y}\tright\té{x + 1}{y}\n" for x, y in cells if x < 7]
+    lines += [f"é{x}{y}\tdown\té{x}{y + 1}\n" for x, y in cells if y < 7]
+    lines = np.random.default_rng(0).permutation(lines)
+    for name, part in zip(transe.SPLITS, np.split(lines, [96, 104])):
+        (folder / f"{name}.txt").write_bytes(saved("".join(part)))
+
+
+@pytest.mark.slow
+def test_transe_predicts_the_missing_edges_of_a_grid(tmp_path, monkeypatch):
+    monkeypatch.setattr(transe, "WIDTH", 8)
+    write_graph(tmp_path)
+    mrr, hits = transe.main([str(tmp_path), "--epochs", "500"])
+    assert mrr > 0.2 and hits > 0.4  # Chance gives 0.07 and 0.16.
+
+
+def test_transe_ranks_among_the_tails_that_are_not_known_to_be_true():
+    params = {
+        "entities": np.float32([[0], [1], [2], [3], [-3]]),
+        "relations": np.zeros((1, 1), "f"),
+    }
+    splits = {"train": np.array([[0, 0, 1]]), "test": np.array([[0, 0, 3]])}
+    # Entities 0 and 2 are nearer, and entity 4 ties.
+    assert transe.evaluate(params, splits, "test") == (1 / 3.5, 1)
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_graph_is_read_as_people_save_it(how, tmp_path):
+    write_graph(tmp_path, SAVED[how])
+    entities, relations, splits = transe.load(tmp_path)
+    assert (entities, relations, [len(x) for x in splits.values()]) == (64, 4, [192, 16, 16])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, r"cannot read .*valid\.txt"),
+        (b"", r"valid\.txt has no triples"),
+        (b"a\tb\tc\na b c\n", r"valid\.txt, line 2: .*tabs"),
+        ("a\tb\tc".encode("utf-16"), r"cannot read .*valid\.txt.*utf-8"),
+    ],
+)
+def test_a_missing_or_malformed_file_of_a_graph_is_named(content, message, tmp_path, capsys):
+    write_graph(tmp_path)
+    path = tmp_path / "valid.txt"
+    path.unlink() if content is None else path.write_bytes(content)
+    with pytest.raises(SystemExit):
+        transe.main([str(tmp_path)])
+    assert re.search(message, capsys.readouterr().err)

@@ -104,8 +104,12 @@ def stamped(old: Mark, now: Mark, if_current: int) -> Mark:
 
 
 def next_step(step: jax.Array) -> jax.Array:
-    """One more, but past `CURRENT` and `JUST_STEPPED`, with either top bit."""
-    return step + jnp.where((step + 1) | _TOP_BIT >= JUST_STEPPED, 3, 1)
+    """One more. Short of `CURRENT` and `JUST_STEPPED`, all marks are set back by 2**30 steps."""
+    return step + 1 - jnp.where(_is_reserved(step + 1), 2**30, 0)
+
+
+def _is_reserved(step: jax.Array) -> jax.Array:
+    return (step | _TOP_BIT) >= JUST_STEPPED
 
 
 def revised(marks: Mark, scalars: tuple[Mark, Mark, Revision, Constants]) -> Mark:
@@ -115,8 +119,9 @@ def revised(marks: Mark, scalars: tuple[Mark, Mark, Revision, Constants]) -> Mar
     """
     before, now, revision, constants = scalars
     then = _choose(marks.step == JUST_STEPPED, now, _choose(marks.step == CURRENT, before, marks))
-    skipped = now.step - before.step - 1  # See `next_step`.
-    then = then._replace(step=jnp.where(then.step == now.step, then.step, then.step + skipped))
+    step = then.step + (now.step - before.step - 1)  # See `next_step`.
+    step = jnp.where(_is_reserved(step), step - 2, step)  # At such a lag, two more change nothing.
+    then = then._replace(step=jnp.where(then.step == now.step, now.step, step))
     return _revised_mark(then, now, revision, constants)
 
 
