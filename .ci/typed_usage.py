@@ -94,6 +94,7 @@ def dense_tensors(array: jax.Array, host: np.ndarray) -> None:
 def tables(array: jax.Array, host: np.ndarray, params: dict[str, jax.Array]) -> None:
     vocabulary, opt = jaxops.Vocabulary(8, min_count=2), jaxops.optim.adam(0.1)
     assert_type(vocabulary.assign(["a", "b"]), tuple[np.ndarray, np.ndarray])
+    assert_type(vocabulary.claim(host), tuple[np.ndarray, jaxops.Claims])
     assert_type(vocabulary.lookup_sequences([host, [1]]), DenseTensor)
     assert_type(jaxops.optim.reset_rows(opt, params, (), {})[0], dict[str, jax.Array])
     assert_type(jaxops.optim.grow(opt, params, (), {})[0], dict[str, jax.Array])

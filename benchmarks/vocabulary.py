@@ -1,4 +1,4 @@
-"""`Vocabulary.assign` in a full vocabulary, beside the reference Adam step, a dict and pandas."""
+"""`Vocabulary.claim` in a full vocabulary, beside the reference Adam step, a dict and pandas."""
 
 import itertools
 import statistics
@@ -76,28 +76,27 @@ class WithPandas:
 
 
 def settled(vocabulary, pattern, turnovers=1.5):
-    """A full vocabulary's `assign` and its stream, after about so many evictions for each row."""
+    """A full vocabulary's call and its stream, after about so many evictions for each row."""
     filling, stream = batches(pattern, vocabulary.capacity)
     for ids in filling:
         for _ in range(getattr(vocabulary, "min_count", 1)):
             vocabulary.assign(ids)
     for ids in itertools.islice(stream, round(2 * turnovers * vocabulary.capacity / COUNT)):
         vocabulary.assign(ids)
-    return vocabulary.assign, stream
+    return getattr(vocabulary, "claim", vocabulary.assign), stream
 
 
 def timed(assign, stream, calls):
-    """Milliseconds for each call, and how many rows it handed out."""
-    times, taken = [], []
+    """Milliseconds for each call."""
+    times = []
     for ids in list(itertools.islice(stream, calls)):
         start = time.perf_counter()
-        rows, fresh = assign(ids)
+        rows, _ = assign(ids)
         times.append(1000 * (time.perf_counter() - start))
-        taken.append(int((fresh >= 0).sum()))
     has_row = rows >= 0
     pairs = set(zip(np.asarray(ids)[has_row].tolist(), rows[has_row].tolist()))
     assert len(pairs) == len(dict(pairs)) == len(np.unique(rows[has_row])), "ids share a row"
-    return times, taken
+    return times
 
 
 def bytes_for_each_row(pattern, **options):
@@ -117,6 +116,8 @@ def contenders():
     tall, counting = jaxops.Vocabulary(10 * HEIGHT), jaxops.Vocabulary(HEIGHT, min_count=2)
     yield ("jaxops, ten million rows", "64-bit"), (*settled(tall, "64-bit"), CALLS)
     yield ("jaxops, `min_count=2`", "64-bit"), (*settled(counting, "64-bit"), CALLS)
+    by_frequency = jaxops.Vocabulary(HEIGHT, evict_by="frequency")
+    yield ("jaxops, by frequency", "64-bit"), (*settled(by_frequency, "64-bit"), CALLS)
     for pattern in ("64-bit", "strings"):
         assign, stream = settled(with_dict := WithDict(HEIGHT), pattern)
         yield ("dict", pattern), (assign, stream, PEER_CALLS)
@@ -133,13 +134,12 @@ def main():
         for name, entrant in entrants.items():
             rounds[name].append(timed(*entrant))
 
-    means, rows = {}, [["The reference Adam step", "", adam, None, None]]
-    for name, results in rounds.items():
-        times, taken = zip(*results)
+    means, rows = {}, [["The reference Adam step", "", adam, None]]
+    for name, times in rounds.items():
         means[name] = min(map(statistics.mean, times))
-        rows.append([*name, means[name], max(map(max, times)), round(np.mean(taken))])
-    header = ["", "Ids", "Mean (ms)", "Worst (ms)", "Rows taken in a call"]
-    measure.table(f"Assigning {COUNT:,} ids", header, rows)
+        rows.append([*name, means[name], max(map(max, times))])
+    header = ["", "Ids", "Mean (ms)", "Worst (ms)"]
+    measure.table(f"Claiming {COUNT:,} ids", header, rows)
 
     memory = {
         "64-bit": bytes_for_each_row("64-bit"),

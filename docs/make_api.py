@@ -18,6 +18,7 @@ TOPICS = {
         "embedding_grad_sparse",
         "hash_ids",
         "Vocabulary",
+        "Claims",
         "sharded_lookups",
     ],
     "Gradients": ["grad", "value_and_grad", "explain_grad", "psum", "pmean"],

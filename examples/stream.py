@@ -21,10 +21,10 @@ from tqdm import trange
 
 import jaxops
 
-HEIGHT, WIDTH, BATCH, LONGEST = 100_000, 32, 256, 12
+CAPACITY, WIDTH, BATCH, LONGEST = 100_000, 32, 256, 12
 SLOTS = BATCH * (1 + LONGEST)  # The most ids that a batch can have.
 NEW_ITEMS_PER_STEP, STEPS_PER_DELTA = 60, 100
-OPT = jaxops.optim.adam(0.01)
+OPT = jaxops.optim.with_owners(jaxops.optim.adam(0.01), {"table": jax.nn.initializers.zeros})
 # What the model has to learn: each item's appeal, and what having seen it says of a user.
 APPEAL, SIGNAL = np.random.default_rng(0).normal(size=(2, 2**20))
 
@@ -43,10 +43,10 @@ def clicks(step, seed=0):
     return np.split(ids, starts[1:]), labels.astype(np.float32)
 
 
-def init():
+def init(height):
     hidden, out = jax.random.split(jax.random.key(0))
     params = {
-        "table": jnp.zeros((HEIGHT, WIDTH)),
+        "table": jnp.zeros((height, WIDTH)),
         "hidden": jax.random.normal(hidden, (2 * WIDTH, 32)) / 8,
         "out": jax.random.normal(out, (32,)) / 8,
     }
@@ -64,13 +64,12 @@ train = jaxops.make_step(loss_fn, OPT)
 
 
 @jax.jit(donate_argnums=(0, 1))
-def reset_and_train(params, state, rows, fresh, labels):
-    new = {"table": jaxops.SelectedRows(fresh, HEIGHT, jnp.zeros((fresh.size, WIDTH)))}
-    return train(*jaxops.optim.reset_rows(OPT, params, state, new), rows, labels)
+def reset_and_train(params, state, rows, claims, labels):
+    return train(*jaxops.optim.reset_rows(OPT, params, state, {"table": claims}), rows, labels)
 
 
 def hashed_rows(sequences):
-    rows = jaxops.hash_ids(np.concatenate(sequences), HEIGHT)
+    rows = jaxops.hash_ids(np.concatenate(sequences), CAPACITY)
     ends = np.cumsum([len(x) for x in sequences])
     return jaxops.DenseTensor.from_sequences(np.split(np.asarray(rows), ends[:-1]), capacity=SLOTS)
 
@@ -128,17 +127,19 @@ def run(steps, folder):
         return params, state, vocabulary.to_arrays()
 
     def quantized():
-        return params | {"table": jaxops.quantize_rows(params["table"])}, vocabulary.to_arrays()
+        known = jaxops.optim.trained_vocabularies(state, {"table": vocabulary})["table"]
+        return params | {"table": jaxops.quantize_rows(params["table"])}, known.to_arrays()
 
-    (params, state), hashed, vocabulary = init(), init(), jaxops.Vocabulary(HEIGHT)
+    vocabulary = jaxops.Vocabulary(CAPACITY)
+    (params, state), hashed = init(vocabulary.height), init(CAPACITY)
     checkpoints = Chain(folder / "checkpoints", checkpoint())
     releases = Chain(folder / "releases", quantized())
     served, reports = releases.read(), []
     for step in trange(1, steps + 1):
         sequences, labels = clicks(step)
         *hashed, _ = train(*hashed, hashed_rows(sequences), labels)
-        rows, fresh = vocabulary.assign_sequences(sequences, capacity=SLOTS)
-        params, state, _ = reset_and_train(params, state, rows, fresh, labels)
+        rows, claims = vocabulary.claim_sequences(sequences, capacity=SLOTS)
+        params, state, _ = reset_and_train(params, state, rows, claims, labels)
         if step % STEPS_PER_DELTA:
             continue
 
@@ -168,7 +169,7 @@ def main():
     half = len(reports) // 2
     mean = Report(*np.mean(reports[half:], axis=0))
     print(f"Resumed at step {reports[half - 1].step} from a base and {half} deltas. Since then:")
-    print(f"held-out loss {mean.hashed_loss:.4f} with {HEIGHT:,} hashed rows")
+    print(f"held-out loss {mean.hashed_loss:.4f} with {CAPACITY:,} hashed rows")
     print(f"held-out loss {mean.vocabulary_loss:.4f} with a vocabulary of as many")
     print(f"held-out loss {mean.served_loss:.4f} with its 8-bit copy on the server")
     print(f"a checkpoint's delta has {mean.checkpoint_bytes:,.0f} of its {checkpoint:,} bytes")

@@ -51,8 +51,10 @@ def load(folder):
     """
     texts = [read_triples(Path(folder, f"{name}.txt")) for name in SPLITS]
     every = np.concatenate(texts)
-    entities, relations = jaxops.Vocabulary(2 * len(every)), jaxops.Vocabulary(len(every))
-    entities.assign(every[:, ::2]), relations.assign(every[:, 1])
+    entities, relations = (
+        jaxops.Vocabulary.from_ids(list(dict.fromkeys(names.flat)))
+        for names in (every[:, ::2], every[:, 1])
+    )
     splits = {}
     for name, text in zip(SPLITS, texts):
         (heads, tails), kinds = entities.lookup(text[:, ::2]).T, relations.lookup(text[:, 1])

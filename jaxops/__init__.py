@@ -26,6 +26,7 @@ from jaxops.paddle_files.save import save_paddle
 from jaxops.primitives.core.backend import backend
 from jaxops.sparse.selected_rows import SelectedRows
 from jaxops.tables.deltas.chain import apply_delta, changed_rows, fingerprint
+from jaxops.tables.ids.claims import Claims
 from jaxops.tables.ids.vocabulary import Vocabulary
 from jaxops.tables.log_quantized import LogQuantized
 from jaxops.tables.row_quantized import RowQuantized
@@ -36,6 +37,7 @@ from jaxops.training.step import make_step
 from jaxops.training.updates import apply_updates
 
 __all__ = [
+    "Claims",
     "DenseTensor",
     "DenseTensorMeta",
     "LogQuantized",
@@ -84,5 +86,5 @@ __all__ = [
 _pickles.store_as_members_of(
     __name__, DenseTensor, DenseTensorMeta, LogQuantized, RowQuantized, SelectedRows
 )
-_pickles.store_as_members_of(__name__, Placeholder, Vocabulary)
+_pickles.store_as_members_of(__name__, Claims, Placeholder, Vocabulary)
 _pickles.answer_to_old_names()

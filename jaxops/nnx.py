@@ -114,7 +114,8 @@ def reset_rows(model: PyTree, optimizer: PyTree, new: PyTree) -> None:
     Args:
         model: The model. Its arrays are donated, as by a step.
         optimizer: Its ``nnx.Optimizer``. Likewise.
-        new: Nested dictionaries that lead to a `SelectedRows` for each variable to change.
+        new: Nested dictionaries that lead to the `Claims` or a `SelectedRows` for each variable to
+            change.
 
     Raises:
         TypeError: If ``optimizer`` is not an ``nnx.Optimizer``, and as for `optim.reset_rows`.

@@ -7,7 +7,8 @@ and of two that share a byte the first has the low bits. It stands for::
 
 The scale is about half the row's range, and not one step of it, so it neither overflows in a huge
 row nor is flushed to zero in a tiny one. Its last `SPARE_BITS` are zero. The product is then exact,
-and every back end gives the same bits, whether or not it fuses the product with the sum.
+and every back end gives the same bits, whether or not it fuses the product with the sum. An
+8-bit table from PyTorch keeps all the bits of its scales, so back ends may differ in its last bit.
 """
 
 import functools

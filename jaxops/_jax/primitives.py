@@ -71,3 +71,10 @@ _PROBES: Mapping[str, Callable[[], JaxprEqn]] = {
     "reshard_p": lambda: _on_a_mesh(lambda x: jax.sharding.reshard(x, jax.P("x"))),
     "shard_map_p": _sum_over_shards,
 }
+
+
+def with_weak_type(x: jax.Array, is_weak: bool) -> jax.Array:
+    """``x``, typed as a Python number is, or not. JAX has no public function for the first."""
+    if jax.typeof(x).weak_type == is_weak:
+        return x
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=is_weak, sharding=None)

@@ -11,6 +11,8 @@ GRAD = "jaxops_grad"
 CATCH_UP = "jaxops_catch_up"
 # The update of an optimizer whose rows lag.
 LAGGING_UPDATE = "jaxops_lagging_update"
+# `RowQuantized.to_dense`.
+DECODING = "jaxops_decoding"
 
 
 def is_within(scope: str, calls: Iterable[JaxprEqn]) -> bool:

@@ -9,6 +9,7 @@ from jaxops.explain import checks
 from jaxops.explain.accesses import Touch
 from jaxops.explain.capture import Argument, CapturedStep, capture
 from jaxops.explain.dataflow import Dataflow, uses_of, versions_of
+from jaxops.explain.decoding import decoded_whole
 from jaxops.explain.evidence import Evidence
 from jaxops.explain.report import ArrayReport, StepReport
 from jaxops.explain.tables import find_tables
@@ -37,7 +38,7 @@ def explain_step(
         ``dtype``, ``cost`` (``"batch"`` or ``"whole"``), ``is_table``, ``ok`` and ``findings``. A
         finding has a ``kind``, a ``reason``, a ``source`` line and a ``remedy``. Arrays that are
         not tables, such as dense weights, have none, except that temporaries that dwarf all the
-        arguments are put down to the largest.
+        arguments are put down to the largest. A quantized table that is decoded whole has one.
 
     Raises:
         TypeError: If ``step`` is not callable, or ``min_bytes`` is not an integer. From the
@@ -74,10 +75,13 @@ def _explain(step: CapturedStep, min_bytes: int | None) -> StepReport:
     tables = {x.number: tables[x.number] for x in large if x.number in tables}
     evidence = Evidence(step, flow, tables)
     costs, mistakes = checks.costs(evidence), checks.mistakes(evidence)
+    for i, decoding in decoded_whole(flow).items():
+        if step.arguments[i].nbytes >= (min_bytes or 0):
+            costs[i] = (decoding,)
     if step.arguments and (finding := huge_temporaries(evidence)):
         largest = max(step.arguments, key=lambda x: x.nbytes)
         costs[largest.number] = (*costs.get(largest.number, ()), finding)
-        large = [x for x in step.arguments if x is largest or x in large]
+    large = [x for x in step.arguments if x.number in costs or x in large]
 
     def entry(x: Argument) -> ArrayReport:
         own = costs.get(x.number, ()) + mistakes.get(x.number, ())

@@ -3,16 +3,17 @@
 Checkpoints depend on these rows, so the function must never change.
 """
 
-import hashlib
-from typing import Any, SupportsIndex, TypeVar, overload
+from typing import SupportsIndex, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxops._base.checks import MAX_HEIGHT, check_integer
 from jaxops._frontend.arguments import as_array, as_int, is_on_device
-from jaxops._frontend.raw_ids import HostIds
+from jaxops._frontend.raw_ids import HostIds, PlainIds, digest
+from jaxops.tables.ids.batch import Batch
 from jaxops.tensor.dense_tensor import DenseTensor, tensor_like
 
 # An array of uint32. The host and the device share the arithmetic.
@@ -20,13 +21,19 @@ Words = TypeVar("Words", np.ndarray, jax.Array)
 
 
 @overload
-def hash_ids(ids: DenseTensor, height: SupportsIndex) -> DenseTensor: ...  # type: ignore[overload-overlap]
+def hash_ids(  # type: ignore[overload-overlap]
+    ids: DenseTensor, height: SupportsIndex, *, where: ArrayLike | None = None
+) -> DenseTensor: ...
 @overload
-def hash_ids(ids: jax.Array, height: SupportsIndex) -> jax.Array: ...  # type: ignore[overload-overlap]
+def hash_ids(  # type: ignore[overload-overlap]
+    ids: jax.Array, height: SupportsIndex, *, where: ArrayLike | None = None
+) -> jax.Array: ...
 @overload
-def hash_ids(ids: HostIds, height: SupportsIndex) -> np.ndarray: ...
 def hash_ids(
-    ids: DenseTensor | jax.Array | HostIds, height: SupportsIndex
+    ids: HostIds, height: SupportsIndex, *, where: ArrayLike | None = None
+) -> np.ndarray: ...
+def hash_ids(
+    ids: DenseTensor | jax.Array | HostIds, height: SupportsIndex, *, where: ArrayLike | None = None
 ) -> DenseTensor | jax.Array | np.ndarray:
     """Spread ids over the rows of a table, in the same way on every platform and in every release.
 
@@ -43,9 +50,11 @@ def hash_ids(
     - For any other integer, the key of its decimal string.
 
     Args:
-        ids: Integers, strings or bytes, of any shape. A negative integer is an id like any other,
-            and gets a row: put padding back afterwards.
+        ids: Integers, strings or bytes, in any container that a `Vocabulary` takes. A negative
+            integer is an id like any other, and so is the padding of a `DenseTensor`.
         height: The number of rows, from 1 to ``2**31 - 1``.
+        where: Booleans that broadcast to the shape of ``ids``, and are False at padding and at
+            missing ids. Those places get -1.
 
     Returns:
         int32 rows in ``[0, height)``, with the shape of ``ids``. They are a JAX array for a JAX
@@ -67,19 +76,25 @@ def hash_ids(
     if isinstance(rows, int) and not 1 <= rows <= MAX_HEIGHT:
         raise ValueError(f"hash_ids: height must be from 1 to 2**31 - 1, got {rows}")
     if isinstance(ids, DenseTensor):
-        return tensor_like(ids, _hash_on_device(ids.to_array(), rows), ids.lod)
-    if is_on_device(ids):
+        if not isinstance(ids.holder, np.ndarray):
+            return tensor_like(ids, _hash_on_device(ids.to_array(), rows, where), ids.lod)
+    elif is_on_device(ids):
         array = ids if isinstance(ids, jax.Array) else as_array("hash_ids", "ids", ids)
-        return _hash_on_device(array, rows)
-    return _hash_on_host(ids, rows)
+        return _hash_on_device(array, rows, where)
+    return _hash_on_host(ids, rows, where)
 
 
-def _hash_on_device(ids: jax.Array, height: int) -> jax.Array:
+def _hash_on_device(ids: jax.Array, height: int, where: ArrayLike | None) -> jax.Array:
     check_integer("hash_ids", "ids", ids)
     if jax.dtypes.canonicalize_dtype(ids.dtype) != ids.dtype:
         # It was made while x64 was on, and any JAX operation would now cut it to 32 bits.
-        return jnp.asarray(_hash_on_host(ids, height))
-    return _rows_on_device(ids, jnp.asarray(height, jnp.uint32))
+        return jnp.asarray(_hash_on_host(ids, height, where))
+    rows = _rows_on_device(ids, jnp.asarray(height, jnp.uint32))
+    if where is None:
+        return rows
+    if (mask := as_array("hash_ids", "where", where)).dtype != bool:
+        raise TypeError(f"hash_ids: where must be booleans, got {mask.dtype}")
+    return jnp.where(jnp.broadcast_to(mask, rows.shape), rows, -1)
 
 
 @jax.jit
@@ -92,29 +107,24 @@ def _rows_on_device(ids: jax.Array, height: jax.Array) -> jax.Array:
     return (_murmur3(low, high) % height).astype(jnp.int32)
 
 
-def _hash_on_host(ids: object, height: int) -> np.ndarray:
-    # Left to itself, NumPy makes floats of `[-1, 2**63]` and strings of `[7, "a"]`.
-    array = np.asarray(ids) if hasattr(ids, "__array__") else np.array(ids, object)
-    if array.dtype.kind in "OSUT":
-        keys = np.fromiter(map(_key, array.ravel().tolist()), np.uint64, array.size)
-    else:
-        check_integer("hash_ids", "ids", array)
-        keys = array.ravel().astype(np.uint64)
+def _hash_on_host(ids: object, height: int, where: ArrayLike | None) -> np.ndarray | DenseTensor:
+    batch = Batch("hash_ids", ids, where, reads_past_lod=True)
+    keys = _keys(batch.ids)
     hashes = _murmur3(keys.astype(np.uint32), (keys >> 32).astype(np.uint32))
-    return (hashes % np.uint32(height)).astype(np.int32).reshape(array.shape)
+    return batch.shaped((hashes % np.uint32(height)).astype(np.int32))
 
 
-def _key(item: Any) -> int:
+def _keys(ids: PlainIds) -> np.ndarray:
+    if isinstance(ids, np.ndarray):
+        return ids.astype(np.uint64)
+    return np.fromiter(map(_key, ids), np.uint64, len(ids))
+
+
+def _key(item: int | str | bytes) -> int:
     """The eight bytes that stand for one id, as an unsigned integer."""
-    if isinstance(item, int | np.integer) and not isinstance(item, bool):
-        number = int(item)
-        return number % 2**64 if -(2**63) <= number < 2**64 else _key(str(number))
-    if isinstance(item, str | bytes):
-        data = item.encode() if isinstance(item, str) else item
-        return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
-    raise TypeError(
-        f"hash_ids: ids must be integers or strings, in lists of equal length, got {item!r}"
-    )
+    if isinstance(item, int):
+        return item % 2**64 if -(2**63) <= item < 2**64 else digest(str(item))
+    return digest(item)
 
 
 def _murmur3(low: Words, high: Words) -> Words:

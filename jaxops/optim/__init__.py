@@ -9,6 +9,7 @@ from jaxops.optim._densify import densify
 from jaxops.optim._grow import grow
 from jaxops.optim._lazy.transformation import lazy
 from jaxops.optim._optimizers import adam, adamw, rmsprop, sgd
+from jaxops.optim._owners import trained_vocabularies, with_owners
 from jaxops.optim._paddle.resume import from_paddle
 from jaxops.optim._param_ema import averaged, param_ema
 from jaxops.optim._reset_rows import reset_rows
@@ -37,5 +38,7 @@ __all__ = [
     "sgd",
     "stochastic_round",
     "to_dense_state",
+    "trained_vocabularies",
     "upgrade_state",
+    "with_owners",
 ]

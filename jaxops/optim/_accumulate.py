@@ -1,6 +1,5 @@
 """Averaging the gradients of micro-batches, without making them dense."""
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
@@ -17,6 +16,7 @@ from jaxops._frontend.arguments import as_int
 from jaxops._jax.pytrees import KeyPath, PyTree, TreeDef
 from jaxops.optim._lazy.transformation import sealed
 from jaxops.optim._stores import Store
+from jaxops.optim._trees import is_placeholder
 from jaxops.sparse.parts import Parts
 from jaxops.sparse.selected_rows import (
     SelectedRows,
@@ -126,7 +126,7 @@ def accumulate(
     def init(params: PyTree) -> AccumulateState | CountingAccumulateState:
         tree: TreeDef
         # `optax.tree.map_params` must not take the stores for copies of the parameters.
-        is_probe = isinstance(params, _map_params_placeholder())
+        is_probe = is_placeholder(params)
         leaves, tree = jax.tree.flatten(0.0 if is_probe else params)
         stores = [Store.unused() for _ in leaves]
         if like is not None and not is_probe:
@@ -189,15 +189,11 @@ def accumulate(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def without_rows(state: PyTree, dropped: Mapping[KeyPath, SelectedRows]) -> PyTree:
+def without_rows(state: PyTree, dropped: Mapping[KeyPath, Parts]) -> PyTree:
     """``state``, in which no stored micro-batch has a slot for the rows that ``dropped`` has."""
 
     def emptied(path: KeyPath, rows: jax.Array, values: jax.Array) -> jax.Array:
-        return (
-            Store(rows, values).without(parts_of("reset_rows", dropped[path])).rows
-            if path in dropped
-            else rows
-        )
+        return Store(rows, values).without(dropped[path]).rows if path in dropped else rows
 
     def visit(node: PyTree) -> PyTree:
         if not isinstance(node, ACCUMULATE_STATES):
@@ -224,14 +220,6 @@ def _zero() -> jax.Array:
 
 def _as_trees(stores: list[Store], tree: TreeDef) -> tuple[PyTree, PyTree]:
     return tree.unflatten(x.rows for x in stores), tree.unflatten(x.values for x in stores)
-
-
-@functools.cache
-def _map_params_placeholder() -> type:
-    """The class of what ``optax.tree.map_params`` passes to ``init``, which optax keeps private."""
-    given: list[PyTree] = []
-    optax.tree.map_params(given.append, id, None)  # type: ignore[arg-type]
-    return type(given[0])
 
 
 def _step_if(

@@ -13,10 +13,11 @@ from jaxops._base.checks import check_height
 from jaxops._frontend.arguments import as_array
 from jaxops._jax import sharding
 from jaxops._jax.pytrees import KeyPath, PyTree, SameTree, TreeDef
+from jaxops.optim._owners import map_tags
 from jaxops.optim._param_ema import with_last_seen
-from jaxops.optim._reset_rows import find_arrays, write_new_rows
+from jaxops.optim._row_writer import RowWriter, write_new_rows
 from jaxops.optim._trees import entries_by_path, replace_leaves
-from jaxops.sparse.selected_rows import SelectedRows
+from jaxops.sparse.selected_rows import SelectedRows, parts_of
 
 
 def grow(
@@ -79,16 +80,17 @@ def _grow(
 ) -> tuple[PyTree, PyTree]:
     """Pad each array that has the rows of a table, and then reset the padding."""
     tree: TreeDef
-    tables, numbers = find_arrays("grow", opt, params, state, list(appended))
+    writer = RowWriter("grow", opt, params, state, list(appended))
     leaves, tree = jax.tree.flatten(state)
-    changes = {}
-    for (path, rows), own in zip(appended.items(), numbers):
-        start, height = len(tables[path]), len(tables[path]) + len(rows)
-        changes[path] = SelectedRows(jnp.arange(start, height), height, sharding.unsplit(rows))
-        tables[path] = _padded(tables[path], len(rows))
+    tables, changes = {}, {}
+    for (path, rows), table, own in zip(appended.items(), writer.arrays.tables, writer.numbers):
+        height = len(table) + len(rows)
+        change = SelectedRows(jnp.arange(len(table), height), height, sharding.unsplit(rows))
+        tables[path], changes[path] = _padded(table, len(rows)), parts_of("grow", change)
         for number in own:
             leaves[number] = _padded(leaves[number], len(rows))
     params, state = replace_leaves(params, tables), tree.unflatten(leaves)
+    state = map_tags(state, appended, lambda tags, rows: _padded(tags, len(rows)))
     return write_new_rows("grow", opt, params, state, changes)
 
 

@@ -1,17 +1,20 @@
 """Pairing gradients and states with their parameters."""
 
+import functools
 import textwrap
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base import stacks
 from jaxops._jax import sharding, tracers
 from jaxops._jax.pytrees import KeyPath, PyTree
 from jaxops.sparse.selected_rows import is_sparse
+from jaxops.tables.ids.claims import Claims
 
 State = TypeVar("State")
 
@@ -43,7 +46,11 @@ def entries_by_path(op: str, name: str, tree: PyTree, params: PyTree) -> dict[Ke
         return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
     def is_entry(path: KeyPath, node: PyTree) -> bool:
-        return is_sparse(node) or (node is not None and names(path) in paths)
+        return (
+            is_sparse(node)
+            or isinstance(node, Claims)
+            or (node is not None and names(path) in paths)
+        )
 
     paths = {names(path): path for path, _ in jax.tree.leaves_with_path(params)}
     found = {}
@@ -106,15 +113,35 @@ def replace_leaves(params: PyTree, new: dict[KeyPath, jax.Array]) -> PyTree:
 
 def one_per_row(p: jax.Array, fill: ArrayLike, dtype: DTypeLike) -> jax.Array:
     """An array with an entry for each row of ``p``, and sharded as those rows are."""
+    return filled_like_rows(p, len(stacks.row_axes(jnp.shape(p))), (), fill, dtype)
+
+
+def filled_like_rows(
+    p: jax.Array, axes: int, entry: tuple[int, ...], fill: ArrayLike, dtype: DTypeLike
+) -> jax.Array:
+    """An array with the first ``axes`` of ``p``, sharded as those are, and then with ``entry``."""
     p = jnp.asarray(p)
-    shape = stacks.row_axes(p.shape)
+    shape = (*p.shape[:axes], *entry)
     if (placement := sharding.on_mesh(p)) is not None:
-        rows = placement.update(spec=jax.P(*placement.spec[: len(shape)]))
+        rows = placement.update(spec=jax.P(*placement.spec[:axes]))
         return sharding.vary_over(jnp.full(shape, fill, dtype, device=rows), sharding.varying(p))
     if isinstance(p, jax.core.Tracer) or isinstance(fill, jax.Array) or not tracers.is_eager():
         return jnp.full_like(p, fill, dtype, shape)
     # `jnp.full` would compile a program for each height.
     return jax.device_put(np.full(shape, fill, dtype), p.sharding if p.committed else None)
+
+
+def is_placeholder(params: PyTree) -> bool:
+    """Whether ``optax.tree.map_params`` is asking ``init`` for the copies of the parameters."""
+    return isinstance(params, _placeholder_class())
+
+
+@functools.cache
+def _placeholder_class() -> type:
+    """optax keeps it private."""
+    given: list[PyTree] = []
+    optax.tree.map_params(given.append, id, None)  # type: ignore[arg-type]
+    return type(given[0])
 
 
 def for_each_row(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -6,6 +6,7 @@ import optax
 
 from jaxops._jax.pytrees import PyTree, SameTree
 from jaxops.optim._lazy.step_counts import with_counts_like
+from jaxops.optim._owners import with_owners_like
 from jaxops.optim._param_ema import with_last_seen
 from jaxops.optim._trees import for_each_row
 
@@ -15,7 +16,9 @@ def upgrade_state(
 ) -> SameTree:
     """Add to a stored state what ``opt.init`` gives today, and an earlier release did not store.
 
-    Three things can be missing. A pickle opens without them, but other formats need a target:
+    If ``opt`` has `with_owners` and the stored optimizer had not, the state gains owners, as yet
+    unknown. Three more things can be missing. A pickle opens without them, but other formats need a
+    target:
 
     - The ``last_seen`` of `param_ema`. The target is ``optax.tree.set(opt.init(params),
       last_seen=None)``, which Orbax takes as ``ocp.args.PyTreeRestore(target,
@@ -46,6 +49,7 @@ def upgrade_state(
     if opt is None:
         return state
     expected = jax.eval_shape(opt.init, params)
+    state = with_owners_like(expected, state, params)
     return jax.tree.map(_for_each_row_of_a_stack, with_counts_like(expected, state), expected)
 
 

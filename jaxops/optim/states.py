@@ -5,6 +5,7 @@ from jaxops.optim._accumulate import AccumulateState, CountingAccumulateState
 from jaxops.optim._lagging import CatchUpState, Constants, Mark
 from jaxops.optim._lazy.step_counts import RoundingState
 from jaxops.optim._log_sums import LogSum
+from jaxops.optim._owners import OwnersState
 from jaxops.optim._param_ema import ParamEmaState
 from jaxops.optim._row_rules import FtrlState, ScaleByAdamPerRowState
 from jaxops.optim._stochastic_round import StochasticRoundState
@@ -18,6 +19,7 @@ pickles.store_as_members_of(
     FtrlState,
     LogSum,
     Mark,
+    OwnersState,
     ParamEmaState,
     RoundingState,
     ScaleByAdamPerRowState,

@@ -13,8 +13,9 @@ from jax.typing import DTypeLike
 from jaxops._base.row_codes import RowCodec
 from jaxops._frontend import display, exports
 from jaxops._frontend.arguments import as_array, as_int, as_ints
-from jaxops._frontend.input_types import ArrayInput
-from jaxops._jax import sharding
+from jaxops._frontend.input_types import ArrayInput, HostArray
+from jaxops._jax import scopes, sharding
+from jaxops.tables import torch_rows
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
 _REMEDY = (
@@ -34,7 +35,9 @@ class RowQuantized:
     codes, the scale and the bias. So ``jax.tree.map`` can take, join and replace rows.
 
     Args:
-        data: The ``data`` of another, such as one that was saved as a plain array.
+        data: The ``data`` of another, such as one that was saved as a plain array. PyTorch's 8-bit
+            rows have the same length but another meaning: give those to `from_torch`, and get them
+            from `to_torch`.
         row_shape: The shape of one row of the table.
         bits: The size of a code.
         dtype: The dtype of the table.
@@ -63,6 +66,47 @@ class RowQuantized:
         self._codec = row_codec(op, bits, row_shape, dtype)
         self.data = as_array(op, "data", data)
         self._codec.check(op, jax.typeof(self.data))
+
+    @classmethod
+    def from_torch(cls, packed: HostArray, *, bits: int = 8) -> "RowQuantized":
+        """Read a row-wise quantized table of PyTorch's or FBGEMM's. Every code is kept.
+
+        Args:
+            packed: The uint8 matrix from ``torch.ops.quantized.embedding_bag_byte_prepack`` or
+                ``embedding_bag_4bit_prepack``, as a tensor on the CPU or an array.
+            bits: 8 or 4, as it was packed.
+
+        Returns:
+            A float32 table with the values that PyTorch decodes, to float32's precision.
+
+        Raises:
+            TypeError: If ``packed`` is not uint8.
+            ValueError: If it is not a matrix of such rows, or ``bits`` is not 8 or 4.
+
+        Example:
+            >>> packed = jaxops.quantize_rows(jnp.ones((10, 64))).to_torch()
+            >>> jaxops.RowQuantized.from_torch(packed)
+            RowQuantized(float32[10, 64], bits=8, data=uint8[10, 72])
+        """
+        op, packed = "RowQuantized.from_torch", np.asarray(packed)
+        bits = row_codec(op, bits, (), "float32").bits
+        codec = row_codec(op, bits, [torch_rows.width_of(op, packed, bits)], "float32")
+        return cls(torch_rows.from_torch(op, packed, codec), codec.row_shape, bits=bits)
+
+    def to_torch(self) -> np.ndarray:
+        """The bytes that PyTorch's and FBGEMM's row-wise operators take. Every code is kept.
+
+        Returns:
+            A uint8 matrix, for ``torch.from_numpy``. With 4 bits, PyTorch keeps each row's minimum
+            and step in float16, so those are rounded.
+
+        Raises:
+            ValueError: If 4-bit rows have an odd width, or values that float16 cannot hold.
+        """
+        op = "RowQuantized.to_torch"
+        data = np.asarray(self._rows(op))
+        packed = torch_rows.to_torch(op, data.reshape(-1, data.shape[-1]), self._codec)
+        return packed.reshape(*data.shape[:-1], packed.shape[-1])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -106,7 +150,8 @@ class RowQuantized:
 
     def to_dense(self) -> jax.Array:
         """The whole table, decoded."""
-        return _decode(self._codec, self._rows())
+        with jax.named_scope(scopes.DECODING):
+            return _decode(self._codec, self._rows())
 
     def _rows(self, op: str = "RowQuantized") -> jax.Array:
         """``data``, checked, and with each row whole on a device, as decoding needs."""

@@ -109,7 +109,7 @@ class DenseTensor(ArrayLikeTensor):
     ) -> "DenseTensor":
         """Pack lists of ids end to end, on the host, with the LoD that tells them apart.
 
-        For strings, or ids too large for JAX, use `Vocabulary.assign_sequences`.
+        For strings, or ids too large for JAX, use `Vocabulary.claim_sequences`.
 
         Args:
             sequences: Lists or vectors of integers.

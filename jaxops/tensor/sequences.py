@@ -10,7 +10,8 @@ import numpy as np
 from jaxops._base.checks import MAX_HEIGHT
 from jaxops._frontend import x64
 from jaxops._frontend.arguments import as_int
-from jaxops._frontend.raw_ids import Keys, Kind, as_id_array, as_keys
+from jaxops._frontend.forks import on_device_unless_forked
+from jaxops._frontend.raw_ids import Keys, Kind, as_id_array, as_keys, plain_ids
 from jaxops.tensor.lod import Lod
 from jaxops.tensor.meta import DenseTensorMeta
 
@@ -24,14 +25,16 @@ class Packed(NamedTuple):
 
     def tensor_parts(self, values: np.ndarray, fill: int) -> tuple[jax.Array, DenseTensorMeta, Lod]:
         """The holder, meta and LoD of a tensor that has one of ``values`` for each id."""
-        holder, offsets = jax.device_put((padded(values, self.length, fill), self.offsets))
-        return holder, DenseTensorMeta(holder.shape, holder.dtype), (offsets,)
+        holder, offsets = on_device_unless_forked((padded(values, self.length, fill), self.offsets))
+        return holder, DenseTensorMeta(holder.shape, holder.dtype), (offsets,)  # type: ignore[return-value]
 
 
 def padded(values: np.ndarray, length: int, fill: int) -> np.ndarray:
     if len(values) == length:
         return values
-    return np.concatenate([values, np.full(length - len(values), fill, values.dtype)])
+    return np.concatenate(
+        [values, np.full((length - len(values), *values.shape[1:]), fill, values.dtype)]
+    )
 
 
 def pack(op: str, sequences: object, capacity: SupportsIndex | None) -> Packed:
@@ -45,7 +48,8 @@ def pack(op: str, sequences: object, capacity: SupportsIndex | None) -> Packed:
         raise ValueError(f"{op}: capacity must be from 0 to 2**31 - 1, got {length}")
     if total > length:
         raise ValueError(f"{op}: the sequences have {total} ids, but capacity is {length}")
-    return Packed(as_keys(op, _joined(parts, total)), offsets.astype(np.int32), length)
+    keys = as_keys(op, plain_ids(op, _joined(parts, total)))
+    return Packed(keys, offsets.astype(np.int32), length)
 
 
 def pack_integers(
@@ -63,7 +67,7 @@ def pack_integers(
     return packed.tensor_parts(keys.codes.astype(_dtype_for(op, low, high)), fill)
 
 
-_USE_ROWS = "Vocabulary.assign_sequences turns any ids into a tensor of rows."
+_USE_ROWS = "Vocabulary.claim_sequences and assign_sequences turn any ids into a tensor of rows."
 
 
 def _dtype_for(op: str, low: int, high: int) -> np.dtype:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxops._base.target import Target
 from jaxops.lowering import small_tables
 from jaxops.lowering.native.runtime.buffers import Buffer
-from jaxops.lowering.native.runtime.builder import Int, Variable, loop, when, where
+from jaxops.lowering.native.runtime.builder import Int, Variable, either, loop, when, where
 from jaxops.lowering.native.runtime.launch import Words, launch
 
 # The counters of one digit, and the places that they point to, must stay in the first-level cache.
@@ -29,10 +29,6 @@ def _sort_kernel(
     height, digit_bits, digits, count = sizes[0], sizes[1], sizes[2], rows.size
     counters = [Buffer.scratch(jnp.int32, 2**_MOST_DIGIT_BITS) for _ in range(passes)]
 
-    def key_of(slot: Int) -> Int:
-        row = rows[slot]
-        return where(row.is_index_of(height), row, height)
-
     def digit_of(key: Int, number: int) -> Int:
         return key >> number * digit_bits & digits - 1
 
@@ -40,10 +36,12 @@ def _sort_kernel(
     for digit in loop(0, digits):
         for counter in counters:
             counter[digit] = 0
+    live = Variable(0)
     for i in loop(0, count):
-        key = key_of(i)
-        for number, counter in enumerate(counters):
-            counter[digit_of(key, number)] += 1
+        with when((key := rows[i]).is_index_of(height)):
+            live.add(1)
+            for number, counter in enumerate(counters):
+                counter[digit_of(key, number)] += 1
     places = [Variable(0) for _ in counters]
     for digit in loop(0, digits):
         for counter, place in zip(counters, places):
@@ -54,28 +52,36 @@ def _sort_kernel(
     # Each pass moves the keys and the order to the other pair of buffers, and the last one must
     # land in `order`. Until the runs are numbered, `run` holds keys.
     pairs = (spare_keys, spare_order), (run, order)
-    for number, counter in enumerate(counters):
+
+    def move(key: Int, slot: Int, number: int) -> None:
+        (keys, slots), digit = pairs[(passes - number) % 2], digit_of(key, number)
+        at = counters[number][digit]
+        counters[number][digit] = at + 1
+        keys[at], slots[at] = key, slot
+
+    empty = Variable(live.get())  # Empty slots go straight to the end.
+    for i in loop(0, count):
+        with either((key := rows[i]).is_index_of(height)) as (then, otherwise):
+            with then:
+                move(key, i, 0)
+            with otherwise:
+                run[empty.get()], order[empty.get()] = count, i
+                empty.add(1)
+    for number in range(1, passes):
         keys, slots = pairs[(passes - number + 1) % 2]
-        next_keys, next_slots = pairs[(passes - number) % 2]
-        for i in loop(0, count):
-            key, slot = (keys[i], slots[i]) if number else (key_of(i), i)
-            digit = digit_of(key, number)
-            at = counter[digit]
-            counter[digit] = at + 1
-            next_keys[at], next_slots[at] = key, slot
-    _number_runs(run, merged, height)
+        for i in loop(0, live.get()):
+            move(keys[i], slots[i], number)
+    _number_runs(run, live.get(), merged, height)
 
 
-def _number_runs(run: Buffer, merged: Buffer, height: Int) -> None:
-    """Replace sorted keys by the numbers of their runs, and list the distinct ones."""
+def _number_runs(run: Buffer, count: Int, merged: Buffer, height: Int) -> None:
+    """Replace so many sorted keys by the numbers of their runs, and list the distinct ones."""
     number, previous = Variable(-1), Variable(-1)
-    for i in loop(0, run.size):
+    for i in loop(0, count):
         key = run[i]
-        run[i] = run.size
-        with when(key < height):
-            number.add(where(key != previous.get(), 1, 0))
-            previous.set(key)
-            merged[number.get()], run[i] = key, number.get()
+        number.add(where(key != previous.get(), 1, 0))
+        previous.set(key)
+        merged[number.get()], run[i] = key, number.get()
     for i in loop(number.get() + 1, merged.size):
         merged[i] = height
 

@@ -14,8 +14,10 @@ from docs import make_api
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# test_recipes.py runs the recipes, and checks their results.
-PAGES_WITH_CODE = [x for x in PAGES if "```" in x.read_text("utf-8") and x.name != "recipes.md"]
+# test_recipes.py and test_pipeline.py run the recipes, and checks their results.
+PAGES_WITH_CODE = [
+    x for x in PAGES if "```" in x.read_text("utf-8") and x.stem not in ("recipes", "pipeline")
+]
 
 
 def test_names_and_signatures_are_pinned():

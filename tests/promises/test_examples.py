@@ -39,18 +39,19 @@ def test_word2vec_learns_which_words_go_together(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_the_stream_resumes_exactly_and_its_server_stays_current(monkeypatch, capsys):
-    monkeypatch.setattr(stream, "HEIGHT", 10_000)  # So that rows change hands within 200 steps.
+    monkeypatch.setattr(stream, "CAPACITY", 10_000)  # So that rows change hands within 200 steps.
     out = run(stream, monkeypatch, capsys, "--steps", 200)
     hashed, own, served = np.float64(re.findall(r"held-out loss ([\d.]+)", out))
 
-    (params, state), vocabulary = stream.init(), jaxops.Vocabulary(stream.HEIGHT)
+    vocabulary = jaxops.Vocabulary(stream.CAPACITY)
+    params, state = stream.init(vocabulary.height)
     for step in range(1, 201):
         sequences, labels = stream.clicks(step)
-        rows, fresh = vocabulary.assign_sequences(sequences, capacity=stream.SLOTS)
-        params, state, _ = stream.reset_and_train(params, state, rows, fresh, labels)
+        rows, claims = vocabulary.claim_sequences(sequences, capacity=stream.SLOTS)
+        params, state, _ = stream.reset_and_train(params, state, rows, claims, labels)
     unbroken = stream.held_out_loss(params, stream.looking_up(vocabulary), 200)
     assert own == pytest.approx(unbroken, abs=5e-5) and served == pytest.approx(own, abs=1e-3)
-    assert len(vocabulary) == stream.HEIGHT and own < min(hashed, np.log(2))
+    assert len(vocabulary) == stream.CAPACITY and own < min(hashed, np.log(2))
 
 
 def test_the_recommender_reaches_one_loss_both_ways(tmp_path, monkeypatch, capsys):

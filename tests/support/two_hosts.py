@@ -49,16 +49,20 @@ def change_hands(split):
     exec(re.search(r"(?s)### Several hosts.*?```python\n(.*?)```", page)[1], manual)
     ids = np.array([[2**40, 2**41], [2**64 - 7, 2**40]], np.uint64).T
     own = ids[jax.process_index()]
-    rows, fresh = manual["assign_on_every_host"](vocabulary := jaxops.Vocabulary(4), own)
+    vocabulary = jaxops.Vocabulary(3, shards=4)
+    rows, claims = manual["claim_on_every_host"](vocabulary, own)
     np.testing.assert_equal(vocabulary.lookup(own), rows)
-    alone = jaxops.Vocabulary(4).assign(ids)
-    np.testing.assert_equal((rows, fresh), (alone[0][jax.process_index()], alone[1]))
+    np.testing.assert_equal(rows, jaxops.Vocabulary(3).claim(ids)[0][jax.process_index()])
 
+    opt = jaxops.optim.with_owners(OPT, jax.nn.initializers.constant(5.0))
     with jax.set_mesh(split.mesh):
         table = jnp.ones(4, out_sharding=split)
-        new = jaxops.SelectedRows(fresh, 4, np.full(4, 5.0))
-        reset = jax.jit(jaxops.optim.reset_rows, static_argnums=0)(OPT, table, OPT.init(table), new)
-        table, _ = jaxops.optim.grow(OPT, *reset, np.full(4, 7.0))
+        reset = jax.jit(jaxops.optim.reset_rows, static_argnums=0)(
+            opt, table, opt.init(table), claims
+        )
+        vocabulary.claim(9)
+        assert len(jaxops.optim.trained_vocabularies(reset[1], vocabulary)) == 2
+        table, _ = jaxops.optim.grow(opt, *reset, np.full(4, 7.0))
         assert table.sharding == split
         assert jax.reshard(table, jax.P()).tolist() == [5, 5, 5, 1, 7, 7, 7, 7]
 

@@ -485,3 +485,19 @@ def test_bad_arguments_are_named():
             call()
     with pytest.raises(ValueError, match="two leaves are named 'a/b'"):
         fingerprint({"a/b": 1, "a": {"b": 2}})
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("shape", [(), (3, 4)])
+def test_a_delta_carries_weak_types(shape, donate, chunked):
+    def leaves(*values):
+        return [jnp.full(shape, x) for x in values]
+
+    base, tree = leaves(1.0, 1.0, np.float32(1), 1.0), leaves(2.0, np.float32(1), 1.0, 1.0)
+    rebuilt = apply_delta(base, changed_rows(tree, fingerprint(base)), donate=donate)
+    assert [x.weak_type for x in rebuilt] == [True, False, True, True]
+
+
+def test_a_masked_array_is_refused():
+    with pytest.raises(TypeError, match="masked array"):
+        fingerprint(np.ma.array([1.0, 2.0], mask=[0, 1]))

@@ -249,3 +249,42 @@ def _of_float64():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@both_sizes
+def test_pytorchs_bytes_convert_both_ways(bits):
+    """Recorded from PyTorch 2.13's `embedding_bag_byte_prepack`, `4bit_prepack` and `unpack`."""
+    with np.load(STORED.with_name("torch_rows.npz")) as file:
+        packed, expected = file[f"packed{bits}"], file[f"decoded{bits}"]
+    table = RowQuantized.from_torch(packed, bits=bits)
+    scale = abs(expected).max(1, keepdims=True) + 1e-30
+    close(jaxops.embedding(np.arange(6), table) / scale, expected / scale, 3e-7)
+    same_bits(table.to_torch(), packed)
+
+
+@both_sizes
+def test_pytorch_reads_our_tables(bits):
+    torch = pytest.importorskip("torch")
+    table = quantize_rows(normal(np.random.default_rng(0), 50, 16), bits=bits)
+    unpack = getattr(torch.ops.quantized, f"embedding_bag_{'byte' if bits == 8 else '4bit'}_unpack")
+    close(
+        unpack(torch.from_numpy(table.to_torch())).numpy(),
+        table.to_dense(),
+        {8: 1e-6, 4: 3e-3}[bits],
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: RowQuantized.from_torch(np.ones((2, 12), "f")), TypeError, "must be uint8"),
+        (lambda: RowQuantized.from_torch(np.ones((2, 8), "u1")), ValueError, "then 8 bytes"),
+        (lambda: RowQuantized.from_torch(np.full((2, 12), 255, "u1")), ValueError, "step of nan"),
+        (lambda: RowQuantized.from_torch(np.ones((2, 12), "u1"), bits=2), ValueError, "8 or 4"),
+        (lambda: quantize_rows(np.ones((2, 3)), bits=4).to_torch(), ValueError, "even width"),
+        (lambda: quantize_rows(np.full((2, 4), 1e6), bits=4).to_torch(), ValueError, "float16"),
+    ],
+)
+def test_what_cannot_be_converted_is_refused(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -1,5 +1,6 @@
 """`Vocabulary`: its histories against a dict, what it takes for an id, and what it refuses."""
 
+import copy
 import enum
 import tracemalloc
 
@@ -297,3 +298,77 @@ def test_a_refused_first_batch_settles_no_kind():
 def test_bad_settings(capacity, min_count, error):
     with pytest.raises(error, match=r"Vocabulary: (capacity|min_count) must be"):
         Vocabulary(capacity, min_count=min_count)
+
+
+@pytest.mark.parametrize("kind", IDS)
+@pytest.mark.parametrize("evict_by", ["idle", "frequency"])
+@pytest.mark.parametrize("shards", [1, 4])
+def test_ids_come_back_out_and_a_copy_goes_on_alike(kind, evict_by, shards):
+    rng, owners = np.random.default_rng(shards), {}
+    v = Vocabulary(30, evict_by=evict_by, shards=shards)
+    for call in range(80):
+        ids = [IDS[kind](n) for n in (rng.zipf(1.1, 12) % 200).tolist()]
+        twin = copy.copy(v)
+        if call % 9 == 8:
+            assert v.remove(ids).tolist() == sorted(owners[x] for x in owners.keys() & ids)
+            rows = {}
+        else:
+            rows = dict(zip(ids, v.claim(ids)[0].tolist()))
+            assert rows == dict(zip(ids, twin.claim(ids)[0].tolist()))
+            assert all(owners.get(x, row) == row for x, row in rows.items())
+        for evicted in v.last_evicted.tolist():
+            del owners[evicted]
+        owners |= rows
+        if call == 40:
+            v.grow_to(41)
+        assert v.ids_of(list(owners.values())).tolist() == list(owners)
+        assert np.flatnonzero(v.in_use).tolist() == sorted(owners.values())
+        assert len(v) <= v.capacity < v.height == len(v.in_use) and not v.in_use[-1]
+
+
+@pytest.mark.parametrize("capacity", [8, 13, 800])
+def test_new_ids_go_to_each_shard_in_turn(capacity):
+    v = Vocabulary(capacity, shards=4)
+    assert v.height % 4 == 0
+    for first in (0, capacity):
+        rows, _ = v.claim(np.arange(first, first + capacity))
+        np.testing.assert_equal(rows // (v.height // 4), np.arange(capacity) % 4)
+
+
+def test_from_ids_keeps_the_order_of_a_table():
+    v = Vocabulary.from_ids(list("abcde"), 6, shards=4, min_count=3)
+    assert v.lookup(list("edcba")).tolist() == [4, 3, 2, 1, 0]
+    for ids, message in [("aba", "'a' twice"), ("abcd", "capacity of 3"), (["ab"], None)]:
+        with pytest.raises(ValueError, match=message or "a vector"):
+            Vocabulary.from_ids(list(ids) if message else [ids], 3)
+
+
+def test_eviction_by_frequency_keeps_common_ids_and_lets_them_go_once_they_are_idle():
+    v, rare = Vocabulary(20, evict_by="frequency"), iter(np.arange(1, 10**4).reshape(-1, 9))
+    v.claim([0] * 50)
+    for _ in range(10):
+        v.claim(next(rare))
+    assert v.lookup(0) == 0
+    for _ in range(100):
+        v.claim(next(rare))
+    assert v.lookup(0) == -1
+
+
+@pytest.mark.parametrize(
+    ("ids", "fill", "dtypes"),
+    [
+        ([-5, 7], -1, ("int64", "int64")),
+        ([7, 2**63], 0, ("uint64", "uint64")),
+        ([7, 2**63], -1, ("uint64", object)),
+        ([-1, 2**64 - 1], None, (object, object)),
+        (["a", "b"], "", (object, object)),
+    ],
+)
+def test_the_dtype_of_ids_is_that_of_the_whole_vocabulary(ids, fill, dtypes):
+    v = Vocabulary.from_ids(ids, 3)
+    filled = v.ids_of(jnp.array([[1, 2], [-1, 3]]), fill=fill)
+    assert filled.tolist() == [[ids[1], fill], [fill, fill]]
+    assert (v.ids_of(0).dtype, filled.dtype) == dtypes
+    for row, message in [(2, "no id owns row 2"), (-1, "owns row -1"), (4, "from -1 to 3")]:
+        with pytest.raises(ValueError, match=message):
+            v.ids_of([0, row])

@@ -105,11 +105,47 @@ def test_the_arrays_are_a_snapshot():
 
 
 @pytest.mark.parametrize("kind", IDS)
-def test_version_1_opens_and_is_still_what_is_written(kind):
+def test_version_1_opens_with_ids_that_keep_their_vectors(kind):
     with np.load(PINNED) as file:
         arrays = {key.removeprefix(f"{kind}."): file[key] for key in file if key.startswith(kind)}
     check_that_it_goes_on(Vocabulary.from_arrays(arrays), IDS[kind])
-    np.testing.assert_equal(used(IDS[kind]).to_arrays(), arrays)
+    np.testing.assert_equal(Vocabulary.from_arrays(arrays).to_arrays(), used(IDS[kind]).to_arrays())
+    if kind == "integers":  # So a new vocabulary is a target for Orbax.
+        new = Vocabulary(3, min_count=2).to_arrays()
+        assert jax.tree.map(np.shape, new) == jax.tree.map(np.shape, arrays)
+
+
+def claimed():
+    v = Vocabulary.from_ids(["a", "b" * 99], 40, min_count=2, evict_by="frequency", shards=4)
+    for i in range(9):
+        v.claim([f"{n * n % 83}" * (n % 20) for n in range(9 * i, 9 * i + 30)])
+    return v
+
+
+def test_version_2_opens_and_is_still_what_is_written():
+    with np.load(PINNED.with_name("vocabulary_version2.npz")) as file:
+        for v in (Vocabulary.from_arrays(file), claimed()):
+            np.testing.assert_equal(v.to_arrays(), dict(file))
+
+
+@pytest.mark.parametrize("capacity", [20_000, 40_000])
+def test_a_snapshot_follows_the_text_and_a_delta_follows_the_new_ids(capacity):
+    rng, v = np.random.default_rng(0), Vocabulary(capacity)
+
+    def urls(n):
+        return [rng.bytes(int(k)).hex() for k in np.minimum(4 + rng.lognormal(3, 1, n), 1000)]
+
+    v.claim(old := urls(20_000))
+    base = v.to_arrays()
+    v.claim(new := urls(100))
+    delta = jaxops.changed_rows(v.to_arrays(), jaxops.fingerprint(base))
+    assert delta["data"].nbytes < 8 * len("".join(new))
+    assert sum(x.nbytes for x in base.values()) < 2.5 * len("".join(old)) + 24 * capacity
+
+
+def test_one_long_id_does_not_widen_every_row():
+    (v := Vocabulary(200_000)).claim(["x" * 1000])
+    assert sum(x.nbytes for x in v.to_arrays().values()) < 25 * 200_000
 
 
 def test_a_stored_pickle_opens_and_names_only_the_public_module():
@@ -146,7 +182,7 @@ def test_damage_to_any_array_is_refused(name):
     x = arrays.pop(name)
     damaged = [flipped(x), x.ravel()[:-1], x[None], x.astype(np.int8), x.astype(np.float32)]
     for entry in [{}, *({name: each} for each in damaged)]:
-        with pytest.raises(ValueError, match=r"damaged|reads version 1"):
+        with pytest.raises(ValueError, match=r"damaged|reads versions"):
             Vocabulary.from_arrays(arrays | entry)
 
 
@@ -156,8 +192,8 @@ def test_arrays_of_two_snapshots_or_of_a_later_version_are_refused():
     v.assign([2**40])
     with pytest.raises(ValueError, match="checksum"):
         Vocabulary.from_arrays(arrays | {"last_seen": v.to_arrays()["last_seen"]})
-    with pytest.raises(ValueError, match="reads version 1, got version 2"):
-        Vocabulary.from_arrays({"version": np.uint32(2)})
+    with pytest.raises(ValueError, match="reads versions 1 and 2, got version 3"):
+        Vocabulary.from_arrays({"version": np.uint32(3)})
     with pytest.raises(TypeError, match="the dict from to_arrays, got list"):
         Vocabulary.from_arrays(list(arrays.values()))
 

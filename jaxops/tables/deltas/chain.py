@@ -11,6 +11,7 @@ from jaxops.tables.deltas import shards, stored
 from jaxops.tables.deltas.leaves import (
     Contents,
     Leaf,
+    as_weak_as,
     check_placeable,
     contents_of,
     rebuilt,
@@ -44,7 +45,7 @@ def fingerprint(tree: PyTree) -> Stored:
         A dict of NumPy arrays, with 8 bytes for each row. It can be stored as a delta can.
 
     Raises:
-        TypeError: If a leaf is traced, or is an object of another kind.
+        TypeError: If a leaf is traced, is a masked array, or is an object of another kind.
         ValueError: If an array has been donated, or is spread over several hosts.
 
     Example:
@@ -192,6 +193,7 @@ def apply_delta(tree: SameTree, delta: Loaded, *, donate: bool = False) -> SameT
             may_donate = donate and uses[id(flat[leaf.position])] == 1
             if not (may_donate and change.before == change.after and not change.rows):
                 flat[leaf.position] = _changed(leaf, change, part, may_donate)
+            flat[leaf.position] = as_weak_as(change.kind, flat[leaf.position])
     return sealed_like(given, jax.tree.unflatten(structure, flat))
 
 

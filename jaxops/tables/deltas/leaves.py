@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxops._base.checks import MAX_HEIGHT
 from jaxops._jax.keys import is_key_array
+from jaxops._jax.primitives import with_weak_type
 from jaxops._jax.pytrees import KeyPath, PyTree
 from jaxops.sparse.selected_rows import SelectedRows, assemble, is_sparse, parts_of
 from jaxops.tables.deltas.shards import Array
@@ -19,6 +20,7 @@ from jaxops.tensor.dense_tensor import DenseTensor
 
 # The kinds of leaf. That of typed PRNG keys is the name of their implementation.
 JAX, NUMPY, NUMPY_SCALAR, PYTHON = "jax", "numpy", "numpy scalar", "python"
+WEAK_JAX = "weakly typed jax"
 
 
 class ArrayType(NamedTuple):
@@ -142,7 +144,14 @@ def rebuilt(rows: Array, kind: str, shape: tuple[int, ...], old: Leaf) -> object
         return x.item()
     if isinstance(x, np.ndarray):
         x = jax.device_put(x, _sharding_after(old, shape))
-    return x if kind == JAX else jax.random.wrap_key_data(x, impl=kind)
+    return x if kind in (JAX, WEAK_JAX) else jax.random.wrap_key_data(x, impl=kind)
+
+
+def as_weak_as(kind: str, x: object) -> object:
+    """``x``, weakly typed just if a leaf of this kind is. That decides what it promotes to."""
+    if kind not in (JAX, WEAK_JAX) or not isinstance(x, jax.Array) or is_key_array(x):
+        return x
+    return with_weak_type(x, kind == WEAK_JAX)
 
 
 def _sharding_after(old: Leaf, shape: tuple[int, ...]) -> jax.sharding.Sharding | None:
@@ -178,12 +187,17 @@ def _leaf(op: str, name: str, position: int, x: object) -> Leaf:
     array: Array
     if isinstance(x, jax.Array):
         _check_readable(op, name, x)
-        kind, array = JAX, x
+        kind, array = WEAK_JAX if jax.typeof(x).weak_type else JAX, x
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             kind, array = str(jax.random.key_impl(x)), jax.random.key_data(x)
     else:
         is_scalar = isinstance(x, np.generic)
         kind = NUMPY if isinstance(x, np.ndarray) else NUMPY_SCALAR if is_scalar else PYTHON
+        if isinstance(x, np.ma.MaskedArray):
+            raise TypeError(
+                f"{op}: {name} is a masked array, whose mask a delta would lose. Put its .data and "
+                "np.ma.getmaskarray of it in the tree in its place."
+            )
         array = np.asarray(x)
         if array.dtype.hasobject or array.dtype.names:
             raise TypeError(

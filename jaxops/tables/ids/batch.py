@@ -1,46 +1,56 @@
-"""Taking the ids out of a batch, and putting their rows in its shape."""
+"""Taking the ids out of a batch, and putting their rows in its shape, on the host."""
 
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxops._frontend.raw_ids import as_id_array, as_keys
+from jaxops._frontend.forks import on_device_unless_forked
+from jaxops._frontend.raw_ids import as_id_array, plain_ids
 from jaxops.tensor.dense_tensor import DenseTensor, tensor_like
 from jaxops.tensor.holders import check_unbatched
 
 
 class Batch:
-    """Ids in any shape. ``keys`` has those that are not padding."""
+    """Ids in any shape. ``ids`` has those that are not padding.
 
-    def __init__(self, op: str, ids: object, where: ArrayLike | None) -> None:
+    With ``reads_past_lod``, what lies past the end of a tensor's LoD is not taken for padding.
+    """
+
+    def __init__(
+        self, op: str, ids: object, where: ArrayLike | None, *, reads_past_lod: bool = False
+    ) -> None:
         self._tensor = ids if isinstance(ids, DenseTensor) else None
-        if self._tensor is not None:
-            check_unbatched(op, self._tensor.holder)
-            ids = self._tensor.to_array()
-        array = as_id_array(op, ids)
-        self._shape, self.size = array.shape, array.size
+        array = as_id_array(op, ids) if self._tensor is None else _elements(op, self._tensor)
+        self.shape, self.size = array.shape, array.size
         self._is_id = None if where is None else _as_mask(op, where, array.shape)
-        if self._tensor is not None and self._tensor.lod:
+        if self._tensor is not None and self._tensor.lod and not reads_past_lod:
             end = as_id_array(op, self._tensor.lod[-1])[-1]
             inside = np.zeros(array.shape, bool)
             inside[:end] = True
             self._is_id = inside if self._is_id is None else inside & self._is_id
-        self.keys = as_keys(op, array.ravel() if self._is_id is None else array[self._is_id])
+        self.ids = plain_ids(op, array.ravel() if self._is_id is None else array[self._is_id])
 
     def shaped(self, rows: np.ndarray) -> np.ndarray | DenseTensor:
-        """A row for each key, as the batch was given."""
+        """A row for each id, as the batch was given."""
         if self._is_id is None:
-            result = rows.reshape(self._shape)
+            result = rows.reshape(self.shape)
         else:
-            result = np.full(self._shape, -1, np.int32)
+            result = np.full(self.shape, -1, np.int32)
             result[self._is_id] = rows
         if self._tensor is None:
             return result
-        return tensor_like(self._tensor, jnp.asarray(result), self._tensor.lod)
+        return tensor_like(self._tensor, on_device_unless_forked(result), self._tensor.lod)  # type: ignore[arg-type]
+
+
+def _elements(op: str, tensor: DenseTensor) -> np.ndarray:
+    """What ``to_array`` gives, with no work for XLA."""
+    check_unbatched(op, tensor.holder)
+    start = as_id_array(op, tensor.holder)[tensor.offset :]
+    strides = [stride * start.strides[0] for stride in tensor.strides]
+    return np.lib.stride_tricks.as_strided(start, tensor.shape, strides, writeable=False)
 
 
 def _as_mask(op: str, where: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
-    mask = np.asarray(where)
+    mask = _elements(op, where) if isinstance(where, DenseTensor) else np.asarray(where)
     if mask.dtype != bool and mask.size:
         raise TypeError(f"{op}: where must be booleans, got {mask.dtype}")
     try:

@@ -10,77 +10,77 @@ import secrets
 
 import numpy as np
 
-from jaxops._frontend.raw_ids import Keys, Kind
+from jaxops._frontend.raw_ids import Keys
 
-_BUCKETS_FOR_EACH_ROW = 3
+_BUCKETS_FOR_EACH_SEAT = 3
 _END = -1
-# Whoever chooses the ids cannot aim them at one bucket.
-_SALT = np.uint64(secrets.randbits(64))
+# Whoever chooses the ids cannot aim them at one bucket. NumPy takes arrays faster than scalars.
+_SALT, _FIRST, _SECOND, _31, _32, _33 = (
+    np.array(x, np.uint64)
+    for x in (secrets.randbits(64), 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 31, 32, 33)
+)
 
 
 class Index:
-    """The id of each row, and the row of each id."""
+    """The seat of each id. ``keys`` has the id of each seat, and its owner writes to it."""
 
-    def __init__(self, kind: Kind, capacity: int) -> None:
-        self.keys = Keys.blank(kind, capacity)
-        # The row that follows each row in its chain, and then the first row of each bucket.
-        self._links = np.full((1 + _BUCKETS_FOR_EACH_ROW) * capacity, _END, np.int32)
+    def __init__(self, keys: Keys) -> None:
+        self.keys = keys
+        # The seat that follows each seat in its chain, and then the first seat of each bucket.
+        self._links = np.full((1 + _BUCKETS_FOR_EACH_SEAT) * len(keys), _END, np.int32)
 
     def find(self, keys: Keys) -> np.ndarray:
-        """The row of each id, or -1."""
+        """The seat of each id, or -1."""
         found = self._follow(self._heads(keys.codes), keys.codes)
         pending = (found != _END).nonzero()[0]
         while pending.size:
-            rows = found.take(pending)
-            wrong = (self.keys.details.take(rows) != keys.details.take(pending)).nonzero()[0]
+            seats = found.take(pending)
+            wrong = (self.keys.details.take(seats) != keys.details.take(pending)).nonzero()[0]
             if not wrong.size:
                 break
             pending = pending.take(wrong)
-            found[pending] = rows = self._follow(rows.take(wrong), keys.codes.take(pending))
-            pending = pending.compress(rows != _END)
+            found[pending] = seats = self._follow(seats.take(wrong), keys.codes.take(pending))
+            pending = pending.compress(seats != _END)
         return found
 
-    def add(self, rows: np.ndarray, keys: Keys) -> None:
-        """Put ids that are distinct and absent in rows that are free."""
-        self.keys.put(rows, keys)
-        links, heads = self._links, self._heads(keys.codes)
-        while rows.size:
-            links[rows] = links.take(heads, mode="wrap")
-            links[heads] = rows
-            # Of several rows for one bucket, one was written last. The others try again.
-            lost = (links.take(heads) != rows).nonzero()[0]
-            rows, heads = rows.take(lost), heads.take(lost)
+    def add(self, seats: np.ndarray, codes: np.ndarray) -> None:
+        """Link seats that were free, and have just got distinct ids with these codes."""
+        links, heads = self._links, self._heads(codes)
+        while seats.size:
+            links[seats] = links.take(heads, mode="wrap")
+            links[heads] = seats
+            # Of several seats for one bucket, one was written last. The others try again.
+            lost = (links.take(heads) != seats).nonzero()[0]
+            seats, heads = seats.take(lost), heads.take(lost)
 
-    def remove(self, rows: np.ndarray) -> None:
-        """Free rows that are distinct and in use."""
-        links, cursors = self._links, self._heads(self.keys.codes.take(rows))
-        if self.keys.kind is not Kind.INTEGERS:
-            self.keys.details[rows] = None
-        while rows.size:
+    def remove(self, seats: np.ndarray, codes: np.ndarray) -> None:
+        """Unlink distinct seats, whose ids had these codes."""
+        links, cursors = self._links, self._heads(codes)
+        while seats.size:
             met = links.take(cursors, mode="wrap")
-            is_met = met == rows
+            is_met = met == seats
             done, rest = is_met.nonzero()[0], (~is_met).nonzero()[0]
-            links[cursors.take(done)] = links.take(rows.take(done))
-            rows, cursors, met = rows.take(rest), cursors.take(rest), met.take(rest)
-            # The cursors of one chain move together, and wait where a row has just been cut out.
+            links[cursors.take(done)] = links.take(seats.take(done))
+            seats, cursors, met = seats.take(rest), cursors.take(rest), met.take(rest)
+            # The cursors of one chain move together, and wait where a seat has just been cut out.
             cursors = np.where(links.take(cursors) == met, met, cursors)
 
     def _follow(self, starts: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        """For each of these links, the first row after it that has this code, or -1."""
+        """For each of these links, the first seat after it that has this code, or -1."""
         found = self._links.take(starts, mode="wrap").astype(np.intp)
         pending = (found != _END).nonzero()[0]
         while pending.size:
-            rows = found.take(pending)
-            wrong = (self.keys.codes.take(rows, mode="wrap") != codes.take(pending)).nonzero()[0]
+            seats = found.take(pending)
+            wrong = (self.keys.codes.take(seats, mode="wrap") != codes.take(pending)).nonzero()[0]
             pending = pending.take(wrong)
-            found[pending] = following = self._links.take(rows.take(wrong), mode="wrap")
+            found[pending] = following = self._links.take(seats.take(wrong), mode="wrap")
             pending = pending.compress(following != _END)
         return found
 
     def _heads(self, codes: np.ndarray) -> np.ndarray:
         """Where in the links each id's chain starts."""
         capacity = len(self.keys)
-        heads = _buckets(codes, _BUCKETS_FOR_EACH_ROW * capacity)
+        heads = _buckets(codes, _BUCKETS_FOR_EACH_SEAT * capacity)
         heads += capacity
         return heads
 
@@ -118,10 +118,10 @@ def _after_the_earliest(positions: np.ndarray, hashes: np.ndarray) -> tuple[np.n
 def _buckets(codes: np.ndarray, count: int) -> np.ndarray:
     """Numbers below ``count``, evenly spread whatever pattern the codes have."""
     mixed = codes ^ _SALT
-    mixed *= np.uint64(0xBF58476D1CE4E5B9)
-    mixed ^= mixed >> np.uint64(32)
-    mixed *= np.uint64(0x94D049BB133111EB)
-    mixed >>= np.uint64(33)
-    mixed *= np.uint64(count)
-    mixed >>= np.uint64(31)
+    mixed *= _FIRST
+    mixed ^= mixed >> _32
+    mixed *= _SECOND
+    mixed >>= _33
+    mixed *= count
+    mixed >>= _31
     return mixed.view(np.int64)

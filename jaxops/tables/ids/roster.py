@@ -1,67 +1,115 @@
-"""A bounded set of ids, each in a row of its own, where the idlest make way for new ones."""
-
-from typing import NamedTuple
+"""A bounded set of ids, each in a seat of its own, where old ids make way for new ones."""
 
 import numpy as np
 
 from jaxops._frontend.raw_ids import Keys, Kind
+from jaxops.tables.ids.frequency import Frequency
 from jaxops.tables.ids.index import Index
+from jaxops.tables.ids.journal import Journal
+from jaxops.tables.ids.layout import Move
 from jaxops.tables.ids.recency import FREE, Recency
 
 
-class Entries(NamedTuple):
-    """All that a roster knows: the rows in use, their ids, and when each was last seen."""
-
-    rows: np.ndarray
-    keys: Keys
-    last_seen: np.ndarray
-
-
 class Roster:
-    def __init__(self, kind: Kind, capacity: int) -> None:
-        self.capacity = capacity
-        self.size = 0
-        self._index = Index(kind, capacity)
-        self._recency = Recency(capacity)
+    """The attributes are all that it knows. They change only through a `Journal`.
 
-    def find(self, keys: Keys) -> np.ndarray:
-        """The row of each id, or -1."""
-        return self._index.find(keys)
+    Attributes:
+        capacity: The most ids that it holds. There may be more seats than that.
+        keys: The id of each seat.
+        last_seen: For each seat, the last call that had its id, or `FREE`.
+        frequency: What chooses the ids to evict. Without it, the idlest go.
+    """
 
-    def touch(self, rows: np.ndarray, now: int) -> None:
-        self._recency.last_seen[rows] = now
-
-    def admit(self, keys: Keys, now: int) -> np.ndarray:
-        """Give distinct, absent ids the idlest rows. Enough must not have been touched ``now``."""
-        rows, last_seen = self._recency.use_idlest(len(keys), now)
-        free = int(np.count_nonzero(last_seen == FREE))
-        self._index.remove(rows[free:])
-        self._index.add(rows, keys)
-        self.size += free
-        return rows
-
-    def evict(self, seen_by: int) -> np.ndarray:
-        """Free the rows that have not been touched after the time ``seen_by``."""
-        last_seen = self._recency.last_seen
-        rows = np.flatnonzero((last_seen != FREE) & (last_seen <= seen_by))
-        self._index.remove(rows)
-        self._recency.rewrite(rows, FREE)
-        self.size -= rows.size
-        return rows
-
-    def turn_back(self, calls: int) -> None:
-        """Make every time earlier by ``calls``, or as early as a time can be."""
-        rows, _, last_seen = self.entries()
-        self._recency.rewrite(rows, np.maximum(last_seen, calls + 1) - calls)
-
-    def entries(self) -> Entries:
-        rows = np.flatnonzero(self._recency.last_seen)
-        return Entries(rows, self._index.keys.take(rows), self._recency.last_seen.take(rows))
+    def __init__(
+        self, capacity: int, keys: Keys, last_seen: np.ndarray, frequency: Frequency | None = None
+    ) -> None:
+        self.capacity, self.keys, self.last_seen = capacity, keys, last_seen
+        self.frequency = frequency
+        self.reindex()
 
     @classmethod
-    def of(cls, entries: Entries, capacity: int) -> "Roster":
-        roster = cls(entries.keys.kind, capacity)
-        roster._index.add(entries.rows, entries.keys)
-        roster._recency.rewrite(entries.rows, entries.last_seen)
-        roster.size = entries.rows.size
-        return roster
+    def empty(
+        cls, kind: Kind, capacity: int, seats: int, *, by_frequency: bool = False
+    ) -> "Roster":
+        frequency = Frequency.empty(seats) if by_frequency else None
+        return cls(capacity, Keys.blank(kind, seats), np.full(seats, FREE, np.uint32), frequency)
+
+    def reindex(self) -> None:
+        """Work out from the attributes everything that only saves time."""
+        seats = self.seats_in_use()
+        self.size, self._no_free_seat_below = seats.size, 0
+        self._index, self._recency = Index(self.keys), Recency(self.last_seen)
+        self._index.add(seats, self.keys.codes.take(seats))
+        if self.frequency:
+            self.frequency.forget_queue()
+
+    def seats_in_use(self) -> np.ndarray:
+        return np.flatnonzero(self.last_seen)
+
+    def find(self, keys: Keys) -> np.ndarray:
+        """The seat of each id, or -1."""
+        return self._index.find(keys)
+
+    def touch(self, seats: np.ndarray, now: int, journal: Journal) -> None:
+        journal.write(self.last_seen, seats, now)
+        if self.frequency:
+            self.frequency.count(seats, journal)
+
+    def admit(
+        self, keys: Keys, uses: np.ndarray, now: int, journal: Journal
+    ) -> tuple[np.ndarray, Keys]:
+        """Seat distinct, absent ids, and return their seats and the ids that they evict.
+
+        Enough seats must not have been touched ``now``.
+        """
+        free = self._use_free_seats(min(len(keys), self.capacity - self.size), now, journal)
+        if self.frequency:
+            lost = self.frequency.use_poorest(len(keys) - free.size, self.last_seen, now, journal)
+        else:
+            lost = self._recency.use_idlest(len(keys) - free.size, now, journal)
+        evicted, seats = self.keys.take(lost), np.concatenate([free, lost])
+        self._index.remove(lost, evicted.codes)
+        self._write_keys(seats, keys, journal)
+        self._index.add(seats, keys.codes)
+        if self.frequency:
+            self.frequency.set_uses(seats, uses, journal)
+        return seats, evicted
+
+    def free(self, seats: np.ndarray, journal: Journal) -> Keys:
+        """Free distinct seats that are in use, and return the ids that had them."""
+        evicted = self.keys.take(seats)
+        journal.write(self.last_seen, seats, FREE)
+        self._index.remove(seats, evicted.codes)
+        self._write_keys(seats, Keys.blank(self.keys.kind, seats.size), journal)
+        self.size -= seats.size
+        self._no_free_seat_below = int(seats.min(initial=self._no_free_seat_below))
+        return evicted
+
+    def turn_back(self, calls: int, journal: Journal) -> None:
+        """Make every time earlier by ``calls``, or as early as a time can be."""
+        seats = self.seats_in_use()
+        times = np.maximum(self.last_seen.take(seats), calls + 1) - calls
+        journal.write(self.last_seen, seats, times)
+        self.reindex()
+
+    def moved(self, move: Move, capacity: int) -> "Roster":
+        """A copy, in which the ids have other seats."""
+        keys = Keys(self.keys.kind, move(self.keys.codes), move(self.keys.details))
+        old = self.frequency
+        frequency = old and Frequency(move(old.uses), move(old.credits))
+        return Roster(capacity, keys, move(self.last_seen), frequency)
+
+    def _use_free_seats(self, count: int, now: int, journal: Journal) -> np.ndarray:
+        """The lowest that are free."""
+        start, window, seats = self._no_free_seat_below, count, np.empty(0, np.intp)
+        while seats.size < count:
+            seats = (self.last_seen[start : start + window] == FREE).nonzero()[0][:count] + start
+            window *= 4
+        if count:
+            journal.write(self.last_seen, seats, now)
+            self.size, self._no_free_seat_below = self.size + count, int(seats[-1]) + 1
+        return seats
+
+    def _write_keys(self, seats: np.ndarray, keys: Keys, journal: Journal) -> None:
+        journal.write(self.keys.codes, seats, keys.codes)
+        journal.write(self.keys.details, seats, keys.details)

@@ -1,14 +1,21 @@
-"""What a vocabulary knows, and how a batch of ids changes it."""
+"""What a vocabulary knows, and how a call changes it."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxops._frontend.raw_ids import Keys, Kind
+from jaxops._frontend.raw_ids import Keys, Kind, digest
+from jaxops.tables.ids.claims import make_tags
 from jaxops.tables.ids.index import distinct
+from jaxops.tables.ids.journal import Journal
+from jaxops.tables.ids.layout import Layout, Move
+from jaxops.tables.ids.recency import FREE
+from jaxops.tables.ids.returned_ids import Extremes, as_ids
 from jaxops.tables.ids.roster import Roster
 
 LAST_CALL = 2**32 - 1
+NO_IDS = Keys.blank(Kind.INTEGERS, 0)
 
 
 def waiting_capacity(capacity: int, min_count: int) -> int:
@@ -16,63 +23,173 @@ def waiting_capacity(capacity: int, min_count: int) -> int:
     return max(capacity, 1024) if min_count > 1 else 1
 
 
+class Seated(NamedTuple):
+    """The seat of each id of a batch or -1, the seats that were taken, and the ids evicted."""
+
+    seats: np.ndarray
+    taken: np.ndarray
+    evicted: Keys
+
+
 @dataclasses.dataclass
 class State:
-    """The ids that have rows, and those that wait for one with the times that each was seen."""
+    """The ids that have seats, and those that wait for one. It changes only through ``journal``.
 
+    Attributes:
+        layout: The capacity and the shards.
+        min_count: As for a `Vocabulary`.
+        kind: None until the first id comes.
+        clock: The number of the last call that took a batch.
+        owners: The ids that have rows.
+        inherits: For each of their seats, the flag that `claims` describes.
+        waiting: The ids that have been seen too seldom.
+        counts: For each of their seats, how often.
+    """
+
+    layout: Layout
     min_count: int
-    kind: Kind | None  # None until the first id comes
-    clock: int  # the number of the last call of `assign`
+    kind: Kind | None
+    clock: int
     owners: Roster
+    inherits: np.ndarray
     waiting: Roster
     counts: np.ndarray
 
-    @classmethod
-    def empty(cls, capacity: int, min_count: int) -> "State":
-        room = waiting_capacity(capacity, min_count)
-        owners, waiting = Roster(Kind.INTEGERS, capacity), Roster(Kind.INTEGERS, room)
-        return cls(min_count, None, 0, owners, waiting, np.zeros(room, np.uint32))
+    def __post_init__(self) -> None:
+        self.journal = Journal()
+        self.extremes = Extremes.of(self.owners.keys)
+        # For texts, the digest of each seat's id, or 0 until a claim needs it.
+        self._digests: np.ndarray | None = None
 
-    def lookup(self, op: str, keys: Keys) -> np.ndarray:
+    @classmethod
+    def empty(
+        cls, layout: Layout, min_count: int, by_frequency: bool, kind: Kind | None = None
+    ) -> "State":
+        room, blank = waiting_capacity(layout.capacity, min_count), kind or Kind.INTEGERS
+        owners = Roster.empty(blank, layout.capacity, layout.seats, by_frequency=by_frequency)
+        waiting, counts = Roster.empty(blank, room, room), np.zeros(room, np.uint32)
+        inherits = np.zeros(layout.seats, bool)
+        return cls(layout, min_count, kind, 0, owners, inherits, waiting, counts)
+
+    def undo_unfinished_call(self) -> None:
+        if self.journal.is_open:
+            self.journal.undo()
+            self.owners.reindex()
+            self.waiting.reindex()
+            self._digests = None
+            self.journal.close()
+
+    def find(self, op: str, keys: Keys) -> np.ndarray:
+        """The seat of each id, or -1."""
         if self.kind is None or not len(keys):
-            return np.full(len(keys), -1, np.int32)
+            return np.full(len(keys), -1)
         if keys.kind is not self.kind:
             raise TypeError(
                 f"{op}: ids must be of one kind, got {keys.kind.plural} for a vocabulary of "
                 f"{self.kind.plural}"
             )
-        return self.owners.find(keys).astype(np.int32)
+        return self.owners.find(keys)
 
-    def assign(self, op: str, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
-        """The row of each id, and the rows that have just been taken."""
-        rows = self.lookup(op, keys)
-        known = rows.compress(rows >= 0)
-        unknown = (rows < 0).nonzero()[0]
+    def seat(self, op: str, keys: Keys, *, inherits: bool) -> Seated:
+        """Take a batch: find its seats, and give seats to the ids that have earned them."""
+        seats = self.find(op, keys)
+        unknown = (seats < 0).nonzero()[0]
+        if not unknown.size:
+            self._tick()
+            self.owners.touch(seats, self.clock, self.journal)
+            return Seated(seats, unknown, NO_IDS)
+        known = seats.compress(seats >= 0)
         newcomers, places = distinct(keys.take(unknown))
         self._check_room(op, known, len(newcomers))
 
         self._tick()
-        self.owners.touch(known, self.clock)
-        if not len(newcomers):
-            return rows, np.empty(0, np.int32)
         self._settle_kind(keys.kind)
+        self.owners.touch(known, self.clock, self.journal)
+        uses = np.bincount(places)
         if self.min_count == 1:
-            given = taken = self.owners.admit(newcomers, self.clock)
+            taken, evicted = self._admit(newcomers, uses, inherits)
+            given = taken
         else:
-            ready = self._count(newcomers, np.bincount(places))
+            ready = self._count(newcomers, uses.copy())
+            taken, evicted = self._admit(newcomers.take(ready), uses.take(ready), inherits)
             given = np.full(len(newcomers), -1)
-            given[ready] = taken = self.owners.admit(newcomers.take(ready), self.clock)
-        rows[unknown] = given.take(places)
-        return rows, taken.astype(np.int32)
+            given[ready] = taken
+        seats[unknown] = given.take(places)
+        return Seated(seats, taken, evicted)
 
-    def grown(self, capacity: int) -> "State":
-        room = waiting_capacity(capacity, self.min_count)
+    def tags(self, keys: Keys, seats: np.ndarray) -> np.ndarray:
+        """The tags of claims for these ids in these seats. That for a seat of -1 means nothing."""
+        inherits = self.inherits.take(seats)
+        if keys.kind is Kind.INTEGERS:
+            return make_tags(keys.codes, keys.details, inherits)
+        if self._digests is None:
+            self._digests = np.zeros(self.layout.seats, np.uint64)
+        missing = np.unique(seats[(seats >= 0) & (self._digests.take(seats) == 0)])
+        texts = self.owners.keys.details.take(missing).tolist()
+        self._digests[missing] = np.fromiter(map(digest, texts), np.uint64, missing.size)
+        return make_tags(self._digests.take(seats), np.zeros(1, bool), inherits)
+
+    def start_with(self, op: str, keys: Keys) -> None:
+        """Give the ids the first rows of an empty state, in order."""
+        unique, places = distinct(keys)
+        if (repeats := np.flatnonzero(places != np.arange(len(keys)))).size:
+            repeated = as_ids(keys.take(repeats[:1]), Extremes.of(keys)).tolist()[0]
+            raise ValueError(f"{op}: ids must be distinct, got {repeated!r} twice")
+        self._check_room(op, repeats, len(unique))
+        if len(keys):
+            self._tick()
+            self._settle_kind(keys.kind)
+            seats, _ = self._admit(keys, np.ones_like(places), inherits=True)
+            move = Move(seats, self.layout.seats_of(places), self.layout.seats)
+            self.owners = self.owners.moved(move, self.layout.capacity)
+            self.inherits = move(self.inherits)
+
+    def seats_of(self, op: str, rows: np.ndarray) -> np.ndarray:
+        """The seat of each row that has an owner, and -1 for the others."""
+        height = self.layout.height
+        if (outside := rows[(rows < -1) | (rows >= height)]).size:
+            raise ValueError(f"{op}: rows must be from -1 to {height - 1}, got {outside[0]}")
+        seats = self.layout.seats_of(rows.astype(np.int64) % height)
+        is_owned = (seats < self.layout.seats) & (
+            self.owners.last_seen.take(seats, mode="clip") != FREE
+        )
+        return np.where(is_owned, seats, -1)
+
+    def as_ids(self, keys: Keys) -> np.ndarray:
+        """The dtype depends on the vocabulary, not on these ids, so results can be joined."""
+        return as_ids(keys if len(keys) else Keys.blank(self.owners.keys.kind, 0), self.extremes)
+
+    def idle_seats(self, calls: int) -> np.ndarray:
+        """Those in use whose ids the last ``calls`` batches did not have."""
+        last_seen = self.owners.last_seen
+        return np.flatnonzero((last_seen != FREE) & (last_seen <= max(self.clock - calls, 0)))
+
+    def forget_waiting(self, keys: Keys) -> None:
+        if self.waiting.size and len(keys):
+            seats = self.waiting.find(keys)
+            seats = np.unique(seats[seats >= 0])
+            self.waiting.free(seats, self.journal)
+            self.journal.write(self.counts, seats, 0)
+
+    def copy(self, layout: Layout, seats: np.ndarray) -> "State":
+        """A state of this layout, in which only the ids in ``seats`` still have their rows."""
+        capacity = layout.capacity
+        move = Move(seats, layout.seats_of(self.layout.rows_of(seats)), layout.seats)
+        room, in_use = waiting_capacity(capacity, self.min_count), self.waiting.seats_in_use()
+        stay = Move(in_use, in_use, room)
         return dataclasses.replace(
             self,
-            owners=Roster.of(self.owners.entries(), capacity),
-            waiting=Roster.of(self.waiting.entries(), room),
-            counts=np.pad(self.counts, (0, room - self.counts.size)),
+            layout=layout,
+            owners=self.owners.moved(move, capacity),
+            inherits=move(self.inherits),
+            waiting=self.waiting.moved(stay, room),
+            counts=stay(self.counts),
         )
+
+    def become(self, other: "State") -> None:
+        for name in ("layout", "owners", "inherits", "waiting", "counts"):
+            self.journal.set(self, name, getattr(other, name))
+        self._digests = None
 
     def _check_room(self, op: str, known: np.ndarray, newcomers: int) -> None:
         capacity = self.owners.capacity
@@ -87,20 +204,30 @@ class State:
     def _tick(self) -> None:
         if self.clock == LAST_CALL:
             # Times have 32 bits. Only ids that have been idle for 2**31 calls lose their order.
-            self.owners.turn_back(2**31)
-            self.waiting.turn_back(2**31)
-            self.clock -= 2**31
-        self.clock += 1
+            self.owners.turn_back(2**31, self.journal)
+            self.waiting.turn_back(2**31, self.journal)
+            self.journal.set(self, "clock", self.clock - 2**31)
+        self.journal.set(self, "clock", self.clock + 1)
 
     def _settle_kind(self, kind: Kind) -> None:
-        if self.kind is None and kind is not Kind.INTEGERS:
-            self.owners = Roster(kind, self.owners.capacity)
-            self.waiting = Roster(kind, self.waiting.capacity)
-        self.kind = kind
+        if self.kind is None:
+            if kind is not Kind.INTEGERS:
+                self.become(
+                    State.empty(self.layout, self.min_count, bool(self.owners.frequency), kind)
+                )
+            self.journal.set(self, "kind", kind)
+
+    def _admit(self, keys: Keys, uses: np.ndarray, inherits: bool) -> tuple[np.ndarray, Keys]:
+        seats, evicted = self.owners.admit(keys, uses, self.clock, self.journal)
+        self.journal.write(self.inherits, seats, inherits)
+        self.journal.set(self, "extremes", self.extremes | Extremes.of(keys))
+        if self._digests is not None:
+            self._digests[seats] = 0
+        return seats, evicted
 
     def _count(self, keys: Keys, sightings: np.ndarray) -> np.ndarray:
         """Count distinct ids that have no row, and give the positions of those that earn one."""
-        places = self.waiting.find(keys)
+        journal, places = self.journal, self.waiting.find(keys)
         is_waiting = places >= 0
         old = is_waiting.nonzero()[0]
         old_places = places.take(old)
@@ -108,8 +235,10 @@ class State:
         is_ready = sightings >= self.min_count
         # An id that gets a row keeps its place here until that is needed, and counts from 0 again.
         sightings *= ~is_ready
-        self.counts[old_places] = sightings.take(old)
-        self.waiting.touch(old_places, self.clock)
+        journal.write(self.counts, old_places, sightings.take(old))
+        self.waiting.touch(old_places, self.clock, journal)
         new = (~(is_waiting | is_ready)).nonzero()[0]
-        self.counts[self.waiting.admit(keys.take(new), self.clock)] = sightings.take(new)
+        counts = sightings.take(new)
+        new_places, _ = self.waiting.admit(keys.take(new), counts, self.clock, journal)
+        journal.write(self.counts, new_places, counts)
         return is_ready.nonzero()[0]

@@ -1,47 +1,61 @@
-"""Byte strings as arrays in which each keeps its place, so that a delta ships only the new ones.
+"""Byte strings as arrays in which most keep their place, so that a delta ships only the new ones.
 
-Each has a row of a matrix, whose width suits most of them. What the longest have beyond that width
-is joined in an overflow.
+The start of each text is a row of a matrix of *heads*. The rest of it, its *tail*, lies in an array
+of *pages*. A tail begins at a page that a hash of its seat chooses, or right after the tail before
+it. The pages are at most 60% full, so a new tail moves only a few others.
 """
-
-import io
 
 import numpy as np
 
-# A delta keeps a hash for each row of an array, so the overflow has long rows.
-_OVERFLOW_WIDTH = 256
+_HEAD_BYTES, _PAGE_BYTES = 8, 32
+_GOLDEN = np.uint32(0x9E3779B9)
 
 
-def spread(texts: list[bytes], rows: np.ndarray, height: int) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix, with the texts in these rows, and the overflow. Both are padded with zeros."""
-    width = _width(list(map(len, texts)))
-    matrix = np.zeros(height, f"S{width}")
-    matrix[rows] = texts
-    rest = b"".join(text[width:] for text in texts if len(text) > width)
-    overflow = np.zeros(_overflow_shape(len(rest)), np.uint8)
-    overflow.ravel()[: len(rest)] = np.frombuffer(rest, np.uint8)
-    return matrix.view(np.uint8).reshape(height, width), overflow
+def spread(texts: list[bytes], seats: np.ndarray, height: int) -> tuple[np.ndarray, np.ndarray]:
+    """The heads, with the texts in these seats, and the pages. Both are padded with zeros."""
+    heads = np.zeros(height, f"S{_HEAD_BYTES}")
+    heads[seats] = texts
+    lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+    starts, shape = hashed_places(seats, tail_lengths(lengths, _HEAD_BYTES))
+    pages = bytearray(shape[0] * shape[1])
+    for text, start in zip(texts, starts.tolist()):
+        tail = text[_HEAD_BYTES:]
+        pages[start : start + len(tail)] = tail
+    return heads.view(np.uint8).reshape(height, -1), np.frombuffer(pages, np.uint8).reshape(shape)
 
 
-def fits(overflow: np.ndarray, lengths: np.ndarray, width: int) -> bool:
-    """Whether ``overflow`` has the size that texts of these lengths give it."""
-    return overflow.shape == _overflow_shape(int((lengths[lengths > width] - width).sum()))
-
-
-def gather(starts: np.ndarray, overflow: np.ndarray, lengths: np.ndarray) -> list[bytes]:
-    """The texts whose rows of the matrix are ``starts``."""
-    width, data, rest = starts.shape[1], starts.tobytes(), io.BytesIO(overflow.tobytes())
+def gather(
+    heads: np.ndarray, pages: np.ndarray, starts: np.ndarray, lengths: np.ndarray
+) -> list[bytes]:
+    """The texts that have these heads, and whose tails lie at ``starts``."""
+    width, firsts, rest = heads.shape[1], heads.tobytes(), pages.tobytes()
     return [
-        data[at : at + min(length, width)] + rest.read(max(length - width, 0))
-        for at, length in zip(range(0, len(data), width), lengths.tolist())
+        firsts[at : at + min(length, width)] + rest[start : start + max(length - width, 0)]
+        for at, start, length in zip(
+            range(0, len(firsts), width), starts.tolist(), lengths.tolist()
+        )
     ]
 
 
-def _width(lengths: list[int]) -> int:
-    """Enough for the longest or for twice the mean, rounded up so that it seldom changes."""
-    longest, twice_the_mean = max(lengths, default=0), 2 * sum(lengths) // max(len(lengths), 1)
-    return max(8, min(-(-longest // 8) * 8, 1 << twice_the_mean.bit_length()))
+def tail_lengths(lengths: np.ndarray, width: int) -> np.ndarray:
+    return np.maximum(lengths.astype(np.int64) - width, 0)
 
 
-def _overflow_shape(size: int) -> tuple[int, int]:
-    return size // _OVERFLOW_WIDTH + 1, _OVERFLOW_WIDTH
+def hashed_places(seats: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
+    """The byte at which each tail starts, and the shape of the pages."""
+    needed = int(lengths.sum()) * 5 // (3 * _PAGE_BYTES) + 1
+    # Another number of pages moves every tail, so that number is 2**k or 3 * 2**k.
+    unit = 1 << max(needed.bit_length() - 2, 0)
+    pages = -(-needed // unit) * unit
+    hashes = seats.astype(np.uint32) * _GOLDEN
+    order = hashes.argsort()
+    homes = (hashes[order].astype(np.uint64) * pages >> 32).astype(np.int64) * _PAGE_BYTES
+    before = lengths[order].cumsum() - lengths[order]
+    starts = np.empty_like(homes)
+    starts[order] = np.maximum.accumulate(homes - before) + before
+    return starts, (int((starts + lengths).max(initial=0)) // _PAGE_BYTES + 1, _PAGE_BYTES)
+
+
+def joined_places(seats: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
+    """The same in version 1, whose tails lie end to end."""
+    return lengths.cumsum() - lengths, (int(lengths.sum()) // 256 + 1, 256)

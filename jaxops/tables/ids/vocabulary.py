@@ -1,76 +1,259 @@
 """The `Vocabulary`: ids of any size or kind, each with a row of its own while it is in use."""
 
-from collections.abc import Iterable, Mapping
-from typing import SupportsIndex, overload
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, SupportsIndex, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxops._base.checks import MAX_HEIGHT
-from jaxops._frontend.arguments import as_int
-from jaxops._frontend.raw_ids import HostIds
-from jaxops.tables.ids import stored
+from jaxops._frontend.arguments import as_int, host_integers
+from jaxops._frontend.input_types import IntegerInput
+from jaxops._frontend.raw_ids import HostIds, Keys, as_keys
+from jaxops.tables.ids import returned_ids, stored
 from jaxops.tables.ids.batch import Batch
-from jaxops.tables.ids.state import State
+from jaxops.tables.ids.claims import Claims, owns, too_low
+from jaxops.tables.ids.guard import Guard
+from jaxops.tables.ids.layout import Layout
+from jaxops.tables.ids.state import NO_IDS, State
 from jaxops.tensor.dense_tensor import DenseTensor, unchecked_tensor
 from jaxops.tensor.sequences import pack, padded
 
 
+class _NoFill:
+    def __repr__(self) -> str:
+        return "<raise>"
+
+
+_NO_FILL = _NoFill()
+
+
 class Vocabulary:
-    """Gives each id a row of a table, and takes it back when the id has long been idle.
+    """Gives each id a row of a table, and takes the row back when a new id needs it.
 
     It runs on the host, before ``jit``, and changes in place. Two ids never share a row. A new id
-    takes the lowest free row, or else that of the id that has been idle for longest, so the same
-    calls give the same rows on every platform. It has no lock: while one thread changes it, no
-    other may use it.
+    takes the first free row, or else evicts another id, and the same calls give the same rows on
+    every platform. Threads may share a vocabulary. A call that raises or is interrupted either
+    changes nothing or finishes. A forked worker may read a vocabulary, but not change it.
 
     Ids are integers from ``-2**63`` to ``2**64 - 1``, or strings, or bytes. The first batch settles
     which. An integer is known by its value, whatever its dtype, and a negative one is an id like
     any other. Without x64 JAX cuts an int64 to 32 bits, so pass such ids in NumPy arrays or lists.
 
-    It keeps 30 bytes for each row, or 64 with a ``min_count``. Strings add 7 or 14, and the string
-    objects themselves. ``len`` gives the number of rows in use. A pickle holds `to_arrays`.
+    It keeps 31 bytes for each row, or 64 with a ``min_count``. Eviction by frequency adds 5.
+    Strings add up to 22, and the string objects themselves. ``len`` gives the number of rows in
+    use. A pickle holds `to_arrays`.
 
     Args:
-        capacity: The number of rows, from 1 to ``2**31 - 1``.
+        capacity: The most ids that have a row at once. The table needs `height` rows.
         min_count: How many times an id must be seen to get a row, repeats in one batch included.
             Counts are exact, but are kept only for the ``max(capacity, 1024)`` ids that were most
             recently seen waiting. An id that drops out of those, or loses its row, starts again.
+        evict_by: ``"idle"`` evicts the id that has not been seen for longest. ``"frequency"``
+            prefers ids that are both rare and idle, so more of a skewed stream keeps its rows.
+        shards: The number of devices that split the table's rows. New ids go to each in turn.
 
     Raises:
-        TypeError: If an argument is not an integer.
+        TypeError: If a number is not an integer.
         ValueError: If an argument is out of range.
 
     Example:
         >>> vocabulary = jaxops.Vocabulary(3)
-        >>> vocabulary.assign(["ant", "bee", "ant"])
-        (array([0, 1, 0], dtype=int32), array([ 0,  1, -1], dtype=int32))
-        >>> rows, fresh = vocabulary.assign(["cat", "ant", "dog"])
+        >>> rows, claims = vocabulary.claim(["ant", "bee", "ant"])
+        >>> rows, claims = vocabulary.claim(["cat", "ant", "dog"])
         >>> vocabulary.lookup(["ant", "bee", "cat", "dog"])
         array([ 0, -1,  2,  1], dtype=int32)
         >>> vocabulary
         Vocabulary(3 of 3 rows in use, ids=strings, min_count=1)
     """
 
-    __slots__ = ("_state",)
+    __slots__ = ("_guard", "_of_this_thread")
 
-    def __init__(self, capacity: SupportsIndex, *, min_count: SupportsIndex = 1) -> None:
-        capacity = _as_count("Vocabulary", "capacity", capacity, least=1)
-        min_count = _as_count("Vocabulary", "min_count", min_count, least=1)
-        self._state = State.empty(capacity, min_count)
+    def __init__(
+        self,
+        capacity: SupportsIndex,
+        *,
+        min_count: SupportsIndex = 1,
+        evict_by: Literal["idle", "frequency"] = "idle",
+        shards: SupportsIndex = 1,
+    ) -> None:
+        op = "Vocabulary"
+        layout = _as_layout(op, _as_count(op, "capacity", capacity, least=1), shards)
+        min_count = _as_count(op, "min_count", min_count, least=1)
+        if evict_by not in ("idle", "frequency"):
+            raise ValueError(f"{op}: evict_by must be 'idle' or 'frequency', got {evict_by!r}")
+        self._start_from(State.empty(layout, min_count, evict_by == "frequency"))
+
+    @classmethod
+    def from_ids(
+        cls,
+        ids: HostIds,
+        capacity: SupportsIndex | None = None,
+        *,
+        min_count: SupportsIndex = 1,
+        evict_by: Literal["idle", "frequency"] = "idle",
+        shards: SupportsIndex = 1,
+    ) -> "Vocabulary":
+        """The vocabulary of a pretrained table, whose row ``i`` is the vector of ``ids[i]``.
+
+        Under `optim.with_owners` these ids keep those vectors.
+
+        Args:
+            ids: A vector of distinct ids.
+            capacity: As for the constructor. By default it is the number of ids.
+            min_count: As for the constructor. It applies only to later ids.
+            evict_by: As for the constructor.
+            shards: As for the constructor.
+
+        Returns:
+            A vocabulary. Pad the table to its `height`.
+
+        Raises:
+            TypeError: As for `claim`.
+            ValueError: If ``ids`` is not a vector, repeats an id, or does not fit ``capacity``.
+
+        Example:
+            >>> vocabulary = jaxops.Vocabulary.from_ids(["the", "of"], 100)
+            >>> vocabulary.lookup("of"), vocabulary.height
+            (array(1, dtype=int32), 101)
+        """
+        op = "Vocabulary.from_ids"
+        batch = Batch(op, ids, None)
+        if len(batch.shape) != 1:
+            raise ValueError(f"{op}: ids must be a vector, got shape {batch.shape}")
+        capacity = batch.size if capacity is None else capacity
+        vocabulary = cls(capacity, min_count=min_count, evict_by=evict_by, shards=shards)
+        keys = as_keys(op, batch.ids)
+        vocabulary._guard.change(op, lambda state: state.start_with(op, keys))
+        return vocabulary
 
     @property
     def capacity(self) -> int:
-        """The number of rows, in use or free."""
-        return self._state.owners.capacity
+        """The most ids that have a row at once."""
+        return self._guard.read("Vocabulary.capacity", lambda state: state.layout.capacity)
+
+    @property
+    def height(self) -> int:
+        """The rows that the table needs: the least multiple of `shards` above `capacity`.
+
+        No id owns the last row. ``table[rows]`` and the layers of Flax and Equinox read -1 as that
+        row, so it learns a vector for all the ids that have no row.
+        """
+        return self._guard.read("Vocabulary.height", lambda state: state.layout.height)
 
     @property
     def min_count(self) -> int:
         """How many times an id must be seen to get a row."""
-        return self._state.min_count
+        return self._guard.read("Vocabulary.min_count", lambda state: state.min_count)
+
+    @property
+    def evict_by(self) -> Literal["idle", "frequency"]:
+        """How the ids to evict are chosen."""
+        frequency = self._guard.read("Vocabulary.evict_by", lambda state: state.owners.frequency)
+        return "frequency" if frequency else "idle"
+
+    @property
+    def shards(self) -> int:
+        """The number of equal parts of the table, to which new ids go in turn."""
+        return self._guard.read("Vocabulary.shards", lambda state: state.layout.shards)
+
+    @property
+    def in_use(self) -> np.ndarray:
+        """For each of the `height` rows, whether an id owns it. The array is a copy."""
+
+        def read(state: State) -> np.ndarray:
+            is_used = np.zeros(state.layout.height, bool)
+            is_used[state.layout.rows_of(state.owners.seats_in_use())] = True
+            return is_used
+
+        return self._guard.read("Vocabulary.in_use", read)
+
+    @property
+    def last_evicted(self) -> np.ndarray:
+        """The ids that lost their rows in this thread's last call, typed as by `ids_of`.
+
+        The calls that count are `claim`, `assign`, their forms for sequences, `evict` and `remove`.
+        """
+        keys = getattr(self._of_this_thread, "evicted", NO_IDS)
+        return self._guard.read("Vocabulary.last_evicted", lambda state: state.as_ids(keys))
 
     def __len__(self) -> int:
-        return self._state.owners.size
+        return self._guard.read("len(Vocabulary)", lambda state: state.owners.size)
+
+    @overload
+    def claim(  # type: ignore[overload-overlap]
+        self, ids: DenseTensor, *, where: ArrayLike | None = None
+    ) -> tuple[DenseTensor, Claims]: ...
+    @overload
+    def claim(
+        self, ids: HostIds, *, where: ArrayLike | None = None
+    ) -> tuple[np.ndarray, Claims]: ...
+    def claim(
+        self, ids: HostIds | DenseTensor, *, where: ArrayLike | None = None
+    ) -> tuple[np.ndarray | DenseTensor, Claims]:
+        """Find the rows of a training batch, and give rows to the ids that have earned one.
+
+        No id of the batch loses its row to this call, so put all the features of a table in one
+        call. Batches may then be trained on late, out of order or not at all.
+
+        Args:
+            ids: A scalar, nested lists, or a NumPy, pandas, Arrow or JAX array, of any shape. In a
+                `DenseTensor`, whatever lies past the end of the LoD is padding.
+            where: Booleans that broadcast to the shape of ``ids``, and are False at padding and at
+                missing ids. Those places are not read, and get -1.
+
+        Returns:
+            ``rows`` and ``claims``. ``rows`` is int32 in the shape of ``ids``, with -1 for an id
+            that has been seen too seldom. For a `DenseTensor` it is one too, with the same LoD.
+            Give ``claims`` to `optim.reset_rows` in the step that trains on the batch.
+
+        Raises:
+            TypeError: If an id is a float, a bool, missing or traced, or is not of the same kind as
+                the others in the batch and the vocabulary.
+            ValueError: If an integer does not fit 64 bits, or the batch has more distinct ids than
+                the capacity.
+            RuntimeError: In a forked worker.
+
+        Example:
+            >>> ids = np.array([[2**40, 7], [2**40, -1]])
+            >>> rows, claims = jaxops.Vocabulary(8, min_count=2).claim(ids, where=ids != -1)
+            >>> rows.tolist()
+            [[0, -1], [0, -1]]
+        """
+        op = "Vocabulary.claim"
+        batch = Batch(op, ids, where)
+        rows, claims = self._claim(op, as_keys(op, batch.ids), batch.size)
+        return batch.shaped(rows), claims
+
+    def claim_sequences(
+        self, sequences: Iterable[HostIds], *, capacity: SupportsIndex | None = None
+    ) -> tuple[DenseTensor, Claims]:
+        """Make one call of `claim` on lists of ids that differ in length.
+
+        Args:
+            sequences: Lists or vectors of ids.
+            capacity: The length to pad to, as in `DenseTensor.from_sequences`.
+
+        Returns:
+            A tensor of int32 rows with the LoD of the sequences, and the claims. Both are padded
+            to ``capacity``, so a step that takes them compiles once.
+
+        Raises:
+            TypeError: As for `claim`, or if a sequence is not one.
+            ValueError: As for `claim`, or if the ids do not fit ``capacity``.
+            RuntimeError: In a forked worker.
+
+        Example:
+            >>> vocabulary = jaxops.Vocabulary(100)
+            >>> rows, claims = vocabulary.claim_sequences([["a", "b"], [], ["a"]], capacity=4)
+            >>> rows.tolist(), rows.recursive_sequence_lengths()
+            ([0, 1, 0, -1], [[2, 0, 1]])
+        """
+        op = "Vocabulary.claim_sequences"
+        packed = pack(op, sequences, capacity)
+        rows, claims = self._claim(op, packed.keys, packed.length)
+        return unchecked_tensor(*packed.tensor_parts(rows, -1)), claims
 
     @overload
     def assign(  # type: ignore[overload-overlap]
@@ -83,39 +266,54 @@ class Vocabulary:
     def assign(
         self, ids: HostIds | DenseTensor, *, where: ArrayLike | None = None
     ) -> tuple[np.ndarray | DenseTensor, np.ndarray]:
-        """Find the rows of a training batch, and give rows to the ids that have earned one.
+        """`claim`, for a caller who gives new rows their vectors. To train, use `claim`.
 
-        No id of the batch loses its row. But an id of an earlier batch may, so train on batches in
-        the order of these calls. A call that raises changes nothing.
+        A new row is reported once. So every batch must reach the table, in the order of these
+        calls, and the vocabulary must be saved at the same batch as the table.
 
         Args:
-            ids: A scalar, nested lists, or a NumPy, pandas or JAX array, of any shape. In a
-                `DenseTensor`, whatever lies past the end of the LoD is padding.
-            where: Booleans that broadcast to the shape of ``ids``, and are False at padding.
-                Padding is not read, and gets -1.
+            ids: As for `claim`.
+            where: As for `claim`.
 
         Returns:
-            ``rows`` and ``fresh``, in int32. ``rows`` has the shape of ``ids``, with -1 for an id
-            that has been seen too seldom. For a `DenseTensor` it is one too, with the same LoD.
-            ``fresh`` lists each row that an id has just taken, whether or not it had an owner
-            before, and is padded with -1 to ``ids.size``. Reset those rows before the step.
+            ``rows`` as from `claim`, and ``fresh``. That lists in int32 each row that an id has
+            just taken, and is padded with -1 to ``ids.size``. Reset those rows before the step.
 
         Raises:
-            TypeError: If an id is a float, a bool, missing or traced, or is not of the same kind as
-                the others in the batch and the vocabulary.
-            ValueError: If an integer does not fit 64 bits, or the batch has more distinct ids than
-                the capacity.
+            TypeError: As for `claim`.
+            ValueError: As for `claim`.
+            RuntimeError: In a forked worker.
 
         Example:
-            >>> ids = np.array([[2**40, 7], [2**40, -1]])
-            >>> rows, fresh = jaxops.Vocabulary(8, min_count=2).assign(ids, where=ids != -1)
-            >>> rows.tolist(), fresh.tolist()
-            ([[0, -1], [0, -1]], [0, -1, -1, -1])
+            >>> jaxops.Vocabulary(3).assign(["ant", "bee", "ant"])
+            (array([0, 1, 0], dtype=int32), array([ 0,  1, -1], dtype=int32))
         """
         op = "Vocabulary.assign"
         batch = Batch(op, ids, where)
-        rows, taken = self._state.assign(op, batch.keys)
-        return batch.shaped(rows), padded(taken, batch.size, -1)
+        rows, fresh = self._assign(op, as_keys(op, batch.ids), batch.size)
+        return batch.shaped(rows), fresh
+
+    def assign_sequences(
+        self, sequences: Iterable[HostIds], *, capacity: SupportsIndex | None = None
+    ) -> tuple[DenseTensor, np.ndarray]:
+        """Make one call of `assign` on lists of ids that differ in length.
+
+        Args:
+            sequences: As for `claim_sequences`.
+            capacity: As for `claim_sequences`.
+
+        Returns:
+            A tensor of rows as from `claim_sequences`, and ``fresh``, padded to ``capacity``.
+
+        Raises:
+            TypeError: As for `claim_sequences`.
+            ValueError: As for `claim_sequences`.
+            RuntimeError: In a forked worker.
+        """
+        op = "Vocabulary.assign_sequences"
+        packed = pack(op, sequences, capacity)
+        rows, fresh = self._assign(op, packed.keys, packed.length)
+        return unchecked_tensor(*packed.tensor_parts(rows, -1)), fresh
 
     @overload
     def lookup(self, ids: DenseTensor, *, where: ArrayLike | None = None) -> DenseTensor: ...  # type: ignore[overload-overlap]
@@ -127,48 +325,20 @@ class Vocabulary:
         """Find rows for serving or evaluation. Nothing changes, not even how long an id is idle.
 
         Args:
-            ids: As for `assign`, but with any number of distinct ids.
-            where: As for `assign`.
+            ids: As for `claim`, but with any number of distinct ids.
+            where: As for `claim`.
 
         Returns:
-            int32 rows as from `assign`, with -1 for an id that has none. `embedding` reads zeros
+            int32 rows as from `claim`, with -1 for an id that has none. `embedding` reads zeros
             for it, and `embedding_bag` leaves it out.
 
         Raises:
-            TypeError: As for `assign`.
+            TypeError: As for `claim`.
             ValueError: If an integer does not fit 64 bits.
         """
         op = "Vocabulary.lookup"
         batch = Batch(op, ids, where)
-        return batch.shaped(self._state.lookup(op, batch.keys))
-
-    def assign_sequences(
-        self, sequences: Iterable[HostIds], *, capacity: SupportsIndex | None = None
-    ) -> tuple[DenseTensor, np.ndarray]:
-        """Make one call of `assign` on lists of ids that differ in length.
-
-        Args:
-            sequences: Lists or vectors of ids.
-            capacity: The length to pad to, as in `DenseTensor.from_sequences`.
-
-        Returns:
-            A tensor of int32 rows with the LoD of the sequences, and ``fresh``. Both are padded
-            with -1 to ``capacity``, so a step that takes them compiles once.
-
-        Raises:
-            TypeError: As for `assign`, or if a sequence is not one.
-            ValueError: As for `assign`, or if the ids do not fit ``capacity``.
-
-        Example:
-            >>> vocabulary = jaxops.Vocabulary(100)
-            >>> rows, fresh = vocabulary.assign_sequences([["a", "b"], [], ["a"]], capacity=4)
-            >>> rows.tolist(), rows.recursive_sequence_lengths(), fresh.tolist()
-            ([0, 1, 0, -1], [[2, 0, 1]], [0, 1, -1, -1])
-        """
-        op = "Vocabulary.assign_sequences"
-        packed = pack(op, sequences, capacity)
-        rows, taken = self._state.assign(op, packed.keys)
-        return unchecked_tensor(*packed.tensor_parts(rows, -1)), padded(taken, packed.length, -1)
+        return batch.shaped(self._lookup(op, as_keys(op, batch.ids)))
 
     def lookup_sequences(
         self, sequences: Iterable[HostIds], *, capacity: SupportsIndex | None = None
@@ -176,30 +346,99 @@ class Vocabulary:
         """`lookup` for lists of ids that differ in length.
 
         Args:
-            sequences: As for `assign_sequences`.
-            capacity: As for `assign_sequences`.
+            sequences: As for `claim_sequences`.
+            capacity: As for `claim_sequences`.
 
         Returns:
             A tensor of int32 rows with the LoD of the sequences.
 
         Raises:
-            TypeError: As for `assign_sequences`.
+            TypeError: As for `claim_sequences`.
             ValueError: If an integer does not fit 64 bits, or the ids do not fit ``capacity``.
         """
         op = "Vocabulary.lookup_sequences"
         packed = pack(op, sequences, capacity)
-        return unchecked_tensor(*packed.tensor_parts(self._state.lookup(op, packed.keys), -1))
+        return unchecked_tensor(*packed.tensor_parts(self._lookup(op, packed.keys), -1))
+
+    def ids_of(self, rows: IntegerInput, *, fill: object = _NO_FILL) -> np.ndarray:
+        """The id that owns each row, as for the result of a top-k search.
+
+        Args:
+            rows: Integers of any shape.
+            fill: What to give for a row that has no owner. -1 is such a row.
+
+        Returns:
+            An array in the shape of ``rows``. Strings and bytes are objects. Integers are int64,
+            or uint64 once the vocabulary has held an id of ``2**63`` or more. They are objects if
+            neither dtype holds both the vocabulary's ids and ``fill``.
+
+        Raises:
+            TypeError: If ``rows`` are not integers, or are traced.
+            ValueError: If a row has no owner and there is no ``fill``, or is outside the table.
+
+        Example:
+            >>> vocabulary = jaxops.Vocabulary.from_ids(["ant", "bee"])
+            >>> vocabulary.ids_of([1, 0, -1], fill=None)
+            array(['bee', 'ant', None], dtype=object)
+        """
+        op = "Vocabulary.ids_of"
+        given = host_integers(op, "rows", rows)
+
+        def read(state: State) -> np.ndarray:
+            seats = state.seats_of(op, given.ravel())
+            has_id = seats >= 0
+            ids = state.as_ids(state.owners.keys.take(seats[has_id]))
+            if fill is not _NO_FILL:
+                return returned_ids.with_fill(ids, has_id, fill)
+            if not has_id.all():
+                raise ValueError(
+                    f"{op}: no id owns row {given.ravel()[~has_id][0]}. Pass fill= for such rows, "
+                    "or mask them with Vocabulary.in_use."
+                )
+            return ids
+
+        return self._guard.read(op, read).reshape(given.shape)
+
+    def remove(self, ids: HostIds | DenseTensor, *, where: ArrayLike | None = None) -> np.ndarray:
+        """Forget ids, and free their rows. The table keeps their vectors until the rows are reused.
+
+        Args:
+            ids: As for `claim`. They may repeat, and may be unknown.
+            where: As for `claim`.
+
+        Returns:
+            The freed rows, ascending, in int32. To erase the vectors too, give `optim.reset_rows`
+            a `SelectedRows` of these rows.
+
+        Raises:
+            TypeError: As for `claim`.
+            ValueError: If an integer does not fit 64 bits.
+            RuntimeError: In a forked worker.
+
+        Example:
+            >>> jaxops.Vocabulary.from_ids([10, 20, 30]).remove([30, 10, 99])
+            array([0, 2], dtype=int32)
+        """
+        op = "Vocabulary.remove"
+        keys = as_keys(op, Batch(op, ids, where).ids)
+
+        def choose(state: State) -> np.ndarray:
+            seats = state.find(op, keys)
+            state.forget_waiting(keys)
+            return np.unique(seats[seats >= 0])
+
+        return self._free(op, choose)
 
     def evict(self, idle_for: SupportsIndex) -> np.ndarray:
-        """Free the rows of the ids that the last ``idle_for`` calls of `assign` did not have.
+        """Free the rows of the ids that the last ``idle_for`` calls of `claim` did not have.
 
-        `assign` makes room by itself, so this is for forgetting. It passes over all the rows.
+        `claim` makes room by itself, so this is for forgetting. It passes over all the rows.
 
         Args:
             idle_for: A number of calls. 0 frees every row.
 
         Returns:
-            The freed rows, ascending, in int32. Each is in ``fresh`` when it is taken again.
+            The freed rows, ascending, in int32.
 
         Raises:
             TypeError: If ``idle_for`` is not an integer.
@@ -207,18 +446,19 @@ class Vocabulary:
 
         Example:
             >>> vocabulary = jaxops.Vocabulary(8)
-            >>> _ = vocabulary.assign([10, 20, 30]), vocabulary.assign([20])
+            >>> _ = vocabulary.claim([10, 20, 30]), vocabulary.claim([20])
             >>> vocabulary.evict(idle_for=1), len(vocabulary)
             (array([0, 2], dtype=int32), 1)
         """
-        calls = _as_count("Vocabulary.evict", "idle_for", idle_for, least=0)
-        return self._state.owners.evict(max(self._state.clock - calls, 0)).astype(np.int32)
+        op = "Vocabulary.evict"
+        calls = _as_count(op, "idle_for", idle_for, least=0)
+        return self._free(op, lambda state: state.idle_seats(calls))
 
     def grow_to(self, capacity: SupportsIndex) -> None:
         """Add free rows at the end, as `optim.grow` does to the table. Every id keeps its row.
 
         Args:
-            capacity: The new number of rows.
+            capacity: The new capacity. Grow the table to the new `height`.
 
         Raises:
             TypeError: If ``capacity`` is not an integer.
@@ -226,23 +466,32 @@ class Vocabulary:
 
         Example:
             >>> vocabulary = jaxops.Vocabulary(2)
-            >>> _ = vocabulary.assign([10, 20])
+            >>> _ = vocabulary.claim([10, 20])
             >>> vocabulary.grow_to(4)
-            >>> vocabulary.assign([30, 20])[0]
+            >>> vocabulary.claim([30, 20])[0]
             array([2, 1], dtype=int32)
         """
-        capacity = _as_count("Vocabulary.grow_to", "capacity", capacity, least=self.capacity)
-        self._state = self._state.grown(capacity)
+        op = "Vocabulary.grow_to"
+
+        def grow(state: State) -> None:
+            least, shards = state.layout
+            layout = _as_layout(op, _as_count(op, "capacity", capacity, least=least), shards)
+            state.become(state.copy(layout, state.owners.seats_in_use()))
+
+        self._guard.change(op, grow)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """Take a snapshot that ``np.savez`` or Orbax can store, with x64 on or off.
 
         Returns:
             A flat dict of new uint32 and uint8 arrays, with a version and a checksum. For integer
-            ids their shapes depend only on ``capacity`` and ``min_count``. The size of the text
-            of strings varies, so let Orbax restore those without a target.
+            ids their shapes depend only on the constructor's arguments. The size of the text of
+            strings varies, so let Orbax restore those without a target.
+
+        Raises:
+            RuntimeError: While another thread that has called `assign` is still running.
         """
-        return stored.save(self._state)
+        return self._guard.snapshot("Vocabulary.to_arrays", stored.save)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, ArrayLike]) -> "Vocabulary":
@@ -261,7 +510,7 @@ class Vocabulary:
 
         Example:
             >>> vocabulary = jaxops.Vocabulary(8)
-            >>> _ = vocabulary.assign(["ant", "bee"])
+            >>> _ = vocabulary.claim(["ant", "bee"])
             >>> jaxops.Vocabulary.from_arrays(vocabulary.to_arrays()).lookup("bee")
             array(1, dtype=int32)
         """
@@ -273,12 +522,81 @@ class Vocabulary:
         return self.to_arrays()
 
     def __setstate__(self, arrays: Mapping[str, ArrayLike]) -> None:
-        self._state = stored.load(arrays)
+        self._start_from(stored.load(arrays))
 
     def __repr__(self) -> str:
-        kind = f" ids={self._state.kind.plural}," if self._state.kind else ""
-        use = f"{len(self):,} of {self.capacity:,} rows in use"
-        return f"Vocabulary({use},{kind} min_count={self.min_count})"
+        def text(state: State) -> str:
+            capacity, shards = state.layout
+            kind = f" ids={state.kind.plural}," if state.kind else ""
+            options = ", evict_by='frequency'" if state.owners.frequency else ""
+            options += f", shards={shards}" if shards > 1 else ""
+            use = f"{state.owners.size:,} of {capacity:,} rows in use"
+            return f"Vocabulary({use},{kind} min_count={state.min_count}{options})"
+
+        return self._guard.read("repr(Vocabulary)", text)
+
+    def _start_from(self, state: State) -> None:
+        self._guard, self._of_this_thread = Guard(state), threading.local()
+
+    def _lookup(self, op: str, keys: Keys) -> np.ndarray:
+        return self._guard.read(op, lambda state: state.layout.rows_of(state.find(op, keys)))
+
+    def _claim(self, op: str, keys: Keys, length: int) -> tuple[np.ndarray, Claims]:
+        def change(state: State) -> tuple[np.ndarray, Claims]:
+            seats, _, evicted = state.seat(op, keys, inherits=False)
+            rows, tags = state.layout.rows_of(seats), state.tags(keys, seats)
+            claims = Claims(
+                padded(rows.copy(), length, -1), padded(tags, length, 0), state.layout.height
+            )
+            self._of_this_thread.evicted = evicted
+            return rows, claims
+
+        return self._guard.change(op, change)
+
+    def _assign(self, op: str, keys: Keys, length: int) -> tuple[np.ndarray, np.ndarray]:
+        def change(state: State) -> tuple[np.ndarray, np.ndarray]:
+            seats, taken, self._of_this_thread.evicted = state.seat(op, keys, inherits=True)
+            return state.layout.rows_of(seats), padded(state.layout.rows_of(taken), length, -1)
+
+        return self._guard.assign(op, change)
+
+    def _free(self, op: str, choose: Callable[[State], np.ndarray]) -> np.ndarray:
+        def change(state: State) -> np.ndarray:
+            seats = choose(state)
+            rows = state.layout.rows_of(seats)
+            self._of_this_thread.evicted = state.owners.free(seats[rows.argsort()], state.journal)
+            return np.sort(rows)
+
+        return self._guard.change(op, change)
+
+
+def with_trained_ids(
+    op: str, table: str, vocabulary: Vocabulary, stored_tags: np.ndarray
+) -> Vocabulary:
+    """A copy that knows only the ids whose tags a table has stored. They inherit their rows."""
+
+    def copy(state: State) -> State:
+        seats = state.owners.seats_in_use()
+        rows = state.layout.rows_of(seats)
+        if state.layout.height > len(stored_tags):
+            raise too_low(op, table, len(stored_tags), state.layout.height)
+        is_trained = owns(state.tags(state.owners.keys.take(seats), seats), stored_tags[rows])
+        trained = state.copy(state.layout, seats[is_trained])
+        trained.inherits[:] = True
+        return trained
+
+    result = object.__new__(Vocabulary)
+    result._start_from(vocabulary._guard.snapshot(op, copy))
+    return result
+
+
+def _as_layout(op: str, capacity: int, shards: SupportsIndex) -> Layout:
+    layout = Layout(capacity, _as_count(op, "shards", shards, least=1))
+    if layout.seats > MAX_HEIGHT:
+        raise ValueError(
+            f"{op}: capacity and shards need {layout.height} rows, which is past 2**31"
+        )
+    return layout
 
 
 def _as_count(op: str, name: str, value: SupportsIndex, *, least: int) -> int:
