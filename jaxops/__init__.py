@@ -36,6 +36,8 @@ from jaxops.training.collectives import pmean, psum
 from jaxops.training.step import make_step
 from jaxops.training.updates import apply_updates
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Claims",
     "DenseTensor",

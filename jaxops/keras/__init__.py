@@ -1,0 +1,1 @@
+"""Sparse gradients in Keras's ``fit``."""
