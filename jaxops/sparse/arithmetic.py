@@ -109,7 +109,7 @@ def add_to_dense(dense: jax.Array, x: Parts) -> jax.Array:
     # Promoting a 16-bit table to take a float32 update would cost the whole table.
     if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in (dense.dtype, x.dtype)):
         dense = dense.astype(jnp.result_type(dense, x.value))
-    if x.rows.size == 0:
+    if x.is_empty:
         return dense
     return _add_to_table(dense.reshape(x.flat_shape), x).reshape(x.shape)
 

@@ -25,7 +25,7 @@ class FusedAddition(NamedTuple):
 class Parts:
     """What a `SelectedRows` holds, with int32 rows. This is not a pytree.
 
-    The last four fields are hints. They only save time, and flattening a `SelectedRows` loses
+    The last five fields are hints. They only save time, and flattening a `SelectedRows` loses
     them.
 
     Attributes:
@@ -36,6 +36,8 @@ class Parts:
         step: For an update, the optimizer's step count, from which rounding draws random bits.
         levels: For a stack of tables, their number. ``height`` then counts the rows of them all.
         caught_up: Whether `optim.catch_up` has just been given all of these rows.
+        zeroed: Whether every slot is known to be empty, as after ``optax.freeze``. Such slots do
+            not depend on the table's reads, so XLA would copy the table to write them.
         merged: Whether the rows are known to be merged, which saves a sort.
         summands: What ``rows`` and ``value`` were computed from. Under ``jit``, if only an
             optimizer reads a gradient, its kernel sums these, and ``value`` is dead code.
@@ -50,6 +52,7 @@ class Parts:
     step: int | jax.Array = 0
     levels: int | None = None
     caught_up: bool = False
+    zeroed: bool = False
     merged: bool = False
     summands: Summands | None = None
     fused: FusedAddition | None = None
@@ -70,6 +73,11 @@ class Parts:
     @property
     def dtype(self) -> np.dtype:
         return self.value.dtype
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is known while tracing that no row has a value."""
+        return self.zeroed or self.rows.size == 0
 
     def with_slots(self, rows: jax.Array, value: jax.Array, *, merged: bool = False) -> "Parts":
         """The same kind of array, with slots for some or all of the same rows."""

@@ -257,13 +257,6 @@ class SelectedRows(metaclass=_ShowsRemedy):
         if type(other) is int and other == 0:  # where the built-in sum starts
             return assemble(parts_of("add", self))
         dense = as_array("add", "the other operand", other)
-        # The zeros that freeze a table do not depend on its reads, so adding them would copy it.
-        if (
-            tracers.is_known_zero(self._rows_leaf)
-            and keys.is_key_array(self._rows_leaf)
-            and (dense.shape, dense.dtype) == (self.shape, self.dtype)
-        ):
-            return dense
         return arithmetic.add_to_dense(dense, parts_of("add", self))
 
     __radd__ = __add__
@@ -365,9 +358,8 @@ def parts_of(op: str, x: object) -> Parts:
         return x._parts
     leaf, (height, levels, role) = x._rows_leaf, stored.read_static(x._static)
     if keys.is_key_array(leaf):
-        return replace(
-            sealing.unseal(op, leaf, height, _checked_value(leaf, x.value)), levels=levels
-        )
+        parts = sealing.unseal(op, leaf, height, _checked_value(leaf, x.value))
+        return replace(parts, levels=levels, zeroed=tracers.is_known_zero(leaf))
     if not jnp.issubdtype(getattr(leaf, "dtype", object), jnp.signedinteger):
         raise TypeError(
             f"{op}: the rows of a SelectedRows must be integers, got "

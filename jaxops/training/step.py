@@ -64,10 +64,10 @@ def make_step(
             "make_step: opt must be an optax transformation, such as jaxops.optim.adam(1e-3), got "
             f"{type(opt).__name__}"
         )
-    return _Step(loss_fn, partial(_train, optax.with_extra_args_support(opt), has_aux, sparse))
+    return _Step(loss_fn, partial(train, optax.with_extra_args_support(opt), has_aux, sparse))
 
 
-def _train(
+def train(
     opt: optax.GradientTransformationExtraArgs,
     has_aux: bool,
     sparse: Sparsity,
@@ -78,6 +78,7 @@ def _train(
     *batch: PyTree,
     **named: PyTree,
 ) -> _Results:
+    """One step of `make_step`, not yet jitted."""
     refuse_changing_nnx_model("make_step", params)
 
     def loss_of(params: PyTree) -> PyTree:

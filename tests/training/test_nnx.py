@@ -149,7 +149,9 @@ def agrees_with_flax(transformed, make_args, *, tables):
         return result, nnx.state(args)
 
     ours, theirs = jax.jit(lambda: (run(jaxops.nnx), run(nnx)))()
-    assert sum(map(is_sparse, jax.tree.leaves(ours, is_sparse))) == tables
+    assert (
+        sum(is_sparse(x) and len(x.value) > 0 for x in jax.tree.leaves(ours, is_sparse)) == tables
+    )
     trees_close(comparable(ours), comparable(theirs))
 
 

@@ -142,7 +142,7 @@ def _step(
     )
     program = builder.build(update.value, [x.value for x in fresh], dtype, rounds)
     role = greatest(g.role, Role.UPDATE if leaves_idle_rows(program) else Role.LAZY)
-    if g.rows.size == 0:  # The loss does not read this table.
+    if g.is_empty:  # The loss does not read this table, or the table is frozen.
         return replace(g.with_slots(g.rows, g.value.astype(dtype)), role=role), tuple(
             table.state.values()
         )
