@@ -13,7 +13,11 @@ _LARGEST_ITEMSIZE = 16
 
 
 def huge_temporaries(evidence: Evidence) -> Finding | None:
-    """XLA has the last word, since it need not store every array of the traced step."""
+    """Report temporaries that are far larger than the arguments of the step.
+
+    The traced step only gives an upper bound, because XLA need not store every intermediate array.
+    So the finding rests on the memory analysis of the compiled step.
+    """
     given = sum(x.nbytes for x in evidence.step.arguments)
     limit = max(_LEAST_RATIO * given, _LEAST_BYTES)
     operations = evidence.flow.operations
@@ -28,8 +32,8 @@ def huge_temporaries(evidence: Evidence) -> Finding | None:
         f"The step needs {size_text(memory.temp_size_in_bytes)} of temporaries for "
         f"{size_text(given)} of arguments. Its largest array is made here.",
         next(filter(None, (x.source for x in by_size)), None),
-        "Look up only the part that is used: reshape a stack of tables to one table outside the "
-        "step. If all of it is used, take a smaller batch.",
+        "Look up only the rows that are used, as in table[ids] or stack[level, ids]. If the whole "
+        "array is needed, use a smaller batch.",
     )
 
 
