@@ -6,11 +6,12 @@ If a result decays to ``Any``, its ``assert_type`` fails. If an argument does, t
 ``type: ignore`` expects goes missing, and the unused comment fails.
 """
 
-from typing import assert_type
+from typing import Any, NamedTuple, assert_type
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.training.train_state import TrainState
 
 import jaxops
 from jaxops import DenseTensor, DenseTensorMeta, LogQuantized, SelectedRows
@@ -106,3 +107,56 @@ def tables(array: jax.Array, host: np.ndarray, params: dict[str, jax.Array]) -> 
     vocabulary.assign(0.5)  # type: ignore[call-overload]
     jaxops.apply_delta(params, None)  # type: ignore[arg-type]
     jaxops.quantize_rows(None)  # type: ignore[arg-type]
+
+
+class Model(NamedTuple):
+    table: jax.Array
+    bias: jax.Array
+
+
+def loss(model: Model, ids: jax.Array) -> jax.Array:
+    return (model.table[ids] + model.bias).sum()
+
+
+def loss_and_count(model: Model, ids: jax.Array) -> tuple[jax.Array, int]:
+    return loss(model, ids), ids.size
+
+
+def gradients(model: Model, ids: jax.Array) -> None:
+    grads = assert_type(jaxops.grad(loss)(model, ids), Model)
+    assert_type(jaxops.grad(loss, sparse=True)(model, ids=ids), Model)
+    assert_type(jaxops.grad(loss_and_count, has_aux=True)(model, ids), tuple[Model, int])
+    assert_type(jaxops.value_and_grad(loss)(model, ids), tuple[jax.Array, Model])
+    both = jaxops.value_and_grad(loss_and_count, has_aux=True)
+    assert_type(both(model, ids), tuple[tuple[jax.Array, int], Model])
+    if isinstance(grads.table, SelectedRows):
+        assert_type(grads.table.to_dense(), jax.Array)
+
+    # The type is unknown for a loss without annotations, and for any argument but the first.
+    assert_type(jaxops.grad(lambda model, ids: loss(model, ids))(model, ids), Any)
+    assert_type(jaxops.grad(loss, (0, 1), allow_int=True)(model, ids), Any)
+    assert_type(jaxops.value_and_grad(loss, 1, allow_int=True)(model, ids), tuple[jax.Array, Any])
+
+    jaxops.grad(loss)(ids, ids)  # type: ignore[arg-type]
+    jaxops.value_and_grad(loss)(model)  # type: ignore[call-arg]
+
+
+def steps(model: Model, state: tuple[jax.Array], host: np.ndarray, linen: TrainState) -> None:
+    opt = jaxops.optim.adam(0.1)
+    step = jaxops.make_step(loss, opt)
+    assert_type(step(model, state, host), tuple[Model, tuple[jax.Array], jax.Array])
+    assert_type(step.lower(model, state, host), jax.stages.Lowered)
+    assert_type(step.trace(model, state, host), jax.stages.Traced)
+    step.eval_shape(model, state, host)
+    with_aux = jaxops.make_step(loss_and_count, opt, has_aux=True)
+    assert_type(with_aux(model, state, ids=host)[2], tuple[jax.Array, int])
+    assert_type(jaxops.make_step(lambda model: model.bias, opt)(model, state)[0], Model)
+
+    def linen_loss(state: TrainState, ids: jax.Array) -> jax.Array:
+        return state.params["table"][ids].sum()
+
+    linen_step = jaxops.linen.make_step(linen_loss)
+    assert_type(linen_step(linen, host), tuple[TrainState, jax.Array])
+    assert_type(linen_step.lower(linen, host), jax.stages.Lowered)
+
+    step(model)  # type: ignore[call-arg]

@@ -1,7 +1,7 @@
 """A whole training step for a Flax Linen ``TrainState``, and catching its rows up."""
 
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import jax
 
@@ -18,6 +18,7 @@ from jaxops.training.shared import (
     is_traced,
     rows_to_catch_up,
 )
+from jaxops.training.step import Jitted, Result_co
 
 __all__ = ["catch_up", "make_step"]
 
@@ -27,9 +28,17 @@ TrainState = TypeVar("TrainState")
 _FP8_SCALES = "_overwrite_with_gradient"
 
 
+class _TrainStateStep(Jitted, Protocol[Result_co]):
+    """The static type of what `make_step` returns."""
+
+    def __call__(
+        self, state: TrainState, /, *batch: PyTree, **named: PyTree
+    ) -> tuple[TrainState, Result_co]: ...
+
+
 def make_step(
-    loss_fn: Callable[..., PyTree], *, has_aux: bool = False, sparse: Sparsity = "auto"
-) -> Callable[..., tuple[PyTree, PyTree]]:
+    loss_fn: Callable[..., Result_co], *, has_aux: bool = False, sparse: Sparsity = "auto"
+) -> _TrainStateStep[Result_co]:
     """`jaxops.make_step` for a ``TrainState``, whose ``apply_gradients`` makes the update.
 
     If its optimizer has ``catch_up=True``, the rows that the loss reads are caught up first.

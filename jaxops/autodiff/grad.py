@@ -1,9 +1,9 @@
-"""The public functions."""
+"""The public transformations `grad`, `value_and_grad` and `explain_grad`."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import ParamSpec, TypeVar
+from typing import Concatenate, Literal, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -27,9 +27,34 @@ from jaxops.primitives.fence import fence_p
 from jaxops.sparse.selected_rows import assemble
 
 Arguments = ParamSpec("Arguments")
+Aux = TypeVar("Aux")
+Params = TypeVar("Params")
 Result = TypeVar("Result")
 
 
+@overload
+def grad(
+    fun: Callable[Concatenate[Params, Arguments], object],
+    argnums: Literal[0] = 0,
+    has_aux: Literal[False] = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    with_logs: Literal[False] = False,
+    sparse: Sparsity = "auto",
+) -> Callable[Concatenate[Params, Arguments], Params]: ...
+@overload
+def grad(  # type: ignore[overload-overlap]
+    fun: Callable[Concatenate[Params, Arguments], tuple[object, Aux]],
+    argnums: Literal[0] = 0,
+    *,
+    has_aux: Literal[True],
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    with_logs: Literal[False] = False,
+    sparse: Sparsity = "auto",
+) -> Callable[Concatenate[Params, Arguments], tuple[Params, Aux]]: ...
+@overload
 def grad(
     fun: Callable[Arguments, object],
     argnums: ArgNums = 0,
@@ -39,47 +64,66 @@ def grad(
     *,
     with_logs: bool = False,
     sparse: Sparsity = "auto",
-) -> Callable[Arguments, PyTree]:
-    """``jax.grad``, but a leaf that ``fun`` reads only by looking up rows gets a `SelectedRows`.
+) -> Callable[Arguments, PyTree]: ...
+def grad(
+    fun: Callable[..., object],
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    with_logs: bool = False,
+    sparse: Sparsity = "auto",
+) -> Callable[..., PyTree]:
+    """Like ``jax.grad``, but with row-sparse gradients for embedding tables.
+
+    A leaf that ``fun`` reads only by looking up rows gets a `SelectedRows`, which holds the
+    gradients of only those rows. Its ``to_dense()`` equals the result of ``jax.grad``.
 
     A lookup is `embedding`, `embedding_bag`, ``table[ids]``, ``jnp.take`` on the first axis, or a
     Flax or Equinox embedding layer, at any depth of ``jit``, ``vmap``, ``scan``, ``cond`` and
-    ``checkpoint``. Once densified, the result equals that of ``jax.grad``. As under ``jit``,
-    ``fun`` is traced, so Python cannot branch on the values of its arrays.
+    ``checkpoint``. As under ``jit``, ``fun`` is traced, so Python cannot branch on the values of
+    its arrays.
 
-    A stack of tables, of shape ``(levels, rows, width)`` with ``rows`` the longest axis, is sparse
-    in its first two axes. It may be read as ``stack[level, ids]``, as ``stack[level][ids]``, or
-    level by level under ``vmap`` or ``scan``.
+    Several tables may be stacked in one array of shape ``(levels, rows, width)``, where ``rows`` is
+    the longest axis. The gradient of such a stack is sparse in its first two axes. The stack may be
+    read as ``stack[level, ids]``, as ``stack[level][ids]``, or level by level under ``vmap`` or
+    ``scan``.
 
     An array that the loss does not depend on, such as the table of another task, gets a
-    `SelectedRows` with no slots, so that a lazy optimizer leaves it as it is.
+    `SelectedRows` that holds no rows, so a lazy optimizer (see `optim.lazy`) does not change it.
 
-    A leaf for which ``sparse`` is ``True`` may also be worked on row by row before the lookup, as
-    in ``(table * 8)[ids]``, have a padding row zeroed or joined on, or be read in part, as in
-    ``table[ids, :k]``. That work is then done on the rows that are looked up, and on no others.
+    Where ``sparse`` is ``True``, the loss may also transform the table row by row before the
+    lookup, as in ``(table * 8)[ids]``, zero or concatenate a padding row, or read part of each row,
+    as in ``table[ids, :k]``. These operations are then applied only to the rows that are looked up.
 
     Args:
         fun: A function that returns a scalar, or a scalar and auxiliary data.
-        argnums: The position of the argument to differentiate in, or a sequence of them.
+        argnums: The position of the argument to differentiate with respect to, or a sequence of
+            positions.
         has_aux: Whether ``fun`` returns auxiliary data, which is then returned after the gradient.
         holomorphic: Whether ``fun`` is promised to be holomorphic, as in ``jax.grad``.
         allow_int: Whether integer leaves may be differentiated, as in ``jax.grad``.
         with_logs: Whether the logs of the backward pass are returned last, as in ``jax.grad``. It
             needs a JAX that has this option.
-        sparse: ``"auto"``, ``True`` to insist on a `SelectedRows`, ``False`` for a dense gradient,
-            or a pytree prefix of the gradient that holds them.
+        sparse: Which leaves get a sparse gradient. ``"auto"`` decides from how ``fun`` uses the
+            leaf, ``True`` requires a `SelectedRows`, and ``False`` gives a dense gradient. To
+            choose for each leaf, pass a pytree prefix of the gradient that holds these values.
 
     Returns:
         A function with the arguments of ``fun``. It returns the gradient, which has the structure
         of the differentiated argument (a tuple of them for a sequence), or ``(gradient, aux)``.
+        To a type checker, the gradient of the first argument has the type of that argument, so
+        narrow a sparse leaf with ``isinstance(leaf, jaxops.SelectedRows)`` to call its methods.
 
     Raises:
-        TypeError: If ``fun`` is not callable. From the returned function, if ``fun`` does not
-            return a scalar, or ``argnums`` names an argument that did not come by position, or a
-            Flax NNX or Equinox model needs `nnx.grad` or `eqx.filter_grad`, as one with batch
+        TypeError: If ``fun`` is not callable. The returned function raises it if ``fun`` does not
+            return a scalar, if ``argnums`` names an argument that was not passed by position, or if
+            a Flax NNX or Equinox model needs `nnx.grad` or `eqx.filter_grad`, as a model with batch
             statistics does.
         ValueError: From the returned function, if ``sparse`` is malformed, or is ``True`` for a
-            leaf that is used densely. The message names that use and its source line.
+            leaf that is used other than by row lookups. The message names that use and its source
+            line.
 
     Example:
         >>> g = jaxops.grad(lambda table, ids: table[ids].sum())(jnp.ones(4), jnp.array([3, 3, 0]))
@@ -88,13 +132,13 @@ def grad(
         >>> g.to_dense()
         Array([1., 0., 0., 2.], dtype=float32)
     """
-    both: Callable[Arguments, tuple[PyTree, PyTree]]
+    both: Callable[..., tuple[PyTree, PyTree]]
     both = value_and_grad(
         fun, argnums, has_aux, holomorphic, allow_int, with_logs=with_logs, sparse=sparse
     )
 
     @functools.wraps(fun, updated=())
-    def gradient(*args: Arguments.args, **kwargs: Arguments.kwargs) -> PyTree:
+    def gradient(*args: PyTree, **kwargs: PyTree) -> PyTree:
         value, grads = both(*args, **kwargs)
         if not has_aux:
             return grads
@@ -103,6 +147,18 @@ def grad(
     return gradient
 
 
+@overload
+def value_and_grad(
+    fun: Callable[Concatenate[Params, Arguments], Result],
+    argnums: Literal[0] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    with_logs: Literal[False] = False,
+    sparse: Sparsity = "auto",
+) -> Callable[Concatenate[Params, Arguments], tuple[Result, Params]]: ...
+@overload
 def value_and_grad(
     fun: Callable[Arguments, Result],
     argnums: ArgNums = 0,
@@ -112,12 +168,23 @@ def value_and_grad(
     *,
     with_logs: bool = False,
     sparse: Sparsity = "auto",
-) -> Callable[Arguments, tuple[Result, PyTree]]:
-    """`grad`, returning the value of ``fun`` first, as ``jax.value_and_grad`` does.
+) -> Callable[Arguments, tuple[Result, PyTree]]: ...
+def value_and_grad(
+    fun: Callable[..., object],
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    with_logs: bool = False,
+    sparse: Sparsity = "auto",
+) -> Callable[..., tuple[PyTree, PyTree]]:
+    """Like `grad`, but also return the value of ``fun``, as ``jax.value_and_grad`` does.
 
     Args:
         fun: A function that returns a scalar, or a scalar and auxiliary data.
-        argnums: The position of the argument to differentiate in, or a sequence of them.
+        argnums: The position of the argument to differentiate with respect to, or a sequence of
+            positions.
         has_aux: Whether ``fun`` returns auxiliary data.
         holomorphic: As for `grad`.
         allow_int: As for `grad`.
@@ -140,7 +207,7 @@ def value_and_grad(
         raise TypeError(f"grad: fun must be callable, got {type(fun).__name__}")
 
     @functools.wraps(fun, updated=())
-    def both(*args: Arguments.args, **kwargs: Arguments.kwargs) -> tuple[PyTree, PyTree]:
+    def both(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
         numbers = argument_positions("grad", argnums, len(args))
         for n in numbers:
             nnx_refusals.refuse_nnx_state("grad", args[n])
@@ -163,7 +230,7 @@ def unguarded_value_and_grad(
     allow_int: bool = False,
     with_logs: bool = False,
 ) -> tuple[PyTree, PyTree]:
-    """One call of `value_and_grad`, for a caller that looks after NNX variables by itself."""
+    """Call `value_and_grad` without its NNX checks, for a caller that handles NNX variables."""
     options = {"holomorphic": holomorphic, "allow_int": allow_int}
     with naming_the_framework_function(_differentiated(args, argnums), allow_int):
         traced = trace_loss(fun, argnums, has_aux, sparse, args, kwargs)
@@ -174,7 +241,7 @@ def unguarded_value_and_grad(
 
 
 class GradReport(tuple[LeafReport, ...]):
-    """A `LeafReport` for each leaf, which prints as one line each."""
+    """A tuple with a `LeafReport` for each leaf, whose repr has one line for each."""
 
     __slots__ = ()
 
@@ -189,7 +256,7 @@ def explain_grad(
     *,
     sparse: Sparsity = "auto",
 ) -> Callable[Arguments, GradReport]:
-    """Like `grad`, but report which leaves would be sparse, and what makes the others dense.
+    """Report which leaves `grad` would give a sparse gradient, and why the others are dense.
 
     Args:
         fun: As for `grad`. It is traced, and nothing is computed.
@@ -198,10 +265,11 @@ def explain_grad(
         sparse: As for `grad`.
 
     Returns:
-        A function with the arguments of ``fun``, in which a ``jax.ShapeDtypeStruct`` may stand for
-        any array. It returns a tuple with one entry for each leaf, whose fields are ``path``,
-        ``sparse``, ``reason``, and for a dense use its ``operation`` and ``source`` line. The
-        reason says so if ``sparse=True`` would make a dense leaf sparse.
+        A function with the arguments of ``fun``, any array of which may be replaced by a
+        ``jax.ShapeDtypeStruct``. It returns a tuple with one entry for each leaf. An entry has the
+        fields ``path``, ``sparse`` and ``reason``. If an operation makes the gradient dense,
+        ``operation`` and ``source`` give its primitive and its source line. If ``sparse=True``
+        would make a dense gradient sparse, ``reason`` says so.
 
     Raises:
         TypeError: From the returned function, as for `grad`.
@@ -261,7 +329,7 @@ def _differentiate(
         return loss, (aux, records)
 
     dense = [None if i in tables else x for i, x in enumerate(leaves)]
-    if with_logs:  # An older JAX refuses the name.
+    if with_logs:  # Older versions of JAX do not accept this keyword.
         options = {**options, "with_logs": True}
     both = jax.value_and_grad(perturbed_loss, (0, 1), has_aux=True, **options)
     with jax.named_scope(scopes.GRAD):
@@ -276,9 +344,11 @@ def _differentiate(
 
 
 def _fenced(tree: SameTree, given: Sequence[object]) -> SameTree:
-    """Finish all that reads a table before any update of it can start, or XLA copies the table.
+    """Pass the tracers of ``tree`` through `fence_p`, which orders reads before later writes.
 
-    What was ``given`` to the loss and came back unchanged stays itself, for NNX to see as much.
+    XLA copies a donated table unless every read of the table is sure to finish before its update
+    starts. Inputs of the loss (``given``) that the loss returns unchanged skip the fence, because
+    NNX detects mutation by object identity.
     """
     finished = set(map(id, given))
     leaves, structure = jax.tree.flatten(tree)

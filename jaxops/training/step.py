@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 import jax
 import optax
@@ -21,14 +21,38 @@ from jaxops.training.updates import apply_updates
 _Function: TypeAlias = Callable[..., PyTree]
 _Results: TypeAlias = tuple[PyTree, PyTree, PyTree]
 
+Params = TypeVar("Params")
+State = TypeVar("State")
+Result_co = TypeVar("Result_co", covariant=True)
+
+
+class Jitted(Protocol):
+    """The ahead-of-time methods that a training step shares with a ``jax.jit`` function."""
+
+    lower: Callable[..., jax.stages.Lowered]
+    trace: Callable[..., jax.stages.Traced]
+    eval_shape: Callable[..., PyTree]
+
+
+class TrainingStep(Jitted, Protocol[Result_co]):
+    """The static type of what `make_step` returns.
+
+    The batch is not checked against the annotations of the loss, because the step also takes NumPy
+    arrays and Python scalars where the loss sees a ``jax.Array``.
+    """
+
+    def __call__(
+        self, params: Params, state: State, /, *batch: PyTree, **named: PyTree
+    ) -> tuple[Params, State, Result_co]: ...
+
 
 def make_step(
-    loss_fn: Callable[..., PyTree],
+    loss_fn: Callable[..., Result_co],
     opt: optax.GradientTransformation,
     *,
     has_aux: bool = False,
     sparse: Sparsity = "auto",
-) -> Callable[..., tuple[PyTree, PyTree, PyTree]]:
+) -> TrainingStep[Result_co]:
     """A jitted training step that updates its tables in place.
 
     If ``opt`` has ``catch_up=True``, the rows that the loss reads are caught up first.
@@ -99,7 +123,7 @@ def train(
 
 
 class _Step(DonatingStep):
-    """It also takes Equinox's models."""
+    """A `DonatingStep` that also accepts an Equinox model, which it runs under ``filter_jit``."""
 
     def __init__(self, loss_fn: _Function, train: Callable[..., _Results]) -> None:
         def step(params: PyTree, state: PyTree, /, *batch: PyTree, **named: PyTree) -> _Results:
