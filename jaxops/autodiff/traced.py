@@ -19,7 +19,7 @@ from jaxops.lookups.sources import source_line
 from jaxops.lookups.stacks.flatten import flatten_stacks
 from jaxops.lookups.survey import LeafUses, survey
 
-# True, False or "auto", or a pytree prefix of the gradient that holds them.
+# The ``sparse`` argument of `grad`: True, False, "auto", or a pytree prefix of these values.
 Sparsity: TypeAlias = bool | str | PyTree
 
 _NOT_WANTED = "sparse is False"
@@ -29,11 +29,11 @@ class LeafReport(NamedTuple):
     """The kind of gradient that one leaf gets.
 
     Attributes:
-        path: The leaf, such as ``args[0]['table']``.
+        path: The key path of the leaf, such as ``args[0]['table']``.
         sparse: Whether its gradient is a `SelectedRows`.
-        reason: Why, in words.
-        operation: The primitive that uses it densely, if one does.
-        source: The file and line of that use.
+        reason: An explanation of why the gradient is sparse or dense.
+        operation: The primitive that makes the gradient dense, or None.
+        source: The file and line that call that primitive, or None.
     """
 
     path: str
@@ -48,12 +48,12 @@ class TracedLoss:
     """A loss, traced on the arguments of one call.
 
     Attributes:
-        jaxpr: From the differentiated leaves to the loss and the traced arrays of ``aux``.
-        leaves: Those leaves.
-        tree: The structure of the gradient.
+        jaxpr: Maps the differentiated leaves to the loss and the traced arrays of ``aux``.
+        leaves: The differentiated leaves. A stack of tables is reshaped to one table.
+        tree: The treedef of the gradient.
         reports: The kind of gradient that each leaf gets.
-        result_from: From the jaxpr's outputs to the loss and ``aux``.
-        levels: By position, the number of levels of each stack that ``leaves`` has as one table.
+        result_from: Rebuilds ``(loss, aux)`` from the outputs of the jaxpr.
+        levels: For each reshaped stack, by its index in ``leaves``, the number of tables in it.
     """
 
     jaxpr: ClosedJaxpr
@@ -93,7 +93,7 @@ def trace_loss(
         return loss if isinstance(loss, jax.core.Tracer) else jnp.copy(jnp.asarray(loss)), aux
 
     params = tree.unflatten(leaves)
-    wishes = _wishes(sparse, params)
+    wishes = _sparsity_of_leaves(sparse, params)
     call = driver.trace(loss_and_aux, params, dict(enumerate(leaves)))
     candidates = {i for i, x in enumerate(leaves) if wishes[i] is not False and _may_be_table(x)}
     insisted = {i for i in candidates if wishes[i] is True}
@@ -109,7 +109,7 @@ def trace_loss(
 
 
 def advised_reports(traced: TracedLoss) -> list[LeafReport]:
-    """The reports, saying of each dense leaf whether ``sparse=True`` would make it a table."""
+    """The reports, with a note on each dense leaf that ``sparse=True`` would make sparse."""
     reports = traced.reports
     dense = {i for i, x in enumerate(reports) if not x.sparse and _may_be_table(traced.leaves[i])}
     jaxpr, leaves, _ = flatten_stacks(traced.jaxpr, traced.leaves, dense, dense)
@@ -123,9 +123,9 @@ def advised_reports(traced: TracedLoss) -> list[LeafReport]:
     ]
 
 
-def _wishes(sparse: Sparsity, params: PyTree) -> list[bool | str]:
-    """The entry of ``sparse`` that governs each leaf."""
-    # Within a tree, None stands where the parameters have it, as for a layer without a bias.
+def _sparsity_of_leaves(sparse: Sparsity, params: PyTree) -> list[bool | str]:
+    """Broadcast ``sparse`` to a list with True, False or "auto" for each leaf of ``params``."""
+    # None is allowed inside the tree, where the parameters have it too, as for a missing bias.
     for wish in [None] if sparse is None else jax.tree.leaves(sparse):
         if not isinstance(wish, bool) and not (isinstance(wish, str) and wish == "auto"):
             raise ValueError(f'grad: sparse must hold True, False or "auto", got {wish!r}')

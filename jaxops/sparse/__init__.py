@@ -1,6 +1,10 @@
 """Row-sparse arrays.
 
-`SelectedRows` is the pytree that users see, and `sealing` makes its row numbers a leaf that cannot
-be computed on. Inside the library a row-sparse array is `Parts`, which `merging` and `arithmetic`
+A row-sparse array is a list of *slots*, each of which is a row number and a value. A slot is *live*
+if its row is in range, and otherwise *empty*. An array is *merged* if its live slots have distinct
+rows, in ascending order unless a mesh splits the slots.
+
+`SelectedRows` is the pytree that users see, and `sealing` stores its row numbers in a leaf that JAX
+cannot compute on. Inside the library the same array is a `Parts`, which `merging` and `arithmetic`
 work on.
 """

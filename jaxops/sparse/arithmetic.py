@@ -30,7 +30,10 @@ def map_values(fun: Callable[[jax.Array], jax.Array], x: Parts) -> Parts:
 
 
 def map_sums(fun: Callable[[jax.Array], jax.Array], x: Parts) -> Parts:
-    """`map_values` for the result of `summed`. An optimizer then needs no masks and no padding."""
+    """`map_values` for a result of `summed`.
+
+    It also maps the summands, so the optimizer that follows can read them with no mask or padding.
+    """
     summands = x.summands and x.summands.with_values(fun(x.summands.values))
     return replace(map_values(fun, x), summands=summands)
 
@@ -45,7 +48,7 @@ def scale(fun: Callable[..., jax.Array], x: Parts, scalar: ArrayLike) -> Parts:
 
 
 def cast(x: Parts, dtype: np.dtype) -> Parts:
-    """As `SelectedRows.astype`."""
+    """Cast the values. See `SelectedRows.astype`."""
     if dtype == x.dtype:
         return x
     if not all(jnp.issubdtype(each, jnp.inexact) for each in (x.dtype, dtype)):
@@ -56,9 +59,10 @@ def cast(x: Parts, dtype: np.dtype) -> Parts:
 
 
 def concatenate(parts: Sequence[Parts]) -> Parts:
-    """The sum of ``parts``, with all their slots."""
+    """Add row-sparse arrays by concatenating their slots, without merging."""
     if len({x.levels for x in parts}) > 1 and len({x.shape for x in parts}) == 1:
-        parts = [x for x in parts if x.rows.size] or parts[:1]  # An idle stack's has no levels.
+        # The gradient of a stack that the loss does not read has no slots, and `levels` is None.
+        parts = [x for x in parts if x.rows.size] or parts[:1]
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -106,7 +110,7 @@ def add_to_dense(dense: jax.Array, x: Parts) -> jax.Array:
             f"add: an array added to a SelectedRows must have its shape {x.shape}, "
             f"got {dense.shape}. To broadcast, call .to_dense() first."
         )
-    # Promoting a 16-bit table to take a float32 update would cost the whole table.
+    # A floating table is not promoted, because that would convert every row of a 16-bit table.
     if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in (dense.dtype, x.dtype)):
         dense = dense.astype(jnp.result_type(dense, x.value))
     if x.is_empty:

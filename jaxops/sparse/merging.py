@@ -14,7 +14,7 @@ from jaxops.sparse.sums import is_scattered, merged_leaves, planned, unmerged_le
 
 
 def merge(x: Parts) -> Parts:
-    """As `SelectedRows.merge`."""
+    """Sum duplicate rows. See `SelectedRows.merge`."""
     if x.merged:
         return x.with_slots(x.rows, x.value, merged=True)
     if is_scattered(x.rows, x.height):
@@ -27,28 +27,28 @@ def merge(x: Parts) -> Parts:
 
 
 def from_slots(slots: Slots, height: int, dtype: DTypeLike) -> Parts:
-    """The merged form of ``slots``, in as many slots, with each sum rounded once to ``dtype``."""
+    """Merge ``slots``, keeping their number, and round each sum once to ``dtype``."""
     rows, terms = slots
     return from_summands(planned(rows, terms, height), height, rows.size, dtype)
 
 
 def from_summands(summands: Summands, height: int, slots: int, dtype: DTypeLike) -> Parts:
-    """A merged array of so many slots, which remembers what it was made from."""
+    """Merge ``summands`` into ``slots`` slots. Under a trace, keep them as `Parts.summands`."""
     rows, value = merged_leaves(summands, height, slots)
-    # Outside a trace the sums exist by now, and the terms would only hold on to more memory.
+    # In eager mode the sums are already computed, so keeping the summands would only waste memory.
     hint = summands if isinstance(value, jax.core.Tracer) else None
     return Parts(rows, height, value.astype(dtype), merged=True, summands=hint)
 
 
 def merged_when_read(x: Parts) -> Parts:
-    """`merge`, which under ``jit`` costs nothing if only an optimizer follows."""
+    """Like `merge`, but under ``jit`` the sums are dead code if only an optimizer reads them."""
     if x.merged or x.rows.ndim > 1:
         return merge(x)
     return from_slots((x.rows, Terms(x.value)), x.height, x.dtype).like(x)
 
 
 def summands_of(x: Parts) -> Summands:
-    """The cheapest form of the distinct rows and their sums. ``x`` has no batch axes."""
+    """The cheapest form of the distinct rows and their sums. ``x`` must have no batch axes."""
     if x.summands is not None:
         return x.summands
     if x.merged and not is_scattered(x.rows, x.height):
@@ -57,7 +57,7 @@ def summands_of(x: Parts) -> Summands:
 
 
 def unmerged(x: Parts) -> Parts:
-    """``x`` as it was before it was merged, if that is known, for what needs no sort."""
+    """The slots of ``x`` before merging, if they are known, so that a scatter-add needs no sort."""
     if x.summands is None or x.summands.values.dtype != x.dtype:
         return x
     leaves = unmerged_leaves(x.summands, x.height)
@@ -65,7 +65,7 @@ def unmerged(x: Parts) -> Parts:
 
 
 def wide_sums(x: Parts) -> Parts:
-    """``x`` merged, with the sums of 16-bit values left in float32."""
+    """Merge ``x``, and leave the sums of 16-bit values in float32."""
     wide = accumulator_dtype(x.dtype)
     if wide == x.dtype:
         return merge(x)
@@ -77,7 +77,11 @@ def wide_sums(x: Parts) -> Parts:
 
 
 def summed(x: Parts) -> Parts:
-    """`wide_sums`, whose summands are those sums, in no more slots than the table has rows."""
+    """Like `wide_sums`, but keep the finished sums as `Parts.summands`.
+
+    These have at most ``height`` slots, so they are shorter than ``value`` if the batch is larger
+    than the table.
+    """
     if not isinstance(x.summands, Sums):
         return wide_sums(x)
     rows, values, summation = x.summands
@@ -89,12 +93,12 @@ def summed(x: Parts) -> Parts:
 
 
 def summed_values(x: Parts) -> jax.Array:
-    """The values of the result of `summed`, without the padding of a table that has few rows."""
+    """The values of a result of `summed`, without any padding beyond ``height`` slots."""
     return x.value if x.summands is None else x.summands.values
 
 
 def first_of_each_row(x: Parts) -> Parts:
-    """``x``, in which every slot is emptied whose row an earlier slot has."""
+    """Keep the first slot of each row, and make its later slots empty."""
     if x.merged or x.rows.size == 0:
         return x
     summands = summands_of(x)

@@ -15,7 +15,7 @@ from jaxops.sparse.roles import MaybeTracedRole, Role, refuse_change_of_final_up
 
 
 class FusedAddition(NamedTuple):
-    """A table, and its sum with an update, which the optimizer's own kernel can write."""
+    """A table and ``table + update``, which the optimizer's own kernel can write in place."""
 
     table: jax.Array
     total: jax.Array
@@ -23,26 +23,28 @@ class FusedAddition(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Parts:
-    """What a `SelectedRows` holds, with int32 rows. This is not a pytree.
+    """The contents of a `SelectedRows`, with int32 rows. This is not a pytree.
 
-    The last five fields are hints. They only save time, and flattening a `SelectedRows` loses
-    them.
+    The last five fields are hints for optimization. No result depends on them, and they are lost
+    when a `SelectedRows` is flattened.
 
     Attributes:
         rows: The row of each slot, after any batch axes.
-        height: The number of rows of the array that this stands for.
+        height: The number of rows of the dense array.
         value: The value of each slot.
         role: Whether this is an optimizer's update, and of what kind.
-        step: For an update, the optimizer's step count, from which rounding draws random bits.
-        levels: For a stack of tables, their number. ``height`` then counts the rows of them all.
+        step: For an update, the optimizer's step count, which seeds stochastic rounding.
+        levels: For a stack of tables, the number of tables. ``height`` is then their total height.
         caught_up: Whether `optim.catch_up` has just been given all of these rows.
-        zeroed: Whether every slot is known to be empty, as after ``optax.freeze``. Such slots do
-            not depend on the table's reads, so XLA would copy the table to write them.
+        zeroed: Whether every slot is known to be empty, as after ``optax.freeze``. The write is
+            then skipped: such slots do not depend on the reads of the table, so XLA could not order
+            the write after the reads, and would copy the table.
         merged: Whether the rows are known to be merged, which saves a sort.
-        summands: What ``rows`` and ``value`` were computed from. Under ``jit``, if only an
-            optimizer reads a gradient, its kernel sums these, and ``value`` is dead code.
-        fused: For an update, its sum with the table. If the user adds the update to that very
-            table, ``value`` is dead code too.
+        summands: The terms that ``rows`` and ``value`` were summed from. Under ``jit``, if only an
+            optimizer reads a gradient, its kernel sums these terms, and dead-code elimination
+            removes ``value``.
+        fused: For an update, its sum with the table. If the user only adds the update to that same
+            table, dead-code elimination removes ``value``.
     """
 
     rows: jax.Array
@@ -67,7 +69,7 @@ class Parts:
 
     @property
     def flat_shape(self) -> tuple[int, ...]:
-        """`shape`, with a stack of tables as one table."""
+        """`shape`, with the first two axes of a stack of tables reshaped into one."""
         return (*self.rows.shape[:-1], self.height, *self.value.shape[self.rows.ndim :])
 
     @property
@@ -80,20 +82,26 @@ class Parts:
         return self.zeroed or self.rows.size == 0
 
     def with_slots(self, rows: jax.Array, value: jax.Array, *, merged: bool = False) -> "Parts":
-        """The same kind of array, with slots for some or all of the same rows."""
+        """Replace the slots, and drop the hints that depend on their values.
+
+        The new rows must be among the old ones, because `caught_up` and `zeroed` are kept.
+        """
         return replace(self, rows=rows, value=value, merged=merged, summands=None, fused=None)
 
     def like(self, other: "Parts") -> "Parts":
-        """These slots, with the role and the levels of ``other``."""
+        """Copy the role, the step count and the levels from ``other``."""
         return replace(self, role=other.role, step=other.step, levels=other.levels)
 
     def nan_if(self, is_wrong: jax.Array) -> "Parts":
-        """NaN for every value if a traced scalar is true, since a traced fault cannot raise."""
+        """Make every value NaN if ``is_wrong``, because a traced condition cannot raise."""
         value = jnp.where(is_wrong, past_end_value(self.dtype), self.value)
         return self.with_slots(self.rows, value, merged=self.merged)
 
     def changeable(self, op: str) -> "Parts":
-        """These parts, for an operation that computes other values in place of theirs."""
+        """Check that the values may be changed, which those of a `Role.FINAL` update may not.
+
+        For such an update this raises a TypeError, or returns NaN values if the role is traced.
+        """
         if not isinstance(self.role, Role):
             return self.nan_if(self.role == Role.FINAL.value)
         if self.role is Role.FINAL:

@@ -1,13 +1,16 @@
 """The ``rows`` leaf of a `SelectedRows`, in a dtype that JAX cannot compute on.
 
-``jax.tree.map`` and plain optax hand every leaf to the same function. Arithmetic on int32 rows
-would silently send a gradient to other rows, so they are *sealed*: stored in a PRNG key dtype.
+``jax.tree.map`` and plain optax pass every leaf to the same function. Arithmetic on int32 rows
+would silently send a gradient to other rows, so the rows are *sealed*: stored in a PRNG key dtype.
 
-A sealed slot has four words: the row plus one, the role, the step count, and a measure of the
-value. So ``zeros_like`` gives empty slots of a plain gradient. The role cannot be in the treedef,
-because ``optax.apply_if_finite`` returns such zeros from one branch of a ``cond`` and an update
-from the other. The measure shows whether the values of a final update were changed while it was
-flattened.
+A sealed slot is four 32-bit words:
+
+- The row plus one, so that ``zeros_like`` gives the empty slots of a plain gradient.
+- The `Role`. It cannot be in the treedef, because ``optax.apply_if_finite`` returns zeros like the
+  gradient from one branch of a ``cond`` and an update from the other, and both need one treedef.
+- The optimizer's step count, which seeds stochastic rounding.
+- A *measure*, which is a checksum of the slot's value. It reveals whether the values of a
+  `Role.FINAL` update were changed while the update was flattened.
 """
 
 import jax
@@ -29,7 +32,8 @@ _IMPL = keys.opaque_key_impl(f"row numbers of a jaxops.SelectedRows: {SHORT_REME
 _ROLE_OFFSET = 0x5EA10000
 # XLA may sum a row in another order each time, so measures are compared with a tolerance.
 _TOLERANCE = 1e-4
-# Any scaling shows in these columns, and reading the others would slow a guarded step.
+# Scaling a row changes its first columns too, and reading all columns would slow down any step that
+# flattens its updates, as under `optax.apply_if_finite`.
 _MEASURED_COLUMNS = 8
 
 
@@ -44,13 +48,14 @@ def _seal(rows: jax.Array, role: jax.Array, step: jax.Array, value: jax.Array | 
     zeros = jnp.zeros_like(rows)
     measures = zeros if value is None else lax.bitcast_convert_type(_measure(rows, value), "int32")
     words = jnp.stack([rows + 1, zeros + (role + _ROLE_OFFSET), zeros + step, measures], -1)
-    # `zeros_like` of a key forgets an explicit sharding, so the leaf must have none to match those.
+    # `zeros_like` of a key array drops an explicit sharding. The leaf must be unsharded too, so
+    # that its type matches that of such zeros.
     words = sharding.unsplit(words, rows.ndim)
     return jax.random.wrap_key_data(lax.bitcast_convert_type(words, "uint32"), impl=_IMPL)
 
 
 def in_our_dtype(leaf: jax.Array) -> jax.Array:
-    """Orbax restores sealed rows in JAX's own key dtype of the same size."""
+    """Convert sealed rows back from JAX's "rbg" key dtype, in which Orbax restores them."""
     if leaf.dtype != jax.random.key_dtype("rbg"):
         return leaf
     return jax.random.wrap_key_data(jax.random.key_data(leaf), impl=_IMPL)
@@ -65,7 +70,11 @@ def rows_of(leaf: jax.Array, value: jax.Array | None) -> jax.Array:
 
 
 def unseal(op: str, leaf: jax.Array, height: int, value: jax.Array) -> Parts:
-    """The parts of two leaves. Overwritten rows or a changed final update raise, or give NaN."""
+    """Rebuild `Parts` from a sealed leaf and its values.
+
+    If the rows were overwritten, or the values of a `Role.FINAL` update were changed, this raises a
+    TypeError. Under a trace it cannot raise, so every value becomes NaN.
+    """
     rows, role, step, is_filled = _read(leaf, value)
     if not tracers.is_readable(role):
         is_changed = (role == Role.FINAL.value) & _is_changed(leaf, value)
@@ -93,7 +102,7 @@ def _read(leaf: jax.Array, value: jax.Array) -> tuple[jax.Array, ...]:
 
 @jax.jit
 def _is_changed(leaf: jax.Array, value: jax.Array) -> jax.Array:
-    """Whether a slot of a final update has another value than it was sealed with."""
+    """Whether any value of a `Role.FINAL` update differs from the one that it was sealed with."""
     rows, roles, _, measures = _words(leaf)
     then, now = lax.bitcast_convert_type(measures, "float32"), _measure(rows, value)
     is_same = jnp.isclose(now, then, _TOLERANCE, jnp.finfo("float32").tiny, equal_nan=True)
@@ -106,7 +115,10 @@ def _words(leaf: jax.Array) -> tuple[jax.Array, ...]:
 
 
 def _measure(rows: jax.Array, value: jax.Array) -> jax.Array:
-    """For each slot, a sum in which nothing cancels, and which changes with the value's sign."""
+    """A checksum of each slot's value: a sum of magnitudes, in which negative values count half.
+
+    Elements cannot cancel each other, and a change of sign changes the sum.
+    """
     if value.ndim > rows.ndim and sharding.spec(value)[-1] is None:
         value = value[..., :_MEASURED_COLUMNS]
     real = jnp.real(lax.stop_gradient(value)).astype("float32")

@@ -26,7 +26,11 @@ if TYPE_CHECKING:
 
 
 class _ShowsRemedy(type):
-    """Mapping over a gradient and a dense state, as ``optax.adam`` does, fails with this text."""
+    """A metaclass that puts advice into the repr of the class.
+
+    JAX prints that repr when ``jax.tree.map`` is given a sparse gradient and a dense state, as it
+    is by plain ``optax.adam``.
+    """
 
     def __repr__(cls) -> str:
         return (
@@ -37,29 +41,34 @@ class _ShowsRemedy(type):
 
 @jax.tree_util.register_pytree_with_keys_class
 class SelectedRows(metaclass=_ShowsRemedy):
-    """An array of ``height`` rows that is zero but for ``value[i]`` added to row ``rows[i]``.
+    """A row-sparse array, such as the gradient of an embedding table.
 
-    Rows may repeat and come in any order. A row outside ``[0, height)`` is an empty slot: it adds
-    nothing and has no derivative, whatever its value holds. After ``vmap``, ``rows`` and ``value``
-    have leading batch axes.
+    It represents an array of ``height`` rows that starts as zeros, and has ``value[i]`` added to
+    row ``rows[i]`` for each ``i``. Each such pair of a row number and a value is called a *slot*.
 
-    It supports ``a + b``, ``a - b``, ``-a``, ``a * scalar`` and ``a / scalar``, which stay sparse,
-    and ``dense + a``, a scatter-add that keeps the dtype of a floating ``dense``. If ``dense`` has
-    16 bits and ``a`` is an optimizer's update, the sum is rounded stochastically. To compute
-    anything else, use `tree.map`.
+    Rows may repeat and come in any order. Because shapes in JAX are static, slots are padded: a
+    slot whose row is outside ``[0, height)`` is *empty*. It adds nothing and has no derivative,
+    whatever its value holds. After ``vmap``, ``rows`` and ``value`` have leading batch axes.
+
+    ``a + b``, ``a - b``, ``-a``, ``a * scalar`` and ``a / scalar`` stay sparse. ``dense + a`` is a
+    scatter-add that keeps the dtype of a floating ``dense``. If ``dense`` has a 16-bit dtype and
+    ``a`` is an optimizer's update, the sum is rounded stochastically. To compute anything else, use
+    `tree.map`.
 
     This is a pytree with two leaves, for the rows and the values. The leaf for the rows is
     *sealed*: it has a dtype that JAX can move, stack, select and checkpoint, but cannot compute on.
-    So arithmetic over ``jax.tree.map`` or ``jax.tree.leaves`` raises, and never changes a row
-    number. `with_int_rows` gives an int32 leaf, for formats that cannot store that dtype.
+    So arithmetic through ``jax.tree.map`` or ``jax.tree.leaves`` raises an error instead of
+    corrupting the row numbers. `with_int_rows` gives an int32 leaf, for formats that cannot store
+    the sealed dtype.
 
-    What `grad`, `psum`, `pmean` and ``a + b`` return is merged, as by `merge`.
+    The results of `grad`, `psum`, `pmean` and ``a + b`` are *merged*: the values of duplicate rows
+    have been summed, as by `merge`.
 
     Args:
-        rows: Integers of shape ``(slots,)``, kept as int32.
-        height: The number of rows, below ``2**31``. For a stack of tables, ``(levels, rows)``: row
-            ``i`` of level ``k`` then has the number ``k * rows + i``.
-        value: An array of shape ``(slots, ...)``.
+        rows: The row number of each slot, of shape ``(slots,)``. They are stored as int32.
+        height: The number of rows of the dense array, below ``2**31``. For a stack of tables, pass
+            ``(levels, rows)``: row ``i`` of level ``k`` then has the number ``k * rows + i``.
+        value: The value of each slot, of shape ``(slots, ...)``.
 
     Raises:
         TypeError: If ``rows`` or ``height`` are not integers.
@@ -75,7 +84,7 @@ class SelectedRows(metaclass=_ShowsRemedy):
 
     # `_parts` is None after unflattening, because JAX may put any object in place of a leaf.
     __slots__ = ("_parts", "_rows_leaf", "_static", "_value")
-    # Makes NumPy leave `ndarray + a` to us.
+    # Makes NumPy defer to `__radd__` for `ndarray + a`.
     __array_ufunc__ = None
 
     def __init__(
@@ -98,7 +107,7 @@ class SelectedRows(metaclass=_ShowsRemedy):
         self._value = parts.value
 
     def _unchecked_parts(self) -> Parts:
-        """The leaves as they are, which is enough for their shapes."""
+        """`Parts` whose leaves are not unsealed or validated. Use it only for shapes and dtypes."""
         height, levels, role = stored.read_static(self._static)
         return Parts(self._rows_leaf, height, self.value, role, levels=levels)
 
@@ -112,7 +121,7 @@ class SelectedRows(metaclass=_ShowsRemedy):
 
     @property
     def height(self) -> int:
-        """The number of rows of the array that this stands for, in all the levels of a stack."""
+        """The number of rows of the dense array. For a stack of tables, ``levels * rows``."""
         return stored.read_static(self._static)[0]
 
     @property
@@ -122,12 +131,12 @@ class SelectedRows(metaclass=_ShowsRemedy):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of the array that this stands for."""
+        """The shape of the dense array."""
         return self._unchecked_parts().shape
 
     @property
     def ndim(self) -> int:
-        """The number of axes of the array that this stands for."""
+        """The number of axes of the dense array."""
         return len(self.shape)
 
     @property
@@ -144,7 +153,7 @@ class SelectedRows(metaclass=_ShowsRemedy):
             rows: A vector of integers. A row that is listed twice is taken once.
 
         Returns:
-            Those rows, merged.
+            A merged `SelectedRows` that holds those rows of ``x``.
 
         Raises:
             ValueError: If ``x`` is a scalar, or ``rows`` is not a vector.
@@ -187,10 +196,10 @@ class SelectedRows(metaclass=_ShowsRemedy):
         return cls(jnp.where(rows < 0, rows + height, rows), height, value)  # BCOO wraps
 
     def to_dense(self) -> jax.Array:
-        """Sum the slots into zeros, at the cost of the whole height.
+        """Convert to a dense array. The time and memory are proportional to ``height``.
 
         Returns:
-            The array that this stands for.
+            An array of zeros, with the value of each slot added to its row.
         """
         return arithmetic.to_dense(parts_of("to_dense", self))
 
@@ -210,8 +219,9 @@ class SelectedRows(metaclass=_ShowsRemedy):
         """Sum duplicate rows, in float32 or wider.
 
         Returns:
-            The same array in as many slots: rows ascending and distinct, then empty slots. Slots
-            that are split over a mesh stay in place instead, with each row in the first of its own.
+            An equal array with the same number of slots. Its rows are distinct and ascending, and
+            the empty slots come last. If the slots are sharded over a mesh, they are not sorted:
+            the sum of each row is in the first slot that had the row.
         """
         return assemble(merging.merge(parts_of("merge_selected_rows", self)))
 
@@ -222,19 +232,19 @@ class SelectedRows(metaclass=_ShowsRemedy):
             dtype: The new dtype.
 
         Returns:
-            What ``to_dense().astype(dtype)`` stands for. Between floating dtypes, the sum is
-            rounded only once, to ``dtype``.
+            The sparse form of ``to_dense().astype(dtype)``. Between floating dtypes, the sum of
+            each row is rounded only once, to ``dtype``.
         """
         dtype = jax.dtypes.canonicalize_dtype(dtype)
         return assemble(arithmetic.cast(parts_of("astype", self), dtype))
 
     def with_int_rows(self) -> "SelectedRows":
-        """The same array as a pytree whose leaf for the rows is int32, and so is not protected.
+        """Convert to a pytree whose leaf for the rows is plain int32 instead of sealed.
 
-        Use this only where the sealed dtype cannot go: for ``np.savez`` or
-        ``jax.tree.map(np.asarray, ...)``, for an argument or a result of a serialized
-        ``jax.export``, and as the target for a checkpoint that has int32 rows. The result of any
-        operation on it is sealed again.
+        Nothing stops ``jax.tree.map`` from changing those row numbers, so use this only where the
+        sealed dtype is not supported: for ``np.savez`` or ``jax.tree.map(np.asarray, ...)``, for an
+        argument or a result of a serialized ``jax.export``, and as the target for a checkpoint that
+        has int32 rows. Any operation on the result returns sealed rows again.
 
         Returns:
             A `SelectedRows` with the same rows and values.
@@ -254,7 +264,7 @@ class SelectedRows(metaclass=_ShowsRemedy):
         if isinstance(other, SelectedRows):
             both = [merging.unmerged(parts_of("add", x)) for x in (self, other)]
             return assemble(merging.merged_when_read(arithmetic.concatenate(both)))
-        if type(other) is int and other == 0:  # where the built-in sum starts
+        if type(other) is int and other == 0:  # The built-in `sum` starts from 0.
             return assemble(parts_of("add", self))
         dense = as_array("add", "the other operand", other)
         return arithmetic.add_to_dense(dense, parts_of("add", self))
@@ -344,14 +354,14 @@ def is_sparse(x: object) -> TypeGuard[SelectedRows]:
 
 
 def assemble(parts: Parts) -> SelectedRows:
-    """The `SelectedRows` of these parts, which are not checked."""
+    """Wrap ``parts`` in a `SelectedRows`, without validating them."""
     x = object.__new__(SelectedRows)
     x._fill(parts)
     return x
 
 
 def parts_of(op: str, x: object) -> Parts:
-    """The parts of ``x``, checked against whatever ``jax.tree.map`` may have left in its leaves."""
+    """Unwrap ``x``. Unflattened leaves are validated, as ``jax.tree.map`` may have changed them."""
     if not isinstance(x, SelectedRows):
         raise TypeError(f"{op}: expected a SelectedRows, got {type(x).__name__}")
     if x._parts is not None:
@@ -372,7 +382,7 @@ def parts_of(op: str, x: object) -> Parts:
 
 
 def changeable_parts(op: str, x: object) -> Parts:
-    """`parts_of`, for an operation that computes other values in place of those of ``x``."""
+    """`parts_of`, for an operation that changes the values. See `Parts.changeable`."""
     return parts_of(op, x).changeable(op)
 
 
@@ -392,7 +402,7 @@ def _checked_value(rows: jax.Array, value: ArrayInput) -> jax.Array:
 
 
 def _negated(x: SelectedRows | ArrayInput, beside: SelectedRows | ArrayInput) -> PyTree:
-    """``-x`` for adding to ``beside``. An integer is promoted first, so that it does not wrap."""
+    """``-x``, to be added to ``beside``. Integers are promoted first, so that they do not wrap."""
     if type(x) is int:
         return -x
     own, other = (

@@ -1,4 +1,4 @@
-"""What a treedef, a pickle and a serialized export hold of a `SelectedRows`."""
+"""How a `SelectedRows` is stored in a treedef, in a pickle and in a serialized ``jax.export``."""
 
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
@@ -10,12 +10,12 @@ from jaxops._jax.pytrees import PyTree
 from jaxops.sparse.parts import Parts
 from jaxops.sparse.roles import Role
 
-# The axes that number the rows: the height, or for a stack of tables its levels and their height.
+# The sizes of the axes that index rows: `height`, or `(levels, rows)` for a stack of tables.
 RowAxes: TypeAlias = int | tuple[int, int]
 
 
 class WithRole(NamedTuple):
-    """The static part of an update with int32 rows, which cannot carry the role."""
+    """The treedef data of an update with int32 rows, which has no sealed leaf to hold its role."""
 
     row_axes: RowAxes
     role: str
@@ -23,7 +23,7 @@ class WithRole(NamedTuple):
 
 Static: TypeAlias = RowAxes | WithRole
 
-# Pickles of format 3 number the roles. Those of formats 1 and 2 have none.
+# Pickles of format 3 store the role as an index into this tuple. Formats 1 and 2 store no role.
 _NUMBERED_ROLES = (Role.PLAIN, Role.UPDATE, Role.FINAL)
 
 
@@ -49,7 +49,10 @@ def exported_fields(static: Static) -> dict[str, object]:
 
 
 def with_static_role(x: Parts) -> Parts:
-    """``x`` with one of the roles that stored exports tell apart. A traced final update is NaN."""
+    """Give ``x`` a static role that serialized exports know: plain, update or final.
+
+    If the role is traced and turns out to be `Role.FINAL`, the values become NaN.
+    """
     if x.role is Role.PLAIN or x.role is Role.FINAL:
         return x
     role = Role.UPDATE if is_narrow_float(x.dtype) else Role.PLAIN

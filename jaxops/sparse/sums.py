@@ -1,4 +1,8 @@
-"""`Summands`, the form of a gradient that costs nothing to make, and the slots they stand for."""
+"""Converting between slots and `Summands`, a gradient whose duplicate rows are not yet summed.
+
+An optimizer's kernel sums `Summands` while it updates the rows, so the merged gradient need never
+be stored.
+"""
 
 from dataclasses import replace
 
@@ -16,14 +20,18 @@ from jaxops.primitives.update_owners import run_program
 
 
 def is_scattered(rows: jax.Array, height: int) -> bool:
-    """Whether slots are split over devices that could each own as many rows as the next."""
+    """Whether the slots are sharded over a mesh axis whose size divides ``height``.
+
+    Each device can then own an equal share of the table's rows, and be sent the slots of those
+    rows.
+    """
     return (
         rows.ndim == 1 and rows.size != 0 and sharding.divides(rows, sharding.spec(rows)[0], height)
     )
 
 
 def planned(rows: jax.Array, terms: Terms, height: int) -> Summands:
-    """Sort the slots, but do not sum them yet. Those that are scattered stay as they are."""
+    """Sort the slots by row, but do not sum them yet. Scattered slots are not even sorted."""
     if is_scattered(rows, height) and terms.picks is None and terms.weights is None:
         (axis,) = sharding.spec(rows)
         columns = sharding.without(sharding.spec(terms.values)[1:], (axis,))
@@ -33,7 +41,7 @@ def planned(rows: jax.Array, terms: Terms, height: int) -> Summands:
 
 
 def merged_leaves(sums: Summands, height: int, slots: int) -> tuple[jax.Array, jax.Array]:
-    """The distinct rows and their values, padded to so many slots."""
+    """The distinct rows and their summed values, padded with empty slots to length ``slots``."""
     if isinstance(sums, Scattered):
         counts = _summed_by_owners(sums.with_values(jnp.ones_like(sums.rows)), height)
         return jnp.where(counts > 0, sums.rows, height), _summed_by_owners(sums, height)
@@ -48,7 +56,7 @@ def merged_leaves(sums: Summands, height: int, slots: int) -> tuple[jax.Array, j
 
 
 def _summed_by_owners(slots: Scattered, height: int) -> jax.Array:
-    """The sum of each row, in the first of its slots."""
+    """Sum each row on the device that owns it, and put the sum in the row's first slot."""
     program = replace(RowProgram.passing_on(slots.values.dtype), rounds=False)
     return run_program(program, RowOperands(slots), height)[0]
 
