@@ -1,4 +1,8 @@
-"""optax transformations for gradients whose leaves may be `SelectedRows`."""
+"""optax transformations for gradients whose leaves may be `SelectedRows`.
+
+A row of a table is *touched* in a step if the sparse gradient has an entry for it. By default these
+optimizers are *lazy*: they update the parameters and the state of only the touched rows.
+"""
 
 from jaxops.optim import states as states
 from jaxops.optim._accumulate import accumulate

@@ -26,7 +26,7 @@ from jaxops.sparse.selected_rows import (
     parts_of,
 )
 
-# From the gradients, the number of steps so far and the parameters, to whether to skip, and a tree.
+# `(grads, gradient_step, params) -> (should_skip, skip_state)`, as in `optax.MultiSteps`.
 ShouldSkip: TypeAlias = Callable[[PyTree, jax.Array, PyTree], tuple[jax.Array, PyTree]]
 
 
@@ -35,8 +35,8 @@ class AccumulateState(NamedTuple):
 
     Attributes:
         mini_step: How many micro-batches have come since the last step.
-        rows: For each leaf, the ``rows`` of its `Store`.
-        values: For each leaf, the ``values`` of its `Store`.
+        rows: For each leaf with sparse gradients, the row numbers of the stored micro-batches.
+        values: For each leaf, the values of those rows, or the running sum of its dense gradients.
         inner_state: The state of the inner transformation.
     """
 
@@ -47,11 +47,11 @@ class AccumulateState(NamedTuple):
 
 
 class CountingAccumulateState(NamedTuple):
-    """`AccumulateState`, with what a schedule or ``should_skip_update_fn`` needs.
+    """`AccumulateState`, with two more fields for a schedule or ``should_skip_update_fn``.
 
     Attributes:
         gradient_step: How many steps have been taken.
-        skip_state: What ``should_skip_update_fn`` last returned besides its verdict.
+        skip_state: The second result of the last call of ``should_skip_update_fn``.
     """
 
     mini_step: jax.Array
@@ -75,27 +75,33 @@ def accumulate(
     accumulator_dtype: DTypeLike | None = None,
     max_every: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Apply ``tx`` to the mean of every ``every`` gradients, like ``optax.MultiSteps``.
+    """Accumulate gradients over micro-batches and then apply ``tx``, like ``optax.MultiSteps``.
 
-    The updates in between change nothing. A sparse leaf keeps the slots of ``every``
-    micro-batches, so storage follows the batch and not the table. The state's ``mini_step`` counts
-    the micro-batches since the last step. A leaf that has had a dense gradient keeps a dense sum.
+    One call of ``update`` in ``every`` applies ``tx`` to the mean gradient. The other calls return
+    updates that change nothing. The state's ``mini_step`` counts the micro-batches since the last
+    step.
+
+    For a sparse leaf, the state stores the rows and values of ``every`` micro-batches, so its size
+    depends on the batch and not on the table. Once a leaf has had a dense gradient, the state keeps
+    a dense sum for it.
 
     Args:
-        tx: The transformation to apply, which must understand `SelectedRows`.
+        tx: The transformation to apply, which must accept `SelectedRows`.
         every: How many micro-batches make a step, or a schedule that gives this from the number of
             steps so far.
-        like: A gradient, or its ``jax.eval_shape``. Without it ``init`` cannot know the number of
-            slots, so the state takes its shape at the first update, and a jitted step compiles
-            twice. Give it to carry the state through ``scan``, or to restore a checkpoint.
+        like: An example gradient, or its ``jax.eval_shape``. Without it, ``init`` cannot know the
+            size of a sparse gradient, so the state changes shape at the first update, and a jitted
+            step compiles twice. Pass it to carry the state through ``scan``, or to restore a
+            checkpoint.
         use_grad_mean: Whether to average the gradients. Otherwise they are summed.
         should_skip_update_fn: As in ``optax.MultiSteps``, such as ``optax.skip_not_finite``. A
-            micro-batch that it rejects is ignored. In place of a `SelectedRows` it gets the values
-            of the merged rows.
+            micro-batch that it rejects is ignored. In place of a `SelectedRows` ``g``, it is given
+            ``g.merge().value``.
         accumulator_dtype: The dtype of a dense leaf's running sum, by default float32 or wider.
-            Slots are stored as they come, and summed in float32 or wider.
-        max_every: The most that a schedule gives, which sets the size of the storage. If it gives
-            more, the step comes after ``max_every`` micro-batches and its gradients are NaN.
+            Sparse gradients are stored in their own dtype, and summed in float32 or wider.
+        max_every: If ``every`` is a schedule, its largest value, which sets the size of the state.
+            If the schedule exceeds it, the step comes after ``max_every`` micro-batches and its
+            gradients are NaN.
 
     Returns:
         A transformation whose updates have the structure of those of ``tx``.
@@ -190,7 +196,7 @@ def accumulate(
 
 
 def without_rows(state: PyTree, dropped: Mapping[KeyPath, Parts]) -> PyTree:
-    """``state``, in which no stored micro-batch has a slot for the rows that ``dropped`` has."""
+    """Empty the slots of the ``dropped`` rows in every micro-batch that ``state`` has stored."""
 
     def emptied(path: KeyPath, rows: jax.Array, values: jax.Array) -> jax.Array:
         return Store(rows, values).without(dropped[path]).rows if path in dropped else rows
@@ -207,7 +213,9 @@ def without_rows(state: PyTree, dropped: Mapping[KeyPath, Parts]) -> PyTree:
 def _capacity(every: object, max_every: int | None) -> int:
     """How many micro-batches a store must hold."""
     if callable(every) and max_every is None:
-        raise ValueError("accumulate: a schedule for every needs max_every, the most that it gives")
+        raise ValueError(
+            "accumulate: a schedule for every needs max_every, the schedule's largest value"
+        )
     name, given = ("max_every", max_every) if callable(every) else ("every", every)
     if (capacity := as_int("accumulate", name, given)) < 1:
         raise ValueError(f"accumulate: {name} must be at least 1, got {capacity}")
@@ -228,7 +236,7 @@ def _step_if(
     """``step(state)`` if it is due, else updates that change nothing and ``state`` as it is."""
     if not isinstance(due, jax.core.Tracer) and due:
         return step(state)
-    # The updates leave the `cond` as plain arrays, so that each role can stay static.
+    # The `cond` returns the updates as plain arrays, because sealing would make each `Role` traced.
     layouts: list[tuple[TreeDef, list[PyTree]]] = []
 
     def step_to_arrays() -> tuple[list[PyTree], PyTree]:
@@ -256,7 +264,7 @@ def _step_if(
 
 
 def _arrays_of(update: Parts) -> dict[str, jax.Array]:
-    """The traced fields. The rows are counted from the height, so that zeros are empty slots."""
+    """The array fields of an update. Rows are offset by the height, so zeros mean empty slots."""
     fields = {
         "rows": update.rows - update.height,
         "value": update.value,

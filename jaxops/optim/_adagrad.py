@@ -17,13 +17,13 @@ def adagrad(
 ) -> Optimizer:
     """``optax.adagrad`` for gradients that may be `SelectedRows`.
 
-    For a touched row, whose summed gradient is ``g``, ``a += g**2``, and the row moves by
-    ``-learning_rate * g / sqrt(a + eps)``. Other rows would not move in dense Adagrad either, so
-    this is the dense result.
+    For a row that the gradient touches, with summed gradient ``g``, ``a += g**2``, and the row
+    moves by ``-learning_rate * g / sqrt(a + eps)``. Dense Adagrad would not move the other rows
+    either, so the two give the same result.
 
     Args:
         learning_rate: A number, or a schedule of the number of steps.
-        initial_accumulator_value: Where ``a`` starts.
+        initial_accumulator_value: The initial value of ``a``.
         eps: Keeps the divisor away from zero.
         eps_in_sqrt: If False, the divisor is ``sqrt(a) + eps``, as in Paddle and PyTorch.
 
@@ -54,11 +54,11 @@ def rowwise_adagrad(
     """`adagrad` with one accumulator for each row, which makes its state small.
 
     For a touched row, whose summed gradient is ``g``, ``a += mean(g**2)``, and the row moves by
-    ``-learning_rate * g / sqrt(a + eps)``. Other rows stay, as they would with a dense gradient.
+    ``-learning_rate * g / sqrt(a + eps)``. Other rows do not move, as with a dense gradient.
 
     Args:
         learning_rate: A number, or a schedule of the number of steps.
-        initial_accumulator_value: Where ``a`` starts.
+        initial_accumulator_value: The initial value of ``a``.
         eps: Keeps the divisor away from zero.
         eps_in_sqrt: If False, the divisor is ``sqrt(a) + eps``.
         weight_decay: If given, a touched row also moves by ``-learning_rate * weight_decay * row``,
@@ -90,14 +90,15 @@ def ftrl(
     l2: ArrayLike = 0.0,
     beta: ArrayLike = 1.0,
 ) -> Optimizer:
-    """FTRL-Proximal on the touched rows: Adagrad's rates, with a penalty that gives exact zeros.
+    """FTRL-Proximal on the touched rows: Adagrad with an L1 penalty that gives exact zeros.
 
-    For a touched row ``w``, whose summed gradient is ``g``, ``n += g**2``, and ``z += g - s * w``,
-    where ``s`` is the growth of ``sqrt(n)`` over ``learning_rate``. Both start at zero. The row
-    becomes zero where ``abs(z) <= l1``, and elsewhere
-    ``-(z - sign(z) * l1) / ((beta + sqrt(n)) / learning_rate + l2)``. So a row's first step
-    replaces most of its initial value, unless ``beta`` is small beside the gradient. An element
-    whose gradient has always been zero keeps its value.
+    The state is ``n`` and ``z``, which start at zero. For a row ``w`` that the gradient touches,
+    with summed gradient ``g``, ``s = (sqrt(n + g**2) - sqrt(n)) / learning_rate``,
+    ``z += g - s * w`` and ``n += g**2``. The row becomes zero where ``abs(z) <= l1``, and elsewhere
+    ``-(z - sign(z) * l1) / ((beta + sqrt(n)) / learning_rate + l2)``.
+
+    The first step of a row therefore replaces most of its initial value, unless ``beta`` is small
+    compared with the gradient. An element whose gradient has always been zero keeps its value.
 
     Args:
         learning_rate: A positive number, or a schedule of the number of steps.

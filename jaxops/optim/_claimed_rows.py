@@ -1,7 +1,7 @@
-"""Starting anew the rows of a batch that were trained for other ids than those that claim them.
+"""Reinitializing the rows that a batch claims for one id but that were trained for another.
 
-Most rows of most batches have the right owner. So the others are sorted to the front, and a loop
-resets a chunk of them at a time: the cost of drawing and writing follows their number.
+In most batches, few rows need a reset. So those rows are sorted to the front, and a loop resets
+them a chunk at a time. The cost of initializing and writing is then proportional to their number.
 """
 
 import math
@@ -32,14 +32,14 @@ _MOST_CHUNKS, _LEAST_ELEMENTS_IN_A_CHUNK = 16, 2**15
 
 
 class _Contested(NamedTuple):
-    """The claims whose rows have other owners.
+    """The claims whose rows do not yet belong to the ids that claim them.
 
     Attributes:
         rows: For each claim, its row, or the height if it needs no reset.
         tags: For each claim, its tag.
-        order: The claims, sorted by those rows.
-        run: For each of those, the number of its row among the distinct rows.
-        chunk: How many are reset at a time.
+        order: The indices of the claims, sorted by ``rows``.
+        run: For each entry of ``order``, the index of its row among the distinct rows.
+        chunk: How many claims each iteration of the loop resets.
     """
 
     rows: jax.Array
@@ -63,7 +63,7 @@ class _Contested(NamedTuple):
         return -(-jnp.sum(self.run < self.run.size, dtype=jnp.int32) // self.chunk)
 
     def part(self, number: jax.Array, height: int) -> tuple[jax.Array, jax.Array]:
-        """The rows of a chunk, merged, and their tags. To reset a row twice does no harm."""
+        """The distinct rows of a chunk, and their tags. Chunks may overlap, which is harmless."""
         order, run = (
             lax.dynamic_slice_in_dim(x, number * self.chunk, self.chunk)
             for x in (self.order, self.run)
@@ -112,7 +112,7 @@ def reset_claimed_rows(
 
 
 def _draw_on_all_devices(draw: Draw, tags: jax.Array, table: jax.Array) -> jax.Array:
-    """The devices that split the table's rows each draw a part."""
+    """Run the initializer, sharing the work among the devices that shard the table's rows."""
     axis = sharding.spec(table)[0]
     if not sharding.divides(table, axis, len(tags)):
         return draw(tags, table)

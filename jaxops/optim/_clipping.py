@@ -44,10 +44,11 @@ def _norm(merged: list[jax.Array | Parts]) -> jax.Array:
 
 
 def clip_by_global_norm(max_norm: jax.typing.ArrayLike) -> optax.GradientTransformation:
-    """``optax.clip_by_global_norm`` by `global_norm`.
+    """``optax.clip_by_global_norm`` for gradients that may be `SelectedRows`.
 
-    If the norm exceeds ``max_norm``, every gradient is multiplied by ``max_norm / norm``. Sparse
-    gradients leave merged, so the optimizer that follows does not sort them again.
+    If the `global_norm` exceeds ``max_norm``, every gradient is multiplied by ``max_norm / norm``.
+    Sparse gradients are returned with their duplicate rows summed, so the optimizer that follows
+    does not sort them again.
 
     Args:
         max_norm: The largest norm that passes unchanged.

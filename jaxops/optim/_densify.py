@@ -15,12 +15,13 @@ from jaxops.sparse.selected_rows import (
 
 
 def densify() -> optax.GradientTransformation:
-    """Turn sparse gradients dense, so that what follows in a chain behaves exactly as in optax.
+    """Convert sparse gradients to dense ones, so that the rest of a chain behaves as in optax.
 
-    The step then costs the whole table.
+    The time and memory of a step are then proportional to the size of the table.
 
     Returns:
-        A transformation without a state. Given the parameters, it shards each gradient like them.
+        A stateless transformation. If ``update`` is given the parameters, each dense gradient is
+        sharded like its parameter.
 
     Example:
         >>> opt = optax.chain(jaxops.optim.densify(), optax.sgd(1.0, momentum=0.9))

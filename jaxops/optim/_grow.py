@@ -23,24 +23,24 @@ from jaxops.sparse.selected_rows import SelectedRows, parts_of
 def grow(
     opt: optax.GradientTransformation, params: SameTree, state: PyTree, new_rows: PyTree
 ) -> tuple[SameTree, PyTree]:
-    """Append rows to tables, with the state that `reset_rows` would give them.
+    """Append rows to tables, and give the new rows a fresh optimizer state, as `reset_rows` does.
 
-    This copies each such table and its state, and a step compiles again for each height. So grow
-    seldom, and by many rows.
+    This copies each table that grows, and its state. A jitted step also recompiles for each new
+    shape. So grow rarely, and by many rows at a time.
 
     Args:
         opt: The optimizer, with all its chains and wrappers.
         params: The parameters, or an Equinox model.
         state: The state of ``opt``.
-        new_rows: A tree like ``params``, with the rows to append to each table. The others are
-            None or left out, and a dictionary may stand for any node.
+        new_rows: A tree like ``params``, with the rows to append to each table. Other leaves are
+            None or left out, and a dictionary may replace any node.
 
     Returns:
         The parameters and the state, sharded as they were.
 
     Raises:
-        ValueError: If the devices that split a table do not divide its new height, and as for
-            `reset_rows`.
+        ValueError: If the new number of rows is not a multiple of the number of devices that shard
+            them, and as for `reset_rows`.
 
     Example:
         >>> opt, table = jaxops.optim.adagrad(1.0, 0.5), jnp.zeros(2)
@@ -67,7 +67,8 @@ def grow(
             for path, x in zip(arrays, given)
         ]
 
-    # In one program, each taller array is made once. What does not change is not copied.
+    # Under one `jit`, each larger array is allocated once. Unchanged leaves come back as None, so
+    # they are not copied.
     results = jax.jit(changed_leaves)(list(arrays.values()), list(appended.values()))
     return replace_leaves(before, {path: x for path, x in zip(arrays, results) if x is not None})
 
@@ -95,14 +96,14 @@ def _grow(
 
 
 def _padded(x: jax.Array, count: int) -> jax.Array:
-    """Integers repeat the last row, so that marks that say `CURRENT` go on saying so."""
+    """Append ``count`` rows. int32 arrays repeat their last row, so that `CURRENT` marks extend."""
     mode = "edge" if x.dtype == jnp.int32 and len(x) else "constant"
     pad = partial(jnp.pad, pad_width=[(0, count)] + [(0, 0)] * (x.ndim - 1), mode=mode)
     return sharding.automatic(pad, sharding.mesh_of(x), x)(x)
 
 
 def _placed_like(x: jax.Array, old: jax.Array) -> jax.Array:
-    """On an automatic mesh, the type of an array does not say how it is sharded."""
+    """Shard ``x`` like ``old``, since under automatic mesh axes its type has no sharding."""
     placement = None if isinstance(old, jax.core.Tracer) else sharding.on_mesh(old)
     if placement is None or placement.mesh.abstract_mesh.explicit_axes:
         return x

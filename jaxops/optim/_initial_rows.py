@@ -1,7 +1,8 @@
-"""Drawing the first vector of an id from an initializer, with the id's tag for a random key.
+"""Drawing the initial vector of an id from an initializer, with the id's tag as the random key.
 
-So a vector depends on no step count, batch or device, and a resumed run draws the same. The keys
-are of a generator of our own, a hash of a counter: on a CPU, JAX's would cost more than the step.
+The vector therefore depends on no step count, batch or device, and a resumed run draws the same
+vector. The keys use a small PRNG that hashes a counter, because on a CPU JAX's default PRNG would
+take longer than the training step.
 """
 
 import math
@@ -24,7 +25,7 @@ _GOLDEN = np.uint32(0x9E3779B9)
 def draw_rows(
     name: str, initializer: Initializer, seed: int, tags: jax.Array, table: jax.Array
 ) -> jax.Array:
-    """A row of ``table`` for each of ``tags``. An error calls the table ``name``."""
+    """Draw a new row for ``table`` from each of ``tags``. ``name`` is for error messages."""
     shape = (1, *table.shape[1:])
 
     def draw(tag: jax.Array) -> jax.Array:

@@ -1,20 +1,20 @@
-"""The product of a factor over any stretch of steps, from a running sum of its logarithms."""
+"""Running sums of logarithms, which give the product of a factor over any range of steps."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-# In place of the logarithm of zero. Its exponential is zero in float32, and it cancels.
+# Replaces log(0). Its exponential is zero in float32, and unlike -inf it can be subtracted again.
 LEAST_LOG = -200.0
 
 
 class LogSum(NamedTuple):
-    """A sum in two parts, so that a small term still counts after billions of steps.
+    """A compensated (Kahan) sum, so that a small term still counts after billions of steps.
 
     Attributes:
         high: The sum, rounded.
-        low: What that rounding left out.
+        low: The rounding error of ``high``.
     """
 
     high: jax.Array

@@ -1,4 +1,4 @@
-"""The optimizers whose moments decay. Each is optax's, made `lazy` or made to catch up."""
+"""The optimizers whose moments decay: optax's own, wrapped in `lazy` or in `caught_up`."""
 
 from collections.abc import Callable
 
@@ -23,9 +23,9 @@ def sgd(
 ) -> Optimizer:
     """``optax.sgd`` for gradients that may be `SelectedRows`.
 
-    A touched row, whose summed gradient is ``g``, moves by ``-learning_rate * g``. That is the
-    dense result. With momentum, ``m = g + momentum * m`` takes the place of ``g``, and the other
-    rows keep their ``m`` and do not move, unless ``catch_up``.
+    A row that the gradient touches, with summed gradient ``g``, moves by ``-learning_rate * g``.
+    This equals the result for a dense gradient. With momentum, ``m = g + momentum * m`` takes the
+    place of ``g``. Untouched rows then keep their ``m`` and do not move, unless ``catch_up=True``.
 
     Args:
         learning_rate: A number, or a schedule of the number of steps.
@@ -35,7 +35,8 @@ def sgd(
         catch_up: As for `adam`. Without momentum it changes nothing.
 
     Returns:
-        An optax transformation, with the state of ``optax.sgd``, or one that holds it.
+        An optax transformation with the state of ``optax.sgd``. With ``catch_up`` and momentum,
+        that state is wrapped as for `adam`.
 
     Raises:
         ValueError: With ``catch_up``, if ``momentum`` is not below 1.
@@ -66,26 +67,27 @@ def rmsprop(
     *,
     catch_up: bool = False,
 ) -> Optimizer:
-    """``optax.rmsprop`` on the touched rows.
+    """``optax.rmsprop``, applied only to the rows that the gradient touches.
 
     For a touched row, whose summed gradient is ``g``, ``v = decay * v + (1 - decay) * g**2``, and
-    the row moves by ``-learning_rate * g / sqrt(v + eps)``. The averages of other rows do not
-    decay, and those rows do not move, unless ``catch_up``.
+    the row moves by ``-learning_rate * g / sqrt(v + eps)``. Untouched rows do not move and their
+    moving averages do not decay, unless ``catch_up=True``.
 
     Args:
         learning_rate: A number, or a schedule of the number of steps.
-        decay: The decay of the averages.
+        decay: The decay rate of the moving averages.
         eps: Keeps the divisor away from zero.
-        initial_scale: Where ``v`` starts.
+        initial_scale: The initial value of ``v``.
         eps_in_sqrt: If False, the divisor is ``sqrt(v) + eps``.
-        centered: Whether to subtract from ``v`` the square of a like average of ``g``.
-        momentum: The decay of a momentum that is applied to the step, or None for none.
+        centered: Whether to subtract from ``v`` the square of the moving average of ``g``.
+        momentum: The decay rate of a momentum that is applied to the step, or None for no momentum.
         nesterov: Whether that momentum is Nesterov's.
         bias_correction: Whether to divide the averages by ``1 - decay**t`` at step ``t``.
         catch_up: As for `adam`.
 
     Returns:
-        An optax transformation, with the state of ``optax.rmsprop``, or one that holds it.
+        An optax transformation with the state of ``optax.rmsprop``. With ``catch_up``, that state
+        is wrapped as for `adam`.
 
     Raises:
         ValueError: With ``catch_up``, if ``momentum`` is not below 1.
@@ -116,36 +118,40 @@ def adam(
     per_row_count: bool = False,
     catch_up: bool = False,
 ) -> Optimizer:
-    """``optax.adam`` at the cost of the touched rows: lazy as in Paddle, or with the dense result.
+    """``optax.adam``, applied only to the rows that the gradient touches.
 
     For a touched row, whose summed gradient is ``g``, ``m = b1 * m + (1 - b1) * g`` and
     ``v = b2 * v + (1 - b2) * g**2``. At step ``t`` the row moves by
-    ``-learning_rate * (m / (1 - b1**t)) / (sqrt(v / (1 - b2**t) + eps_root) + eps)``. The moments
-    of other rows do not decay, and those rows do not move, unless ``catch_up``. PyTorch's
-    ``SparseAdam`` differs in adding ``eps`` before it corrects ``v``.
+    ``-learning_rate * (m / (1 - b1**t)) / (sqrt(v / (1 - b2**t) + eps_root) + eps)``.
+
+    By default, untouched rows do not move and their moments do not decay, as in Paddle's lazy Adam.
+    With ``catch_up=True`` the result is that of dense Adam instead. PyTorch's ``SparseAdam`` is
+    lazy too, but adds ``eps`` before the bias correction of ``v``.
 
     Args:
         learning_rate: A number, or a schedule of the number of steps.
         b1: The decay of ``m``.
         b2: The decay of ``v``.
         eps: Keeps the divisor away from zero.
-        eps_root: Keeps the derivative of the root finite, for differentiating through a step.
+        eps_root: Added inside the square root to keep its derivative finite, for differentiating
+            through a step.
         mu_dtype: The dtype of ``m``, by default float32 or wider.
         nesterov: Whether to use Nesterov's momentum, as NAdam does.
-        per_row_count: Whether ``t`` counts only the steps that touched the row, which gives a rare
-            row's first step the usual size.
-        catch_up: Whether a row takes the steps that it missed, when it is next touched or when
-            `catch_up` names it. That gives the result of optax on dense gradients. Nothing may then
-            change the updates before they are applied.
+        per_row_count: Whether ``t`` counts only the steps that touched the row. The bias correction
+            then gives the first step of a rare row the usual size.
+        catch_up: Whether a row later takes the steps that dense Adam would have given it while it
+            was untouched. It takes them when it is next touched, or when it is passed to
+            `catch_up`. This gives the result of optax on dense gradients. The updates must then be
+            applied unchanged, so put this optimizer last in its chain.
 
     Returns:
-        An optax transformation, with the state of ``optax.adam``, or with ``per_row_count`` a
-        count for each row in place of the one. With ``catch_up``, its state holds that of optax,
-        and three numbers for each row.
+        An optax transformation with the state of ``optax.adam``. With ``per_row_count``, a step
+        count for each row replaces the single count. With ``catch_up``, optax's state is the
+        ``inner_state`` of a state that also has three numbers for each row.
 
     Raises:
-        TypeError: If ``b1`` or ``b2`` has 16 bits. With ``catch_up``, if one of them, ``eps`` or
-            ``eps_root`` is traced.
+        TypeError: If ``b1`` or ``b2`` has a 16-bit dtype. With ``catch_up``, if ``b1``, ``b2``,
+            ``eps`` or ``eps_root`` is traced.
         ValueError: With ``catch_up``, if ``b1`` is not below ``sqrt(b2)``, or ``per_row_count`` is
             set.
 
@@ -177,10 +183,10 @@ def adamw(
     per_row_count: bool = False,
     catch_up: bool = False,
 ) -> Optimizer:
-    """``optax.adamw`` on the touched rows.
+    """``optax.adamw``, applied only to the rows that the gradient touches.
 
     A touched row moves by the step of `adam`, and by ``-learning_rate * weight_decay * row``.
-    Other rows do not decay, unless ``catch_up``.
+    Untouched rows get no weight decay, unless ``catch_up=True``.
 
     Args:
         learning_rate: A number, or a schedule of the number of steps.
@@ -189,15 +195,16 @@ def adamw(
         eps: As for `adam`.
         eps_root: As for `adam`.
         mu_dtype: As for `adam`.
-        weight_decay: The strength of the decay, or a schedule of it.
-        mask: A pytree prefix of the parameters that is True for those that decay, or a function
-            from the parameters to one. By default all do.
+        weight_decay: The strength of the weight decay, as a number or a schedule.
+        mask: A pytree prefix of the parameters that is True where weight decay applies, or a
+            function that computes this mask from the parameters. By default every parameter decays.
         nesterov: As for `adam`.
         per_row_count: As for `adam`.
-        catch_up: As for `adam`, with five numbers for each row.
+        catch_up: As for `adam`, but the state has five extra numbers for each row.
 
     Returns:
-        An optax transformation, with the state of ``optax.adamw``, changed as that of `adam` is.
+        An optax transformation with the state of ``optax.adamw``. ``per_row_count`` and
+        ``catch_up`` change that state as they do for `adam`.
 
     Raises:
         TypeError: As for `adam`.

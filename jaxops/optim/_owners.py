@@ -22,12 +22,13 @@ from jaxops.optim._initial_rows import draw_rows
 from jaxops.optim._trees import entries_by_path, filled_like_rows, is_placeholder, states_within
 from jaxops.tables.ids.vocabulary import Vocabulary, with_trained_ids
 
-# From tags and a table to the first vectors of those tags' ids.
+# `(tags, table) -> rows`: draws the initial vector of each tag's id.
 Draw = Callable[[jax.Array, jax.Array], jax.Array]
 Given = TypeVar("Given")
 
-# optax's wrappers hide what they wrap, and a checkpoint cannot hold a function. So `draws_of` runs
-# `init`, which reports its initializers here.
+# `reset_rows` needs the initializers, but optax's wrappers hide the optimizer that they wrap, and a
+# state cannot hold functions, because it is checkpointed. So `draws_of` traces `init`, and each
+# `with_owners` records its initializers in this variable.
 _REPORTED: contextvars.ContextVar[dict[str, Draw]] = contextvars.ContextVar("initializers")
 
 
@@ -36,7 +37,8 @@ class OwnersState(NamedTuple):
 
     Attributes:
         inner_state: The state of the optimizer that it wraps.
-        tags: By the `name_of` each table, the tag of the id that owns each row, or zeros.
+        tags: For each table, by name, the tag (a 64-bit hash) of the id that owns each row. A row
+            without an owner has zeros.
     """
 
     inner_state: PyTree
@@ -48,27 +50,33 @@ def with_owners(
 ) -> optax.GradientTransformationExtraArgs:
     """Wrap an optimizer so that its state records which id each row of some tables belongs to.
 
-    Given the claims of a batch from `Vocabulary.claim`, `reset_rows` then starts anew every row
-    that was trained for another id. So no id trains on another's vector, however far the loader
-    runs ahead, whenever the vocabulary was saved, and whichever batches are dropped.
+    The id that a row was trained for is the row's *owner*. Given the claims of a batch from
+    `Vocabulary.claim`, `reset_rows` reinitializes every row whose owner is not the id that claims
+    it. So no id trains on another id's vector, even if the data loader prefetches, batches are
+    dropped, or the vocabulary was saved at another step than the table.
 
-    A new state knows no owners, so each id that `claim` admitted starts anew at its first batch.
-    The ids of `Vocabulary.from_ids`, of `trained_vocabularies` and of `Vocabulary.assign` keep the
-    vectors that their rows have. Start from one of those to go on with a trained table.
+    A new state knows no owners, so each id that got its row from `Vocabulary.claim` is
+    reinitialized in its first batch. Ids from `Vocabulary.from_ids`, `trained_vocabularies` and
+    `Vocabulary.assign` instead keep the vectors that their rows already have. Use one of these
+    three to continue training an existing table.
 
     Args:
         opt: Any optimizer. Its updates are passed on as they are.
-        initializers: A tree like the parameters, with an initializer for each such table, as from
-            ``jax.nn.initializers``. Other leaves are None or left out. It is called with the shape
-            of one row, ``(1, width)``, so choose one whose scale does not depend on the height.
-        seed: An id's first vector depends only on the id, on the table's path, and on this.
+        initializers: A tree like the parameters, with an initializer, such as one from
+            ``jax.nn.initializers``, for each table that has a `Vocabulary`. Other leaves are None
+            or left out. An initializer is called with the shape of one row, ``(1, width)``, so
+            choose one whose scale does not depend on the number of rows.
+        seed: The random seed. An id's initial vector depends only on the id, the table's path and
+            this seed.
 
     Returns:
-        An optimizer. Its state has ``inner_state``, and 8 bytes for each row of those tables.
+        An optimizer. Its state holds the state of ``opt`` as ``inner_state``, and 8 bytes for each
+        row of each table that has an initializer.
 
     Raises:
         TypeError: If ``opt`` is not an optax transformation, or an initializer is not callable.
-        ValueError: If there is no initializer. From ``init``, if one is for no table.
+        ValueError: If ``initializers`` is empty. From ``init``, if the path of an initializer is
+            not that of a table in the parameters.
 
     Example:
         >>> vocabulary = jaxops.Vocabulary(2)
@@ -119,31 +127,32 @@ def with_owners(
 
 
 TO_UPGRADE = (
-    "To go on from a run without with_owners, call jaxops.optim.upgrade_state(params, state, opt). "
-    "Restore a checkpoint with opt.init(params) as the target."
+    "To resume a run that did not use with_owners, call jaxops.optim.upgrade_state(params, state, "
+    "opt). Restore a checkpoint with opt.init(params) as the target."
 )
 
 
 def trained_vocabularies(state: PyTree, vocabularies: SameTree) -> SameTree:
     """Copy vocabularies for serving, with only the ids whose rows hold their own vectors.
 
-    A loader that runs ahead has given rows to ids that the table has not met. A server must not
-    know those ids, or it would serve them the vectors of the ids that they evicted.
+    A data loader that prefetches has already given rows to ids that no training step has seen.
+    Those rows still hold the vectors of the evicted ids, so a server must not look the new ids up.
 
     Args:
-        state: The state of a `with_owners` optimizer, from the same step as the tables that are
-            published. For an ``nnx.Optimizer``, its ``opt_state``. With several hosts, all must
-            make the call.
-        vocabularies: Nested dictionaries that lead to the `Vocabulary` of each table, as the
-            initializers of `with_owners` do.
+        state: The state of a `with_owners` optimizer, from the same step as the tables that will be
+            served. For an ``nnx.Optimizer``, pass its ``opt_state``. With several hosts, every host
+            must make the call.
+        vocabularies: Nested dictionaries with the `Vocabulary` of each table, in the same structure
+            as the initializers of `with_owners`.
 
     Returns:
-        The same tree, of new vocabularies. Their ids keep their vectors if a new optimizer state
-        goes on training those tables.
+        A tree of new vocabularies, with the same structure. If you continue to train the tables
+        with a new optimizer state, the ids of these vocabularies keep their vectors.
 
     Raises:
         TypeError: If a leaf is not a `Vocabulary`.
-        ValueError: If ``state`` has no owners for a table, or the table is too low.
+        ValueError: If ``state`` has no owners for a table, or the table has fewer rows than its
+            vocabulary's ``height``.
 
     Example:
         >>> vocabulary = jaxops.Vocabulary(8)
@@ -171,7 +180,11 @@ def trained_vocabularies(state: PyTree, vocabularies: SameTree) -> SameTree:
 
 
 def name_of(path: KeyPath) -> str:
-    """The same for a model and for dictionaries like it, with or without a box round the array."""
+    """The key of a table in `OwnersState.tags`, such as ``params.embed.table``.
+
+    It is the same for attributes and for dictionary keys, and ignores the ``value`` key of a
+    wrapper around the array.
+    """
     names = [keystr((key,), simple=True) for key in path]
     return ".".join(["params", *(names[:-1] if names[-1:] == ["value"] else names)])
 
@@ -215,7 +228,7 @@ def set_tags(tags: jax.Array, rows: jax.Array, new: ArrayLike) -> jax.Array:
 
 
 def draws_of(init: Callable[[], PyTree]) -> dict[str, Draw]:
-    """For each table that the optimizer of ``init`` has owners for, how its new rows are drawn."""
+    """Trace ``init``, and return the `Draw` of each table that `with_owners` tracks, by name."""
     token = _REPORTED.set(reported := {})  # type: ignore[var-annotated]
     try:
         jax.eval_shape(lambda: init())
@@ -225,7 +238,7 @@ def draws_of(init: Callable[[], PyTree]) -> dict[str, Draw]:
 
 
 def with_owners_like(like: PyTree, state: PyTree, params: PyTree) -> PyTree:
-    """``state``, with unknown owners wherever ``like`` has owners and ``state`` has none."""
+    """Add an `OwnersState` with zero tags wherever ``like`` has one and ``state`` does not."""
     tables = {name_of(path): x for path, x in jax.tree.leaves_with_path(params)}
 
     def complete(expected: PyTree, node: PyTree) -> PyTree:

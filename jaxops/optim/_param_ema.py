@@ -1,4 +1,4 @@
-"""A moving average of the parameters, which a row's average joins when the row next moves."""
+"""A moving average of the parameters, in which a row is brought up to date when it next moves."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -33,8 +33,9 @@ class ParamEmaState(NamedTuple):
         count: The number of steps.
         log_decay: The logarithm of the product of the decays of all those steps.
         average: The average of each row, as of the last step that touched it.
-        row_log_decay: ``log_decay`` as of that step: two trees of vectors.
-        last_seen: Each row as that step left it. None if the state was stored without it.
+        row_log_decay: For each row, ``log_decay`` as of that step. Its ``high`` and its ``low`` are
+            each a tree of vectors.
+        last_seen: The value of each row after that step. None if the state was stored without it.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -45,20 +46,23 @@ class ParamEmaState(NamedTuple):
 
 
 def param_ema(decay: optax.ScalarOrSchedule) -> Optimizer:
-    """Keep a moving average of the parameters, at the cost of the batch. Put it last in a chain.
+    """Keep an exponential moving average of the parameters, updating only the touched rows.
 
-    The average starts at the parameters, and after each step is
-    ``decay * average + (1 - decay) * params``, as from ``optax.incremental_update`` with a step
-    size of ``1 - decay``. Read it with `averaged`. A row must change only through the updates, or
-    just before an ``update`` that touches it. So this cannot follow an optimizer with
-    ``catch_up=True``. For a 16-bit parameter, it averages each sum with an update before rounding.
+    Put this last in a chain, and read the average with `averaged`. The average starts at the
+    parameters, and after each step is ``decay * average + (1 - decay) * params``, as from
+    ``optax.incremental_update`` with a step size of ``1 - decay``.
+
+    The average assumes that a row is constant between the updates that touch it. So a row must
+    change only through the updates, or just before an ``update`` that touches it, and this
+    transformation cannot follow an optimizer with ``catch_up=True``. For a 16-bit parameter, the
+    value that is averaged is ``parameter + update`` before rounding.
 
     Args:
         decay: A number from 0 to 1, or a schedule of the number of steps.
 
     Returns:
-        A transformation that passes the updates on. Its state is two copies of the parameters, in
-        float32 or wider, and two numbers for each row.
+        A transformation that returns the updates unchanged. Its state is two copies of the
+        parameters, in float32 or wider, and two numbers for each row.
 
     Raises:
         ValueError: If ``decay`` is out of range. From ``update``, if it is not given the
@@ -129,18 +133,19 @@ def param_ema(decay: optax.ScalarOrSchedule) -> Optimizer:
 
 
 def averaged(params: SameTree, state: PyTree) -> SameTree:
-    """The moving average that `param_ema` keeps. This is a pass over every parameter.
+    """Compute the moving average that `param_ema` keeps. This reads every row of every parameter.
 
     Args:
         params: The parameters, with the last updates applied.
-        state: The optimizer's state, which holds that of `param_ema` at any depth. For an
-            ``nnx.Optimizer``, its ``opt_state``.
+        state: The optimizer's state, which may hold the state of `param_ema` at any depth. For an
+            ``nnx.Optimizer``, pass its ``opt_state``.
 
     Returns:
         A tree like ``params``, in their dtypes. A leaf that has no average is left as it is.
 
     Raises:
-        ValueError: If ``state`` has no average, has two of one leaf, or does not match ``params``.
+        ValueError: If ``state`` has no average, has two averages of one leaf, or does not match
+            ``params``.
 
     Example:
         >>> state = jaxops.optim.param_ema(0.9).init(jnp.ones(2))
@@ -169,7 +174,7 @@ def averaged(params: SameTree, state: PyTree) -> SameTree:
 
 
 def with_last_seen(params: PyTree, state: SameTree) -> SameTree:
-    """``state``, in which each average that was stored without ``last_seen`` has it."""
+    """Fill in ``last_seen`` from ``params``, in each `ParamEmaState` that was stored without it."""
 
     def complete(node: PyTree) -> PyTree:
         if not isinstance(node, ParamEmaState) or node.last_seen is not None:
@@ -182,19 +187,20 @@ def with_last_seen(params: PyTree, state: SameTree) -> SameTree:
 
 
 def refuse_averages(state: PyTree, lagging: Collection[KeyPath]) -> None:
-    """Raise if ``state`` keeps an average of a parameter whose rows lag."""
+    """Raise if ``state`` averages a parameter in ``lagging``, whose optimizer has ``catch_up``."""
     for own in states_within(state, ParamEmaState):
         for path, _ in jax.tree.leaves_with_path(own.average):
             if path in lagging:
                 raise TypeError(
                     f"param_ema cannot average params{keystr(path)}, whose optimizer has "
-                    "catch_up=True: the average would miss the path that a row takes while it is "
-                    "not touched. Use one of the two."
+                    "catch_up=True: a row then also moves in the steps that do not touch it, and "
+                    "the average would miss those values. Use one of the two: param_ema or "
+                    "catch_up=True."
                 )
 
 
 def _up_to_date(average: jax.Array, param: jax.Array, log_decay: jax.Array) -> jax.Array:
-    """The average after the steps that it missed, in which the parameter stood still."""
+    """Advance ``average`` over the steps that it missed, during which ``param`` was constant."""
     share = per_row(-jnp.expm1(log_decay).astype(average.dtype), average.ndim)
     return average + share * (param.astype(average.dtype) - average)
 

@@ -19,23 +19,26 @@ from jaxops.tables.ids.claims import Claims
 def reset_rows(
     opt: optax.GradientTransformation, params: SameTree, state: PyTree, new: PyTree
 ) -> tuple[SameTree, PyTree]:
-    """Overwrite some rows, and give them the state of rows that are first seen now.
+    """Overwrite some rows of a table, and reset the optimizer's state for those rows.
 
-    They keep no moment, missed step, weight decay, average or accumulated gradient from before.
-    What all rows share, such as a step count, stays. Like a step, this costs only those rows under
-    ``jit`` with ``params`` and ``state`` donated.
+    The rows get the state of rows that are first seen at this step: they keep no moment, missed
+    step, weight decay, moving average or accumulated gradient from before. State that all rows
+    share, such as a step count, does not change. Under ``jit``, with ``params`` and ``state``
+    donated, the cost depends on the number of rows that are written and not on the size of the
+    table.
 
     Args:
         opt: The optimizer, with all its chains and wrappers.
         params: The parameters, or an Equinox model.
         state: The state of ``opt``.
-        new: A tree like ``params``, with an entry for each table to change. The others are None
-            or left out, and a dictionary may stand for any node. An entry is one of these:
+        new: A tree like ``params``, with an entry for each table to change. Other leaves are
+            None or left out, and a dictionary may replace any node. An entry is one of these:
 
             - The `Claims` of a batch, if ``opt`` is wrapped in `with_owners`. Each row that was not
               trained for the id that claims it gets a vector from the table's initializer.
-            - A `SelectedRows`. Each slot sets its row, and an empty slot changes nothing. Of
-              several slots with one row, the first counts. The rows then have no owner.
+            - A `SelectedRows`. Each value overwrites its row, and a row number that is out of range
+              is ignored. If a row repeats, its first value is used. Under `with_owners`, the rows
+              then belong to no id.
 
     Returns:
         The parameters and the state, sharded as they were.
@@ -44,7 +47,7 @@ def reset_rows(
         TypeError: If an entry of ``new`` is neither `Claims` nor a `SelectedRows`.
         ValueError: If ``new`` or ``state`` does not match ``params``, or if the state of ``opt``
             cannot be divided into rows. For claims, if the table has fewer rows than the
-            vocabulary's ``height``, or `with_owners` does not name it.
+            vocabulary's ``height``, or `with_owners` has no initializer for the table.
 
     Example:
         >>> opt, table = jaxops.optim.sgd(1.0, momentum=0.5), jnp.zeros(3)

@@ -1,8 +1,8 @@
-"""Running a function of ours, which treats each row separately, on the rows of some arrays.
+"""Running an internal row-local function on some or all rows of a table and its state.
 
-A function takes a tree of arrays with rows and a tree of scalars, and returns a tree like the
-first. It is traced once for each type of row, whatever the heights, so many tables cost little more
-to trace than one.
+A `RowFunction` takes a tree of arrays that have the table's rows and a tree of scalars, and returns
+a tree like the first. It is traced once for each shape and dtype of a row, whatever the number of
+rows, so many tables take little more time to trace than one.
 """
 
 import functools
@@ -28,7 +28,7 @@ from jaxops.primitives.update_owners import run_program
 RowFunction: TypeAlias = Callable[[PyTree, PyTree], PyTree]
 _Types: TypeAlias = tuple[tuple[tuple[int, ...], np.dtype], ...]
 
-# The height for which functions are traced. Running a program replaces it.
+# A placeholder height for tracing. The resulting program runs on any number of rows.
 _TRACED_HEIGHT = 2
 
 
@@ -36,9 +36,9 @@ class Arguments(NamedTuple):
     """The arguments of a function for one table.
 
     Attributes:
-        with_rows: Arrays that have a row for each of the table's.
-        scalars: What all rows share.
-        levels: For a stack of tables, their number. The function sees the stack as one table.
+        with_rows: Arrays with an entry for each row of the table.
+        scalars: Values that all rows share.
+        levels: For a stack of tables, the number of tables. The function sees them as one table.
     """
 
     with_rows: PyTree
@@ -51,7 +51,7 @@ class Arguments(NamedTuple):
 
 
 def on_some_rows(fun: RowFunction, arguments: Arguments, rows: Summands, counts: Arrays) -> PyTree:
-    """``fun`` on the rows that a gradient touches. Rounding to 16 bits draws from ``counts``."""
+    """Apply ``fun`` to the rows that a gradient touches. ``counts`` seed stochastic rounding."""
     program, (state, shared) = _prepared(fun, arguments)
     operands, height = RowOperands(rows, state, (), shared), len(state[0])
     if program.rounds:
@@ -62,7 +62,7 @@ def on_some_rows(fun: RowFunction, arguments: Arguments, rows: Summands, counts:
 def on_all_rows(
     fun: RowFunction, tables: Sequence[Arguments], is_needed: jax.Array, counts: Arrays = ()
 ) -> list[PyTree]:
-    """``fun`` on every row of each table if ``is_needed``, and otherwise nothing, at no cost."""
+    """Apply ``fun`` to every row of each table if ``is_needed``. Otherwise no row is read."""
     programs, operands = zip(*(_prepared(fun, x) for x in tables))
     seed = rounding.checksum(*counts) if any(x.rounds for x in programs) else None
     operands = tuple(
@@ -112,7 +112,8 @@ def _program(fun: RowFunction, tree: TreeDef, types: _Types, count: int) -> RowP
     inputs += [Source("shared", i) for i in range(len(types) - count)]
     fresh = tuple(jaxprs.interpret(closed, inputs, apply, constant))
     rounds = any(is_narrow_float(dtype) for _, dtype in types[:count])
-    # No gradient is read and no update is made, but a kernel asks for their dtype.
+    # The program reads no gradient and makes no update, but the kernels still need a dtype for
+    # them.
     _, dtype = max(types[:count], key=lambda x: len(x[0]))
     dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else np.dtype("float32")
     return RowProgram(

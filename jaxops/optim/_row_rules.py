@@ -1,4 +1,4 @@
-"""The row-local rules that optax lacks, written for dense arrays; `lazy` makes them sparse."""
+"""Update rules that optax lacks, written for dense arrays. `lazy` makes them sparse."""
 
 from typing import NamedTuple
 
@@ -103,7 +103,7 @@ def scale_by_adam_per_row(
 def with_weight_decay(
     rule: optax.GradientTransformation, weight_decay: ArrayLike | None
 ) -> optax.GradientTransformation:
-    """``rule`` and then decoupled decay. Unlike a chain, it has the state of ``rule`` alone."""
+    """``rule`` and then decoupled weight decay. Unlike a chain, this adds nothing to the state."""
     if weight_decay is None:
         return rule
     if callable(weight_decay):
@@ -123,7 +123,7 @@ def with_weight_decay(
 def follow_regularized_leader(
     learning_rate: optax.ScalarOrSchedule, l1: ArrayLike, l2: ArrayLike, beta: ArrayLike
 ) -> optax.GradientTransformation:
-    """The whole of `ftrl`: its update is the step from the old weights to the new."""
+    """The dense rule of `ftrl`. Its update is the new weights minus the old weights."""
 
     def init(params: PyTree) -> FtrlState:
         def zeros(p: jax.Array) -> jax.Array:
@@ -139,13 +139,13 @@ def follow_regularized_leader(
 
         def step(g: jax.Array, w: jax.Array, n: jax.Array, z: jax.Array) -> tuple[jax.Array, ...]:
             g, w, rate = (jnp.asarray(x, n.dtype) for x in (g, w, given_rate))
-            # A schedule may start or end at zero, which is a step that changes nothing.
+            # A schedule may start or end at a learning rate of zero. Such a step changes nothing.
             new_n = jnp.where(rate == 0, n, n + g * g)
             root = jnp.sqrt(new_n)
             new_z = jnp.where(rate == 0, z, z + g - (root - jnp.sqrt(n)) / rate * w)
             solution = (jnp.sign(new_z) * l1 - new_z) / ((beta + root) / rate + l2)
             new_w = jnp.where(jnp.abs(new_z) <= l1, 0, solution)
-            # The solution for a weight that has had no gradient is zero, which would erase it.
+            # Keep a weight whose gradient has always been zero, since its `solution` would be zero.
             return jnp.where((rate == 0) | (new_n == 0), 0, new_w - w), new_n, new_z
 
         tree: TreeDef

@@ -1,4 +1,4 @@
-"""Finding which arrays of an optimizer's state have a row for each of a table's."""
+"""Finding the arrays of an optimizer's state that have an entry for each row of a table."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -10,7 +10,8 @@ from jaxops._base.stacks import has_stack_shape
 from jaxops._jax.pytrees import KeyPath, PyTree
 from jaxops.sparse.parts import Parts
 
-# A height that no real axis has, for seeing which axes of a state follow a table's height.
+# Lengths that no real axis has. Tracing `init` with them shows which axes depend on a table's
+# height.
 _PROBE_HEIGHT = 2**31 + 11
 _PROBE_LEVEL_HEIGHT = 2**32 + 15
 
@@ -24,10 +25,11 @@ def find_row_states(
     state: PyTree,
     remedy: str = "",
 ) -> list[list[int]]:
-    """For each table, the numbers of the leaves of ``state`` that have its rows.
+    """For each table, the indices of the leaves of ``state`` that have an entry for each row.
 
-    ``init`` makes such a state from the tables. It is traced with a height of its own for each.
-    ``remedy`` ends the error for a state that has its rows in some other way.
+    ``init`` maps the tables to a state like ``state``. It is traced with a unique probe height for
+    each table, and a leaf whose first axis has that height belongs to that table. ``remedy`` is
+    appended to the error for a state array that depends on the height in any other way.
     """
     paths = dict(enumerate(tables, _PROBE_HEIGHT))
     probes = [
@@ -65,7 +67,7 @@ def find_row_states(
 
 
 def _probe_shape(shape: _Shape, height: int) -> _Shape:
-    """The probe for a stack has a stack's shape too, so that it gets the same kind of state."""
+    """The shape to trace with. A stack must still look like a stack, to get the same state."""
     return (
         (height, _PROBE_LEVEL_HEIGHT, *shape[2:])
         if has_stack_shape(shape)
@@ -74,6 +76,6 @@ def _probe_shape(shape: _Shape, height: int) -> _Shape:
 
 
 def _is_for_another_size(shape: _Shape, expected: _Shape, table: _Shape) -> bool:
-    # A factored state swaps its axes when the probe is taller than the table is wide.
+    # A factored state, such as Adafactor's, orders its axes by size, and the probe can swap them.
     is_factored = len(shape) < len(table) and set(shape[:1]) <= set(table[1:])
     return len(shape) == len(expected) and not is_factored

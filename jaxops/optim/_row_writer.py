@@ -1,4 +1,4 @@
-"""Overwriting rows of tables, and giving those rows the state of rows that are first seen now."""
+"""Overwriting rows of tables, and resetting the optimizer's state for those rows."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -25,18 +25,18 @@ from jaxops.sparse.selected_rows import assemble
 
 
 class RowArrays(NamedTuple):
-    """Some tables, and for each the arrays of the state that have its rows."""
+    """Some tables, and for each table the state arrays that have an entry for each of its rows."""
 
     tables: list[jax.Array]
     states: list[list[jax.Array]]
 
 
 class RowWriter:
-    """Writes rows of the tables at ``paths``. It leaves the tags of `with_owners` to its caller.
+    """Overwrites rows of the tables at ``paths``. The caller must set the tags of `with_owners`.
 
     Attributes:
-        arrays: What can be written, as it is at the start.
-        numbers: For each of its ``states``, their numbers among the leaves of the state.
+        arrays: The tables and their state arrays, before any write.
+        numbers: For each array of ``arrays.states``, its index among the leaves of the state.
     """
 
     def __init__(
@@ -59,7 +59,10 @@ class RowWriter:
         )
 
     def write(self, arrays: RowArrays, changes: list[Parts]) -> RowArrays:
-        """Run as an update whose gradient is the new values, and whose state has the tables too."""
+        """Write ``changes`` into the tables, and reset the state of their rows.
+
+        This reuses `lazy_update`, with the new values as the gradient and ``arrays`` as the state.
+        """
         catching_up = states_within(numbered(self._state), CatchUpState)
         marked_steps = jax.tree.leaves([x.row_marks.step for x in catching_up])
 
@@ -74,7 +77,7 @@ class RowWriter:
             )
 
         def keeping_current(number: int, new: jax.Array, old: jax.Array) -> jax.Array:
-            """Either every row of a table is marked as `CURRENT`, or none is."""
+            """Keep a `CURRENT` mark, because either all rows of a table have it or none does."""
             return jnp.where(old == CURRENT, old, new) if number in marked_steps else new
 
         tx = optax.GradientTransformation(first_seen, overwrite)  # type: ignore[arg-type]
@@ -82,7 +85,7 @@ class RowWriter:
         return lazy_update(tx, values, arrays)[1]
 
     def finish(self, arrays: RowArrays, written: list[Parts]) -> tuple[PyTree, PyTree]:
-        """The parameters and state with ``arrays``, and no gradient left for ``written`` rows."""
+        """Put ``arrays`` back, and drop any gradients accumulated for the ``written`` rows."""
         tree: TreeDef
         leaves, tree = jax.tree.flatten(without_rows(self._state, dict(zip(self._paths, written))))
         for number, x in zip(jax.tree.leaves(self.numbers), jax.tree.leaves(arrays.states)):
@@ -98,20 +101,20 @@ def write_new_rows(
     state: PyTree,
     changes: Mapping[KeyPath, Parts],
 ) -> tuple[PyTree, PyTree]:
-    """The parameters and the state after one write. The rows of each change are distinct."""
+    """Write ``changes``, each with distinct rows, and return the parameters and the state."""
     writer, parts = RowWriter(op, opt, params, state, list(changes)), list(changes.values())
     params, state = writer.finish(writer.write(writer.arrays, parts), parts)
     return params, map_tags(state, changes, lambda tags, x: set_tags(tags, x.rows, np.uint32(0)))
 
 
 def numbered(state: PyTree) -> PyTree:
-    """``state``, with the number of each leaf in its place."""
+    """Replace each leaf of ``state`` with its index among the leaves."""
     leaves, tree = jax.tree.flatten(state)
     return jax.tree.unflatten(tree, range(len(leaves)))
 
 
 def trained_part(params: PyTree) -> PyTree:
-    """What ``init`` is given of the parameters."""
+    """The part of ``params`` that ``opt.init`` takes: for Equinox, only the inexact arrays."""
     if not holds_equinox_model(params):
         return params
     import equinox
@@ -134,15 +137,15 @@ def _init_now(
     if expected != jax.tree.structure(without_counts(state)):
         raise ValueError(
             f"{op}: the state must have the structure that opt.init(params) gives. Pass the whole "
-            "optimizer, and of a partly frozen Equinox model the trained half. Restore a "
-            f"checkpoint with opt.init(params) as the target. For an nnx.Optimizer, call "
+            "optimizer. If an Equinox model is partly frozen, pass only the trained half. Restore "
+            "a checkpoint with opt.init(params) as the target. For an nnx.Optimizer, call "
             f"jaxops.nnx.{op}. Expected {expected}, got {jax.tree.structure(state)}"
         )
     return _as_of(with_counts_like(state, initial), state, dict(zip(paths, tables)))
 
 
 def _as_of(initial: PyTree, state: PyTree, tables: Mapping[KeyPath, jax.Array]) -> PyTree:
-    """``initial``, with what ``init`` cannot know: the time, and the shapes of the gradients."""
+    """Copy into ``initial`` what ``init`` cannot know: the latest step and gradient shapes."""
 
     def empty_sum(path: KeyPath, rows: jax.Array, values: jax.Array) -> jax.Array:
         is_dense = path in tables and jnp.ndim(rows) == 1

@@ -27,11 +27,12 @@ class StochasticRoundState(NamedTuple):
 
 
 def stochastic_round(key: jax.Array) -> optax.GradientTransformation:
-    """Make the updates of 16-bit parameters unbiased. Put it last in a chain.
+    """Round the updates of 16-bit parameters stochastically. Put this last in a chain.
 
-    An update smaller than half the spacing of a parameter's values is otherwise lost. This picks
-    one of the two values around ``parameter + update``, each with the probability that makes the
-    mean exact, and returns the float32 step to it. Wider parameters' updates pass unchanged.
+    Rounding to the nearest value loses any update that is smaller than half the gap between two
+    representable values. This transformation randomly picks one of the two representable values
+    around ``parameter + update``, with probabilities that make the mean exact, and returns the
+    float32 difference from the parameter. The updates of wider parameters pass unchanged.
 
     Args:
         key: A ``jax.random.key``, or the raw data of one.
@@ -87,8 +88,8 @@ def _round_leaf(update: PyTree, param: PyTree, key: jax.Array) -> PyTree:
 def _step_to_neighbour(update: jax.Array, param: jax.Array, key: jax.Array) -> jax.Array:
     info, start = jnp.finfo(param.dtype), param.astype(jnp.float32)
     exact = start + update.astype(jnp.float32)
-    # The spacing of the parameter's dtype around `exact`. Not by casting there and back, which
-    # XLA may drop as excess precision.
+    # The gap between representable values around `exact`. Casting to the parameter's dtype and back
+    # would not work, because XLA may remove such casts to keep excess precision.
     exponent = jnp.maximum(jnp.frexp(exact)[1] - 1, info.minexp) - info.nmant
     spacing = jnp.ldexp(jnp.float32(1), jnp.maximum(exponent, jnp.finfo(jnp.float32).minexp))
     units = exact / spacing

@@ -24,9 +24,10 @@ Gradient: TypeAlias = jax.Array | Parts
 class Store(NamedTuple):
     """The gradients of one leaf since the last step.
 
-    For a sparse leaf, ``rows`` is ``(capacity, slots)`` and ``values`` is ``(capacity, slots,
-    ...)``. For a dense leaf, ``rows`` is one zero and ``values`` is the running sum. Both are
-    scalars until the shape of the gradient is known. None is empty, which Orbax could not save.
+    For a sparse leaf, ``rows`` has shape ``(capacity, slots)`` and ``values`` has shape
+    ``(capacity, slots, ...)``. For a dense leaf, ``rows`` is ``[0]`` and ``values`` is the running
+    sum. Both are scalars until the shape of the gradient is known. Neither array ever has size
+    zero, because Orbax cannot save such an array.
     """
 
     rows: jax.Array
@@ -52,16 +53,17 @@ class Store(NamedTuple):
         sum_dtype: DTypeLike | None,
         dense_like: PyTree,
     ) -> "Store":
-        """This store of ``count`` micro-batches, in a form that ``g`` fits.
+        """Resize this store, which holds ``count`` micro-batches, so that ``g`` fits.
 
-        It grows if a micro-batch is larger than any before, and turns dense at a dense gradient.
+        The store grows if ``g`` has more slots than any earlier gradient, and becomes dense if
+        ``g`` is dense.
         """
         if self.is_dense or (isinstance(g, Parts) and g.rows.shape == (0,)):
             return self
         if not isinstance(g, Parts):
             dtype = accumulator_dtype(jnp.result_type(g)) if sum_dtype is None else sum_dtype
             total = jnp.zeros_like(dense_like, dtype)
-            if not self.is_unused:  # The leaf was sparse so far, as that of another task is.
+            if not self.is_unused:  # Earlier gradients were sparse, as in multi-task training.
                 total = add_to_dense(total, self._slots(total.shape, count))
             return Store(jnp.zeros(1, jnp.int32), total)
         store = self
@@ -74,7 +76,7 @@ class Store(NamedTuple):
         )
 
     def add(self, g: Gradient, index: jax.Array, skip: jax.Array | None) -> "Store":
-        """Record ``g`` as micro-batch number ``index``. If ``skip``, that number comes again."""
+        """Record ``g`` as micro-batch ``index``. If ``skip``, the next call reuses that index."""
         if self.is_dense or not isinstance(g, Parts):
             total = jnp.where(index == 0, 0, self.values)
             total = (
@@ -97,7 +99,7 @@ class Store(NamedTuple):
         return Store(rows, from_bits(bits, values.dtype))
 
     def total(self, like: Gradient, count: ArrayLike, divisor: ArrayLike) -> Gradient:
-        """The sum of the first ``count`` micro-batches over ``divisor``, rounded once."""
+        """The sum of the first ``count`` micro-batches, divided by ``divisor`` and rounded once."""
 
         dtype = like.dtype if isinstance(like, Parts) else jnp.result_type(like)
 
@@ -115,7 +117,7 @@ class Store(NamedTuple):
     def _slots(self, shape: tuple[int, ...], count: ArrayLike) -> Parts:
         """The slots of the first ``count`` micro-batches, for a parameter of this shape."""
         rows = self.rows
-        if not isinstance(count, int):  # The later ones are left from a longer step.
+        if not isinstance(count, int):  # Mask stale entries from an earlier, longer step.
             rows = jnp.where(lax.broadcasted_iota(jnp.int32, rows.shape, 0) < count, rows, -1)
         if (axis := sharding.spec(rows)[1]) is None:
             rows, values = (
@@ -132,7 +134,7 @@ class Store(NamedTuple):
         )
 
     def without(self, dropped: Parts) -> "Store":
-        """The store with empty slots in place of those of some rows. A dense one has no slots."""
+        """Empty the slots whose rows are in ``dropped``. A dense store is returned unchanged."""
         if self.rows.ndim != 2 or dropped.rows.size == 0:
             return self
 
@@ -146,7 +148,7 @@ class Store(NamedTuple):
         return self._replace(rows=empty(self.rows, ascending))
 
     def _split_like(self, g: Parts) -> "Store":
-        """Slots that are scattered over a mesh stay on their devices."""
+        """Shard the store like the slots of ``g``, so that each slot stays on its device."""
         (axis,) = sharding.spec(g.rows)
         if not (
             is_scattered(g.rows, g.height) and sharding.divides(g.rows, axis, self.rows.shape[1])

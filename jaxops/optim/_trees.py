@@ -36,10 +36,11 @@ def params_of(grads: PyTree, params: PyTree) -> list[jax.Array | None]:
 
 
 def entries_by_path(op: str, name: str, tree: PyTree, params: PyTree) -> dict[KeyPath, PyTree]:
-    """What ``tree`` has in the place of each leaf of ``params``, which may be a list.
+    """Map the key path of each parameter to its entry in ``tree``. An entry may itself be a list.
 
-    Keys are matched by name, so a dictionary can stand for a model, whose keys are attributes. A
-    box around one array, such as Flax's ``Partitioned``, need not be named.
+    Keys are matched by name, so a dictionary can replace a model, whose keys are attributes.
+    ``tree`` may leave out the ``value`` key of a wrapper around one array, such as Flax's
+    ``Partitioned``.
     """
 
     def names(path: KeyPath) -> tuple[str, ...]:
@@ -68,13 +69,13 @@ def entries_by_path(op: str, name: str, tree: PyTree, params: PyTree) -> dict[Ke
 
 
 def states_within(state: PyTree, kind: type[State]) -> list[State]:
-    """The states of one class, wherever chains and wrappers have put them."""
+    """All the states of class ``kind`` in ``state``, at any depth of chains and wrappers."""
     nodes = jax.tree.leaves(state, lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
 
 def refuse_untyped(op: str, state: PyTree, kind: type, field: str, for_nnx: str) -> None:
-    """Raise if a state of class ``kind``, known by its ``field``, has become a plain mapping."""
+    """Raise if a state of class ``kind`` was restored as a plain mapping with the key ``field``."""
     for path, _ in jax.tree.leaves_with_path(state, lambda node: isinstance(node, kind)):
         if (key := jax.tree_util.DictKey(field)) in path:
             raise ValueError(
@@ -85,7 +86,7 @@ def refuse_untyped(op: str, state: PyTree, kind: type, field: str, for_nnx: str)
 
 
 def tracked_params(op: str, vectors: PyTree, params: PyTree) -> dict[KeyPath, jax.Array]:
-    """The parameter of each of ``vectors``, which a state keeps with an entry for each row."""
+    """The parameter at the path of each leaf of ``vectors``, which has an entry for each row."""
     given, found = dict(jax.tree.leaves_with_path(params)), {}
     for path, vector in jax.tree.leaves_with_path(vectors):
         name = f"params{jax.tree_util.keystr(path)}"
@@ -101,13 +102,13 @@ def tracked_params(op: str, vectors: PyTree, params: PyTree) -> dict[KeyPath, ja
 
 
 def scalar_dtype(params: PyTree) -> np.dtype:
-    """The dtype for the numbers that go with each row: float32, unless a parameter is wider."""
+    """The dtype of per-row bookkeeping: float32, or float64 if a parameter has that precision."""
     dtypes = {jnp.result_type(x).name for x in jax.tree.leaves(params)}
     return np.dtype("float64" if dtypes & {"float64", "complex128"} else "float32")
 
 
 def replace_leaves(params: PyTree, new: dict[KeyPath, jax.Array]) -> PyTree:
-    """``params`` with other arrays at some paths."""
+    """Replace the leaves of ``params`` whose key paths are in ``new``."""
     return jax.tree.map_with_path(lambda path, x: new.get(path, x), params)
 
 
@@ -119,7 +120,7 @@ def one_per_row(p: jax.Array, fill: ArrayLike, dtype: DTypeLike) -> jax.Array:
 def filled_like_rows(
     p: jax.Array, axes: int, entry: tuple[int, ...], fill: ArrayLike, dtype: DTypeLike
 ) -> jax.Array:
-    """An array with the first ``axes`` of ``p``, sharded as those are, and then with ``entry``."""
+    """A filled array of shape ``(*p.shape[:axes], *entry)``, sharded like those axes of ``p``."""
     p = jnp.asarray(p)
     shape = (*p.shape[:axes], *entry)
     if (placement := sharding.on_mesh(p)) is not None:
@@ -132,18 +133,18 @@ def filled_like_rows(
 
 
 def is_placeholder(params: PyTree) -> bool:
-    """Whether ``optax.tree.map_params`` is asking ``init`` for the copies of the parameters."""
+    """Whether ``params`` is the placeholder that ``optax.tree.map_params`` passes to ``init``."""
     return isinstance(params, _placeholder_class())
 
 
 @functools.cache
 def _placeholder_class() -> type:
-    """optax keeps it private."""
+    """Find the class of the placeholder by running ``map_params``, since optax keeps it private."""
     given: list[PyTree] = []
     optax.tree.map_params(given.append, id, None)  # type: ignore[arg-type]
     return type(given[0])
 
 
 def for_each_row(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """State for each row of a stack. Earlier releases stored it for each level."""
+    """Broadcast a stack's state to each row, if an earlier release stored it for each level."""
     return x if x.ndim > 1 else jnp.broadcast_to(x[:, None], shape)

@@ -14,19 +14,22 @@ from jaxops.optim._trees import for_each_row
 def upgrade_state(
     params: PyTree, state: SameTree, opt: optax.GradientTransformation | None = None
 ) -> SameTree:
-    """Add to a stored state what ``opt.init`` gives today, and an earlier release did not store.
+    """Add the fields that a saved optimizer state lacks, as when an earlier release wrote it.
 
-    If ``opt`` has `with_owners` and the stored optimizer had not, the state gains owners, as yet
-    unknown. Three more things can be missing. A pickle opens without them, but other formats need a
-    target:
+    If ``opt`` uses `with_owners` and the saved optimizer did not, the state gains its record of
+    owners, in which no row has an owner yet.
+
+    Three other things can be missing. A pickle loads without them. Other checkpoint formats must be
+    restored into a target that matches what was saved, before this function is called:
 
     - The ``last_seen`` of `param_ema`. The target is ``optax.tree.set(opt.init(params),
       last_seen=None)``, which Orbax takes as ``ocp.args.PyTreeRestore(target,
       partial_restore=True)``.
     - The step count of an optimizer of 16-bit parameters that has no count of its own, such as
       `sgd` or `adagrad`. The target is ``opt.init(optax.tree.cast(params, "float32"))``.
-    - For a stack of tables, a number for each row where there was one for each level. The target is
-      ``opt.init(params)``, which Orbax's ``PyTreeCheckpointer`` fills whatever the stored shapes.
+    - For a stack of tables, state for each row, which earlier releases kept for each level. The
+      target is ``opt.init(params)``, which Orbax's ``PyTreeCheckpointer`` fills even if the stored
+      shapes differ.
 
     Args:
         params: The parameters that were stored with the state, as ``opt.init`` takes them.

@@ -1,4 +1,4 @@
-"""The classes of optimizer states, at the path by which pickles name them."""
+"""The classes of the optimizer states. Pickles refer to them by this module's name."""
 
 from jaxops._frontend import pickles
 from jaxops.optim._accumulate import AccumulateState, CountingAccumulateState

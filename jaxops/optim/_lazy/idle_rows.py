@@ -11,7 +11,7 @@ import numpy as np
 from jaxops._base.row_program import RowProgram, Source, Step
 from jaxops._jax import kinds, primitives
 
-# The result is zero if the first operand is.
+# Primitives whose result is zero if their first operand is zero.
 _KEEPS_ZERO = kinds.named(
     """abs broadcast_in_dim conj convert_element_type div imag neg real reduce_max reduce_min
     reduce_sum reshape round sign sqrt square squeeze stop_gradient tanh transpose"""
@@ -22,7 +22,8 @@ class _Known(enum.Enum):
     ZERO = enum.auto()
 
 
-# What a step gives on a zero gradient: zero, or the same as some source, which may be itself.
+# The result of a step when the gradient is zero: either zero, or equal to some `Source`. A step
+# about which nothing is known is its own source.
 _Value = _Known | Source
 
 
@@ -57,7 +58,7 @@ def _on_zero(step: Step, operands: list[_Value], constants: list[np.ndarray]) ->
     if primitive is primitives.integer_pow_p:
         return zero if dict(step.params)["y"] > 0 else None  # type: ignore[operator]
     if primitive in (primitives.max_p, primitives.min_p):
-        # A bound that is computed at each step is taken to allow zero, as those of clipping do.
+        # A bound that is computed at run time is assumed to include zero, as clipping bounds do.
         if not isinstance(other, Source) or other.kind == "shared":
             return zero
         is_lower_bound = primitive is primitives.max_p

@@ -18,7 +18,7 @@ def is_narrow(x: object) -> bool:
 
 
 def widened(tree: PyTree) -> PyTree:
-    """``tree`` with float32 in place of each narrower array, or type of an array."""
+    """Convert each array or ``ShapeDtypeStruct`` of floats narrower than 32 bits to float32."""
 
     def widen(x: PyTree) -> PyTree:
         if not is_narrow(x):
@@ -31,12 +31,13 @@ def widened(tree: PyTree) -> PyTree:
 
 
 def with_wide_state(init: Callable[[PyTree], PyTree]) -> Callable[..., PyTree]:
-    """``init``, giving 16-bit parameters the state that float32 ones get."""
+    """Wrap ``init`` so that 16-bit parameters get the state that float32 parameters would get."""
 
     def wide_init(params: PyTree) -> PyTree:
         if not any(map(is_narrow, jax.tree.leaves(params))):
             return init(params)
-        # A state of one number for each row must not cost a float32 copy of the table.
+        # Widen the parameters only if the state would otherwise have 16 bits. A state with one
+        # number for each row must not cost a float32 copy of the table.
         usual = jax.eval_shape(lambda: init(params))
         return init(widened(params) if any(map(is_narrow, jax.tree.leaves(usual))) else params)
 
@@ -44,7 +45,7 @@ def with_wide_state(init: Callable[[PyTree], PyTree]) -> Callable[..., PyTree]:
 
 
 def stored_like(counts: Arrays, new: PyTree, old: PyTree) -> PyTree:
-    """``new`` in the dtype of a state that is kept in 16 bits, where small changes must add up."""
+    """If the ``old`` state has 16 bits, round ``new`` stochastically so small changes add up."""
     return _rounded(new, old.dtype, *counts) if is_narrow(old) and new.dtype != old.dtype else new
 
 
@@ -61,7 +62,7 @@ def combined_count(*counts: jax.Array) -> jax.Array:
 
 @jax.jit
 def step_to_neighbour(step: jax.Array, param: jax.Array, *counts: jax.Array) -> jax.Array:
-    """The step to a value of ``param``'s dtype, which on average is ``step``."""
+    """Round ``param + step`` stochastically to the dtype of ``param``, and subtract ``param``."""
     start = param.astype(jnp.float32)
     step = step.astype(jnp.float32)
     end = rounding.round_array(start + step, param.dtype, rounding.checksum(step, param, *counts))
@@ -71,7 +72,7 @@ def step_to_neighbour(step: jax.Array, param: jax.Array, *counts: jax.Array) -> 
 def check_hyperparameters(
     op: str, learning_rate: object, eps: object = None, **decays: object
 ) -> None:
-    """Refuse those that 16 bits have spoilt: 0.999 is 1 in bfloat16, and 1e-8 is 0 in float16."""
+    """Refuse 16-bit dtypes that lose usual values: 0.999 is 1 in bfloat16, 1e-8 is 0 in float16."""
     small = {"learning_rate": learning_rate, "eps": eps}
     spoilt = {name: x for name, x in decays.items() if is_narrow(x)}
     spoilt |= {name: x for name, x in small.items() if getattr(x, "dtype", None) == jnp.float16}

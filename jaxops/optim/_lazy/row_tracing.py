@@ -1,4 +1,8 @@
-"""Splitting a traced optimizer update into what is shared and a program for each table's rows."""
+"""Splitting a traced optimizer update into shared work and a row program for each table.
+
+Equations that depend on no table, such as a schedule, are evaluated as usual. The others are
+recorded in a `RowProgram`, a list of primitives that a kernel runs on each touched row.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,7 +18,8 @@ from jaxops._base.row_program import RowOperands, RowProgram, Source, SourceKind
 from jaxops._base.summation import Summands
 from jaxops._jax import jaxprs, kinds, primitives, sharding
 
-# What a variable holds during `evaluate`: an array, a `Literal`, or one of the next three.
+# The value of a variable during `evaluate`: an array, a `Literal`, a `RowValue`, a
+# `DeferredBroadcast` or `Noise`.
 Value: TypeAlias = Any
 
 _UNCHANGED = kinds.COPIES | kinds.PLACEMENTS
@@ -42,16 +47,17 @@ class Noise(NamedTuple):
 
 @dataclass(eq=False)
 class ProgramBuilder:
-    """The row program of one table while it is being written.
+    """The row program of one table while it is being recorded.
 
     Attributes:
-        name: The table, for error messages.
+        name: The name of the table, for error messages.
         shape: The shape of the table.
-        is_stack: Whether the first two axes number the rows. The program sees those as one.
+        is_stack: Whether the table is a stack, whose first two axes index rows. The program sees
+            these axes reshaped into one.
         operands: The arrays that the program takes, by kind.
         steps: The program so far.
         elementwise: As in `RowProgram`.
-        reads_param: Whether the first operand that is read is the table itself.
+        reads_param: Whether ``operands["read"][0]`` is the table itself.
     """
 
     name: str
@@ -76,7 +82,7 @@ class ProgramBuilder:
         return stacks.flattened(x) if self.is_stack else x
 
     def can_hold(self, eqn: JaxprEqn) -> bool:
-        """Whether an equation treats each row separately, and can be a step."""
+        """Whether an equation treats each row separately, and so can be a step of the program."""
         return _stays_in_rows(eqn, self.shape[0]) and not (
             self.is_stack and _as_one_table(eqn, self.shape) is None
         )
@@ -92,7 +98,7 @@ class ProgramBuilder:
         return RowValue(self, Source("step", len(self.steps) - 1))
 
     def source_of(self, x: Value) -> Source:
-        """Where the program finds ``x``, which is brought into it if need be."""
+        """The `Source` of ``x`` in the program, after adding ``x`` to the program if necessary."""
         if isinstance(x, RowValue):
             if x.builder is not self:
                 raise self.not_row_local(f"mixes its rows with those of {x.builder.name}")
@@ -109,9 +115,10 @@ class ProgramBuilder:
         has_rows = np.shape(array)[:1] == self.shape[:1]
         if has_rows and isinstance(x, Noise):
             raise ValueError(
-                f"lazy: the transformation draws random numbers for the whole of {self.name}, "
-                "which costs the table and not the batch. Add noise to the touched rows with "
-                "jaxops.tree.map, or use jaxops.optim.densify() and the plain transformation."
+                f"lazy: the transformation draws random numbers for the whole of {self.name}, so a "
+                "step would take time in proportion to the table and not to the batch. Add noise "
+                "to the touched rows with jaxops.tree.map, or use jaxops.optim.densify() and the "
+                "plain transformation."
             )
         return self.add_operand("read" if has_rows else "shared", array).source
 
@@ -146,7 +153,7 @@ class ProgramBuilder:
 
 
 def evaluate(closed: jaxprs.AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
-    """Run a jaxpr, but add each equation that has a `RowValue` to its table's program instead."""
+    """Evaluate a jaxpr, but record each equation that reads a `RowValue` in its table's program."""
 
     def constant(atom: jaxprs.Atom, value: jax.Array) -> Value:
         return atom if isinstance(atom, Literal) and not np.ndim(value) else value
@@ -155,7 +162,7 @@ def evaluate(closed: jaxprs.AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
 
 
 def computed(x: Value) -> jax.Array:
-    """The array that a value other than `RowValue` stands for."""
+    """Materialize any `Value` other than a `RowValue` as an array."""
     if isinstance(x, DeferredBroadcast):
         return jaxprs.rebind(x.eqn, [computed(x.operand)])[0]
     if isinstance(x, Noise):
@@ -184,9 +191,10 @@ def _apply(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
 
 
 def _stays_in_rows(eqn: JaxprEqn, height: int) -> bool:
-    """Whether an equation is row-local, and a step, which has one result, can hold it.
+    """Whether an equation is row-local and has a single result, as a step of a program must.
 
-    A program takes any operand that is as tall as its table for rows, so no other may be.
+    A program treats every operand whose first axis has length ``height`` as having the table's
+    rows. So these must be exactly the operands that the equation reads row by row.
     """
     sources = locality.row_sources(eqn)
     if sources is None or eqn.primitive.multiple_results:
@@ -196,7 +204,10 @@ def _stays_in_rows(eqn: JaxprEqn, height: int) -> bool:
 
 
 def _as_one_table(eqn: JaxprEqn, stack: tuple[int, ...]) -> dict[str, object] | None:
-    """The parameters that change if a stack's first two axes become one. None if that cannot be."""
+    """The new ``eqn.params`` for a stack that is reshaped to one table, or None if unsupported.
+
+    Only the entries that change are returned.
+    """
     params, shape = eqn.params, jaxprs.array_type(eqn.outvars[0]).shape
     if shape[:2] != stack[:2]:
         return None

@@ -1,7 +1,7 @@
-"""The step count from which stochastic rounding draws, for optimizers that have none.
+"""The step count that seeds stochastic rounding, for optimizers that have no count of their own.
 
-Without a count, a step that changes no element is followed by the very same random bits, and a
-16-bit parameter stops moving for good.
+Without a count, a step that changes no element would be followed by the same random bits, and a
+16-bit parameter would stop moving permanently.
 """
 
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class RoundingState(NamedTuple):
 
 
 def step_counts(state: PyTree) -> tuple[jax.Array, ...]:
-    """The integer scalars of a state. They make alike steps round differently."""
+    """The integer scalars of a state. They seed rounding, so that equal steps round differently."""
     arrays: list[PyTree] = [
         x for x in jax.tree.leaves(state) if isinstance(x, jax.Array | np.ndarray)
     ]
@@ -42,7 +42,7 @@ def first_count() -> jax.Array:
 
 
 def with_count(state: PyTree, count: jax.Array | None) -> PyTree:
-    """A chain's state gets one more element, so that ``state[0]`` stays what it is in optax."""
+    """Add ``count`` to a state. A chain's tuple is extended, so ``state[0]`` stays as in optax."""
     if count is None:
         return state
     is_chain = type(state) is tuple and len(state) != 1
@@ -57,7 +57,7 @@ def split_count(state: PyTree) -> tuple[PyTree, jax.Array | None]:
 
 
 def without_counts(state: PyTree) -> PyTree:
-    """``state``, at any depth of chains and wrappers, as it is for float32 parameters."""
+    """Remove each `RoundingState`, at any depth, to get the state of float32 parameters."""
     return jax.tree.map(lambda node: split_count(node)[0], state, is_leaf=_has_count)
 
 

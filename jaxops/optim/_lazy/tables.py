@@ -1,4 +1,4 @@
-"""Finding the tables among an optimizer's arguments, and the part of its state that each has."""
+"""Finding the parameters with sparse gradients, and the arrays of the state that belong to each."""
 
 from dataclasses import dataclass, field
 
@@ -13,20 +13,20 @@ from jaxops.optim._trees import for_each_row, params_of
 from jaxops.sparse.parts import Parts
 from jaxops.sparse.selected_rows import SelectedRows, changeable_parts, is_sparse
 
-# These hold a row's gradient back for a later step, which might not touch that row.
+# These defer a row's gradient to a later step, which might not touch that row.
 _ACCUMULATOR_STATES = (optax.ApplyEvery, optax.MultiStepsState)
 
 
 @dataclass(eq=False)
-class Table:
+class SparseParam:
     """A parameter whose gradient is sparse.
 
     Attributes:
-        path: Where it is among the parameters.
-        position: The number of its gradient among the leaves of the gradients.
-        gradient: That gradient.
+        path: The key path of the parameter.
+        position: The index of its gradient among the leaves of the gradients.
+        gradient: The sparse gradient.
         param: The parameter, if the optimizer was given it.
-        state: The arrays of the state that have its rows, by their numbers among the leaves.
+        state: The arrays of the state that have an entry for each of its rows, keyed by leaf index.
     """
 
     path: KeyPath
@@ -44,7 +44,7 @@ class Table:
         return self.gradient.shape
 
     def dense_gradient_type(self) -> jax.ShapeDtypeStruct:
-        """It is sharded like the table, or failing that like its state."""
+        """The type of the dense gradient, sharded like the parameter, or else like its state."""
         known = self.state.values() if self.param is None else [self.param]
         like = jax.typeof(next((x for x in known if x.shape == self.shape), self.gradient.value))
         return jax.ShapeDtypeStruct(
@@ -57,15 +57,15 @@ class Table:
 
 def find_tables(
     tx: optax.GradientTransformation, grads: PyTree, state: PyTree, params: PyTree
-) -> list[Table]:
-    """A `Table` for each sparse leaf of ``grads``."""
+) -> list[SparseParam]:
+    """A `SparseParam` for each sparse leaf of ``grads``."""
     leaves = zip(jax.tree.leaves_with_path(grads, is_sparse), params_of(grads, params))
     tables = [
-        Table(path, position, _check_unbatched(g), param)
+        SparseParam(path, position, _check_unbatched(g), param)
         for position, ((path, g), param) in enumerate(leaves)
         if is_sparse(g)
     ]
-    _share_out_state(tables, tx, grads, state)
+    _assign_state_arrays(tables, tx, grads, state)
     _refuse_accumulators(tables, state)
     for table in tables:
         if table.param is not None and table.param.shape != table.shape:
@@ -86,8 +86,8 @@ def _check_unbatched(gradient: SelectedRows) -> Parts:
     return g
 
 
-def _share_out_state(
-    tables: list[Table], tx: optax.GradientTransformation, grads: PyTree, state: PyTree
+def _assign_state_arrays(
+    tables: list[SparseParam], tx: optax.GradientTransformation, grads: PyTree, state: PyTree
 ) -> None:
     def init(dense: list[jax.Array]) -> PyTree:
         rest = iter(dense)
@@ -104,7 +104,7 @@ def _share_out_state(
             table.state = {n: for_each_row(x, table.shape[:2]) for n, x in table.state.items()}
 
 
-def _refuse_accumulators(tables: list[Table], state: PyTree) -> None:
+def _refuse_accumulators(tables: list[SparseParam], state: PyTree) -> None:
     def is_accumulator(node: PyTree) -> bool:
         return isinstance(node, _ACCUMULATOR_STATES)
 

@@ -20,7 +20,7 @@ from jaxops._jax import jaxprs, sharding
 from jaxops._jax.pytrees import PyTree, TreeDef
 from jaxops.optim._lazy.idle_rows import leaves_idle_rows
 from jaxops.optim._lazy.row_tracing import ProgramBuilder, RowValue, Value, computed, evaluate
-from jaxops.optim._lazy.tables import Table, find_tables
+from jaxops.optim._lazy.tables import SparseParam, find_tables
 from jaxops.optim._trees import params_of, replace_leaves
 from jaxops.primitives.ordering import order_after
 from jaxops.primitives.rounding_seed import with_seed
@@ -48,9 +48,10 @@ def update_touched_rows(
     widen: Callable[[PyTree], PyTree],
     counts: Arrays,
 ) -> tuple[PyTree, PyTree]:
-    """``tx.update`` of what ``widen`` makes of its arguments. Each sparse update is `Parts`.
+    """Run ``tx.update`` on the touched rows, and return each sparse update as `Parts`.
 
-    Rounding to 16 bits draws its random bits from the step ``counts``.
+    ``widen`` casts 16-bit gradients, states and parameters to float32 before ``tx`` sees them.
+    ``counts`` are the step counts that seed stochastic rounding to 16 bits.
     """
     grads_tree: TreeDef
     state_tree: TreeDef
@@ -83,7 +84,7 @@ def update_touched_rows(
     param_types = [widening.out_avals[0] for widening in widenings]
     jaxpr = jax.make_jaxpr(dense_update)(grad_inputs, state_inputs, param_types)
 
-    # Run it with the rows of each table's program in place of that table's arrays.
+    # Evaluate the jaxpr with a `RowValue` in place of each array that has a table's rows.
     builders = {
         table: ProgramBuilder(table.name, table.shape, table.gradient.levels is not None)
         for table in tables
@@ -104,7 +105,7 @@ def update_touched_rows(
     updates = dict(enumerate(results[: len(grad_inputs)]))
     fresh = dict(enumerate(results[len(grad_inputs) :]))
 
-    # Each table takes its own results. Those that are left have no rows.
+    # Take out the update and the new state of each table. No other result may have rows.
     pending = [(t, updates.pop(t.position), [fresh.pop(n) for n in t.state]) for t in tables]
     new_updates: dict[int, PyTree] = {n: _without_rows(x) for n, x in updates.items()}
     new_state = {n: _without_rows(x) for n, x in fresh.items()}
@@ -130,11 +131,16 @@ def _without_rows(result: _Result) -> jax.Array:
 
 
 def _step(
-    table: Table, builder: ProgramBuilder, update: _Result, fresh: list[_Result], counts: Arrays
+    table: SparseParam,
+    builder: ProgramBuilder,
+    update: _Result,
+    fresh: list[_Result],
+    counts: Arrays,
 ) -> tuple[Parts, Arrays]:
     """Finish a table's program and run it, to get the update and the new state."""
     g = table.gradient
-    # A wrapper may choose between the update and zeros like the gradient, so the two are alike.
+    # A wrapper such as `optax.apply_if_finite` selects between the update and zeros like the
+    # gradient, so the update of a 16-bit gradient must keep that dtype.
     dtype = g.dtype if is_narrow_float(g.dtype) else update.dtype
     rounds = is_narrow_float(dtype) or any(
         is_narrow_float(old.dtype) and old.dtype != new.dtype
@@ -148,7 +154,7 @@ def _step(
         )
     summands = summands_of(g)
     operands, fused = builder.arrays_for(summands), None
-    if table.param is not None and _can_add_as_it_goes(table.param, program, operands):
+    if table.param is not None and _can_fuse_addition(table.param, program, operands):
         flat = operands.read[0] if builder.reads_param else builder.flattened(table.param)
         values, *state, total = _run_and_add(program, operands, flat, counts)
         fused = FusedAddition(table.param, total.reshape(table.shape))
@@ -167,8 +173,8 @@ def _step(
     )
 
 
-def _can_add_as_it_goes(param: jax.Array, program: RowProgram, operands: RowOperands) -> bool:
-    """Whether the kernel that makes the update may offer to write the table too."""
+def _can_fuse_addition(param: jax.Array, program: RowProgram, operands: RowOperands) -> bool:
+    """Whether the kernel that computes the update can also write ``param + update``."""
     types = [jax.typeof(x) for x in jax.tree.leaves((param, operands))]
     is_split_alike = not operands.grad.has_distinct_rows and all(
         sharding.spec(x) == sharding.spec(param)[: x.ndim]

@@ -29,30 +29,37 @@ Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 def lazy(tx: optax.GradientTransformation, *, last: bool | None = None) -> Optimizer:
-    """Run a row-local transformation on only the rows that a gradient touches.
+    """Run an optax transformation on only the rows that a gradient touches.
 
-    On dense leaves this is ``tx``, and its state is that of ``tx``. For a `SelectedRows` it merges
-    duplicates, updates those rows of the state, and returns a `SelectedRows`. Other rows keep
-    their state, and do not move. State without rows, such as a step count, advances every step.
+    ``tx`` must be *row-local*: it must treat each row of a table independently of the other rows,
+    as Adam does and clipping by a norm does not.
 
-    For 16-bit parameters, ``tx`` computes in float32, and has the state that float32 ones get.
-    A step count for stochastic rounding is appended, unless that state has Adam's or a schedule's.
+    On dense leaves the result behaves as ``tx`` does, and it has the state of ``tx``. For a
+    `SelectedRows` it sums duplicate rows, updates those rows of the state, and returns a
+    `SelectedRows`. Other rows keep their state, and do not move. State that all rows share, such as
+    a step count, advances at every step.
+
+    For 16-bit parameters, ``tx`` computes in float32, and has the state that it would have for
+    float32 parameters. Stochastic rounding needs a step count, so one is appended to the state
+    unless the state already has the count of Adam or of a schedule.
 
     Args:
-        tx: A transformation that computes each row from the same row of the gradient, state and
-            parameter, and from values that no table enters. It may be a chain or a partition, and
-            may contain the optimizers of this module.
-        last: Whether the updates of ``tx`` are the steps that the parameters take, as those of an
-            optimizer are and those of gradient clipping are not. This is needed only for a 16-bit
-            parameter with a dense gradient, whose step must be rounded stochastically here.
+        tx: A transformation that computes each row from the same row of the gradient, the state and
+            the parameter, and from values that depend on no table, such as a learning rate. It may
+            be a chain or a partition, and may contain the optimizers of this module.
+        last: Whether the updates of ``tx`` are added to the parameters as they are. Pass True for
+            an optimizer, and False for an earlier stage of a chain, such as clipping. This is
+            needed only for a 16-bit parameter with a dense gradient, whose update `lazy` must round
+            stochastically.
 
     Returns:
         A transformation for gradients whose leaves may be `SelectedRows`.
 
     Raises:
-        ValueError: From ``update``, if for a table ``tx`` mixes rows, draws noise, accumulates
-            gradients over steps, or has a state that cannot be mapped to the rows. Also if a
-            16-bit parameter has a dense gradient, and ``last`` or the parameters are not given.
+        ValueError: From ``update``, if ``tx`` mixes the rows of a table, draws random noise for a
+            table, accumulates its gradients over steps, or has a state that cannot be mapped to its
+            rows. Also if a 16-bit parameter has a dense gradient, and ``last`` or the parameters
+            are not given.
 
     Example:
         >>> opt = jaxops.optim.lazy(optax.lion(0.5, weight_decay=0))
@@ -61,7 +68,7 @@ def lazy(tx: optax.GradientTransformation, *, last: bool | None = None) -> Optim
         >>> optax.apply_updates(table, updates)
         Array([1. , 0.5, 1. ], dtype=float32)
     """
-    # An optimizer of ours inside `tx` only ever sees float32, so it needs no count of its own.
+    # A jaxops optimizer inside `tx` only ever sees float32, so it needs no count for rounding.
     inner = optax.with_extra_args_support(tx)
     inner = inner._replace(init=lambda params: step_counts.without_counts(tx.init(params)))
 
@@ -97,14 +104,14 @@ def lazy_update(
     counts: Arrays = (),
     last: bool | None = False,
 ) -> tuple[PyTree, PyTree]:
-    """One update of `lazy`, with `Parts` for each sparse update.
+    """One update of `lazy`, which returns each sparse update as `Parts`.
 
-    Rounding to 16 bits draws its random bits from the step ``counts``.
+    ``counts`` are the step counts that seed stochastic rounding to 16 bits.
     """
     tree: TreeDef
     named, tree = jax.tree.flatten_with_path(grads, is_sparse)
     has_narrow = any(map(is_narrow, [*(g for _, g in named), *jax.tree.leaves(params)]))
-    widen, dense = widened if has_narrow else _as_it_is, optax.with_extra_args_support(tx)
+    widen, dense = widened if has_narrow else _identity, optax.with_extra_args_support(tx)
     if any(is_sparse(g) for _, g in named):
         _refuse_catching_up(state)
         steps, fresh = update_touched_rows(dense, grads, state, params, extra or {}, widen, counts)
@@ -120,21 +127,21 @@ def lazy_update(
 
 
 def sealed(updates: PyTree) -> PyTree:
-    """The result of `lazy_update` as users get it."""
+    """Wrap each `Parts` in a tree, such as the updates of `lazy_update`, in a `SelectedRows`."""
     return jax.tree.map(lambda x: assemble(x) if isinstance(x, Parts) else x, updates)
 
 
-def _as_it_is(tree: PyTree) -> PyTree:
+def _identity(tree: PyTree) -> PyTree:
     return tree
 
 
 def _ready_to_add(
     path: KeyPath, g: PyTree, update: PyTree, param: PyTree, counts: Arrays, last: bool | None
 ) -> PyTree:
-    """An update that was computed in float32, for a parameter that may have 16 bits.
+    """Prepare an update that was computed in float32 for a parameter that may have 16 bits.
 
-    A dense update is added by code that rounds to the nearest value, so it is rounded
-    stochastically here. A sparse update takes the step count along, to be rounded when it is added.
+    ``optax.apply_updates`` rounds a dense sum to the nearest value, so a dense update is rounded
+    stochastically here. A sparse update carries the step count, and is rounded when it is added.
     """
     if isinstance(update, Parts):
         return replace(update, step=combined_count(*counts))
@@ -145,8 +152,9 @@ def _ready_to_add(
         )
         if last is None:
             raise ValueError(
-                f"lazy: {what}. Pass lazy(tx, last=True) if the updates of tx are the steps, as an "
-                "optimizer's are. Pass last=False if an optimizer or stochastic_round follows tx."
+                f"lazy: {what}. Pass lazy(tx, last=True) if the updates of tx are added to the "
+                "parameters as they are, like those of an optimizer. Pass last=False if an "
+                "optimizer or stochastic_round follows tx."
             )
         if param is None:
             raise ValueError(f"update: {what}. That needs the parameters, got params=None")
@@ -157,7 +165,8 @@ def _ready_to_add(
 def _refuse_catching_up(state: PyTree) -> None:
     if states_within(state, CatchUpState):
         raise ValueError(
-            "lazy: an optimizer with catch_up=True cannot go inside lazy, because the steps that a "
-            "row misses would not pass through the rest. It takes sparse gradients as it is. Put "
-            "any scaling into its learning_rate, and give optax.partition a tree of labels."
+            "lazy: an optimizer with catch_up=True cannot go inside lazy, because the steps that "
+            "untouched rows take later would bypass the other transformations. It already accepts "
+            "sparse gradients, so use it without lazy. Put any scaling into its learning_rate, "
+            "and give optax.partition a tree of labels."
         )

@@ -1,4 +1,4 @@
-"""The counts of steps that optax keeps, from the traces that Paddle's state has of them."""
+"""Recovering optax's step counts from Paddle's powers of the betas and its scheduler's state."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ _FADED = 1e-6
 
 @dataclass(frozen=True)
 class Counter:
-    """The arguments of `from_paddle` that bear on counts, and the scheduler's state, if any."""
+    """The arguments of `from_paddle` that affect step counts, and the scheduler's state, if any."""
 
     betas: tuple[float, float]
     steps: int | None
@@ -20,7 +20,7 @@ class Counter:
     scheduler: Mapping[str, Any] | None
 
     def of_weight(self, weight: SavedWeight) -> int:
-        """The count with which Adam corrects the bias of a weight as Paddle would."""
+        """The step count that gives ``weight`` the same bias correction as in Paddle's Adam."""
         found = adam_steps(weight, self.betas)
         if found is not None:
             number = found.number if found.is_exact else max(found.number, self.steps or 0)
@@ -28,14 +28,14 @@ class Counter:
             number = self.steps
         else:
             raise ValueError(
-                f"from_paddle: Paddle's Adam did not have betas={self.betas}, to judge by their "
-                f"powers for {weight.key!r}. Give its beta1 and beta2 as betas, and to opt. If "
-                "they differ between parameters, give steps."
+                f"from_paddle: Paddle's Adam did not have betas={self.betas}: the powers that it "
+                f"saved for {weight.key!r} do not match them. Pass its beta1 and beta2 as betas, "
+                "and give opt the same values. If they differ between parameters, give steps."
             )
         return number + (weight.key in self.sparse)
 
     def shared_by(self, weights: Iterable[SavedWeight]) -> int:
-        """The one count of an Adam that has all of ``weights``."""
+        """The single step count of an Adam that updates all of ``weights``."""
         counts = {weight.key: self.of_weight(weight) for weight in weights}
         least, most = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
         if counts[least] != counts[most] and max(self.betas) ** counts[least] > _FADED:
@@ -46,7 +46,11 @@ class Counter:
         return counts[most]
 
     def of_schedules(self, weights: Iterable[SavedWeight]) -> int:
-        """An optax schedule counts steps. Paddle's may count epochs, so it needs a witness."""
+        """The step at which optax's schedules resume.
+
+        Paddle's scheduler may count epochs, so its position is used only if Adam's count supports
+        it.
+        """
         if self.steps is not None:
             return self.steps
         told = (adam_steps(weight, self.betas) for weight in weights if weight.optimizer == ADAM)
@@ -62,5 +66,6 @@ class Counter:
         if position is not None:
             facts += f", and Paddle's scheduler is at {position}, in steps or in epochs"
         raise ValueError(
-            f"from_paddle: give steps, the count at which the schedule of opt goes on: {facts}."
+            "from_paddle: give steps, the step count from which the schedule of opt resumes: "
+            f"{facts}."
         )

@@ -10,7 +10,7 @@ import optax
 from jaxops._frontend.arguments import as_int
 from jaxops._jax.pytrees import KeyPath, PyTree, SameTree
 from jaxops.optim._paddle.counts import Counter
-from jaxops.optim._paddle.sources import Source, find_sources, name_of
+from jaxops.optim._paddle.sources import PaddleWeight, find_sources, name_of
 from jaxops.optim._row_rules import ScaleByAdamPerRowState
 from jaxops.optim._trees import replace_leaves
 from jaxops.paddle_files.optimizer_state import ADAGRAD, ADAM, MOMENTUM
@@ -35,25 +35,32 @@ def from_paddle(
     steps: int | None = None,
     sparse: Collection[str] = (),
 ) -> tuple[SameTree, PyTree]:
-    """Go on from a run of Paddle's ``Adam``, ``AdamW``, ``Adagrad`` or ``Momentum``.
+    """Resume training from the state of Paddle's ``Adam``, ``AdamW``, ``Adagrad`` or ``Momentum``.
 
-    Paddle saves no hyperparameters, so give ``opt`` the same ones. What Paddle had no state for,
-    such as that of `accumulate` or `param_ema`, starts afresh. Call it outside ``jit``.
+    Paddle saves no hyperparameters, so give ``opt`` the ones that Paddle used. State that Paddle
+    does not have, such as that of `accumulate` or `param_ema`, is freshly initialized. Call this
+    function outside ``jit``.
 
     Args:
-        opt: The optimizer to go on with, from this module or from optax, in any chains, partitions
-            and wrappers. With ``catch_up=True``, every row starts current.
-        params: Its parameters, which hold the values of ``weights``, in any dtype, sharding and
-            order of axes. The state follows them in all three, but is float32 for 16 bits.
+        opt: The optimizer to continue with, from this module or from optax, in any chains,
+            partitions and wrappers. With ``catch_up=True``, every row starts up to date.
+        params: The parameters, which must hold the values of ``weights``, in any dtype, sharding
+            and order of axes. The state gets the same dtype, sharding and order of axes, except
+            that 16-bit parameters get a float32 state.
         weights: The model's state dict, from `load_paddle` with ``keep_name_table=True``.
         saved: The optimizer's state dict, such as a ``.pdopt``, from `load_paddle`.
-        rename: For each parameter whose path, joined by dots, is not its key in ``weights``, that
-            key. None is for one that takes no state from Paddle, as when it is new or frozen.
-        betas: The ``beta1`` and ``beta2`` of Paddle's Adam, whose powers tell its count of steps.
-        steps: The count at which the schedules of ``opt`` go on, and Adam's if its powers do not
-            tell it. A schedule needs it unless they do, and Paddle's scheduler agrees with them.
-        sparse: The keys of tables whose bias Adam should correct one step ahead, as Paddle's does
-            for a sparse gradient. They need an Adam of their own. By default it is not ahead.
+        rename: A map from the path of a parameter, joined by dots, to its key in ``weights``, where
+            the two differ. Map a path to None if that parameter takes no state from Paddle, as when
+            it is new or frozen.
+        betas: The ``beta1`` and ``beta2`` of Paddle's Adam. Paddle saves their powers instead of a
+            step count, so they are needed to recover the count.
+        steps: The number of steps taken so far. The schedules of ``opt`` resume from it, and so
+            does Adam if the saved powers do not determine its count. If ``opt`` has a schedule,
+            ``steps`` is required unless the powers determine the count and Paddle's scheduler
+            agrees with them.
+        sparse: The keys of tables whose bias correction should run one step ahead, as it does in
+            Paddle's Adam for a sparse gradient. These tables need an Adam of their own in ``opt``.
+            By default no table runs ahead.
 
     Returns:
         The parameters and the state. A parameter of 32 bits or more takes the value of its master
@@ -121,7 +128,7 @@ def _check_arguments(
 
 
 def _counts_for_schedule(node: PyTree) -> bool:
-    """optax exports only one of the classes of these states."""
+    """Whether ``node`` is a schedule's state. optax exports only one of their classes."""
     return isinstance(node, tuple) and getattr(node, "_fields", None) == ("count",)
 
 
@@ -131,14 +138,15 @@ def _scales(node: PyTree) -> bool:
     return is_other_rule or type(node) in _COUNTERPARTS
 
 
-def _filled(node: PyTree, sources: dict[KeyPath, Source], counter: Counter) -> PyTree:
+def _filled(node: PyTree, sources: dict[KeyPath, PaddleWeight], counter: Counter) -> PyTree:
     optimizer, fields = _COUNTERPARTS.get(type(node), (None, {}))
     for path, source in sources.items():
         if source.weight.optimizer != optimizer:
             raise ValueError(
                 f"from_paddle: {name_of(path)!r} was trained by {source.weight.optimizer}, but opt "
                 f"has a {type(node).__name__} for it. Paddle's Adam, AdamW, Adagrad and Momentum "
-                "go on as adam, adamw, adagrad and sgd with momentum. No other can, nor amsgrad."
+                "resume as adam, adamw, adagrad and sgd with momentum. Other optimizers, and "
+                "amsgrad, cannot be resumed."
             )
     new = {}
     for field, accumulator in fields.items():

@@ -1,4 +1,4 @@
-"""Finding the weight of Paddle's that each parameter was made from."""
+"""Matching each parameter with the Paddle weight that it was loaded from."""
 
 import itertools
 from collections.abc import Mapping
@@ -13,12 +13,13 @@ from jaxops._jax.pytrees import KeyPath, PyTree
 from jaxops.paddle_files.arrays import NAME_TABLE
 from jaxops.paddle_files.optimizer_state import SavedWeight, trained_weights
 
-# A 16-bit weight is so close to its master: a unit of bfloat16, or of float16's smallest numbers.
+# How far a 16-bit weight may be from its master weight: one unit in the last place of bfloat16, or
+# the smallest subnormal float16.
 _RELATIVE, _ABSOLUTE = 2.0**-7, 2.0**-24
 
 
-class Source(NamedTuple):
-    """A weight of Paddle's, and the order in which a parameter has its axes."""
+class PaddleWeight(NamedTuple):
+    """A weight that Paddle saved, and the permutation of its axes that gives the parameter."""
 
     weight: SavedWeight
     axes: tuple[int, ...]
@@ -39,7 +40,7 @@ class Source(NamedTuple):
         return _placed(array, like)
 
     def precise(self, param: jax.Array) -> jax.Array:
-        """``param``, with the digits of its master weight if it has room for them."""
+        """The master weight in place of ``param``, if one exists and the dtype is wide enough."""
         master = self.weight.master
         if master is None or param.dtype.itemsize < master.dtype.itemsize:
             return param
@@ -47,7 +48,7 @@ class Source(NamedTuple):
 
 
 def name_of(path: KeyPath) -> str:
-    """A path as Paddle would write it. That to an NNX variable ends at the variable."""
+    """A key path joined by dots, as in Paddle, without the ``value`` key of an NNX variable."""
     is_variable = len(path) > 1 and path[-1] == GetAttrKey("value")
     return keystr(path[:-1] if is_variable else path, simple=True, separator=".")
 
@@ -57,7 +58,7 @@ def find_sources(
     weights: Mapping[str, Any],
     saved: Mapping[str, Any],
     rename: Mapping[str, str | None],
-) -> dict[KeyPath, Source | None]:
+) -> dict[KeyPath, PaddleWeight | None]:
     """The source of each parameter, or None where ``rename`` says that it has none."""
     trained = trained_weights(weights, saved)
     if not trained:
@@ -72,14 +73,14 @@ def find_sources(
     if unknown := [name for name in rename if name not in names]:
         raise ValueError(f"from_paddle: rename has {unknown[0]!r}, but params has only {names}")
 
-    sources: dict[KeyPath, Source | None] = {}
+    sources: dict[KeyPath, PaddleWeight | None] = {}
     for name, (path, param) in zip(names, leaves.items()):
         key = rename.get(name, name)
         if key is not None and key not in trained:
             raise ValueError(
                 f"from_paddle: Paddle's optimizer has no state for {key!r}, but for "
-                f"{list(trained)}. Give the key of that parameter in rename={{{name!r}: ...}}, or "
-                "None if it has none."
+                f"{list(trained)}. Give the parameter's key in weights with rename={{{name!r}: "
+                "...}}, or map it to None if it takes no state from Paddle."
             )
         sources[path] = None if key is None else _source(name, jnp.asarray(param), trained[key])
 
@@ -93,13 +94,16 @@ def find_sources(
     return sources
 
 
-def _source(name: str, param: jax.Array, weight: SavedWeight) -> Source:
-    """The values tell the order of the axes, even those of a square, and expose swapped names."""
+def _source(name: str, param: jax.Array, weight: SavedWeight) -> PaddleWeight:
+    """Match ``param`` with ``weight`` by comparing their values.
+
+    This finds the order of the axes even for a square matrix, and detects swapped names.
+    """
     value, master = weight.value, weight.master
     if master is not None and not _is_master_of(value, master):
         raise ValueError(
-            f"from_paddle: weights[{weight.key!r}] is not its master weight in saved, rounded. "
-            "They must come from the same step."
+            f"from_paddle: weights[{weight.key!r}] is not its master weight in saved, even "
+            "allowing for rounding. They must come from the same step."
         )
     orders = [
         axes
@@ -113,7 +117,7 @@ def _source(name: str, param: jax.Array, weight: SavedWeight) -> Source:
         )
     for axes, array in itertools.product(orders, [value] if master is None else [value, master]):
         if jnp.array_equal(param, _placed(array.transpose(axes), param), equal_nan=True):
-            return Source(weight, axes)
+            return PaddleWeight(weight, axes)
     raise ValueError(
         f"from_paddle: the parameter {name!r} does not hold weights[{weight.key!r}], in any order "
         "of its axes. Check its key, and change its values only after resuming."
