@@ -23,7 +23,7 @@ from jaxops.optim._row_writer import RowArrays, RowWriter, trained_part
 from jaxops.primitives.embedding import read_rows
 from jaxops.primitives.find_runs import plan_sums
 from jaxops.sparse.parts import Parts
-from jaxops.tables.ids.claims import Claims, as_stored, owns, too_low
+from jaxops.tables.ids.claims import Claims, as_stored, owns, too_few_rows
 
 _Carry = tuple[RowArrays, list[jax.Array]]
 
@@ -126,7 +126,7 @@ def _check_claims(name: str, claims: Claims, table: jax.Array, stored: jax.Array
             f"{len(table)}. To add rows to a table and its state, use jaxops.optim.grow."
         )
     if len(table) < claims.height:
-        raise too_low(_OP, f"params{name}", len(table), claims.height)
+        raise too_few_rows(_OP, f"params{name}", len(table), claims.height)
     if claims.rows.ndim != 1:
         raise ValueError(
             f"{_OP}: new{name} must be the claims of one batch, got rows of shape "

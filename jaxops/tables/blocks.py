@@ -13,7 +13,7 @@ from jaxops.tables.weights import Quantized
 
 
 def concrete_reals(op: str, name: str, x: object) -> jax.Array | np.ndarray:
-    """``x`` as an array of real numbers whose values can be read. It is left where it is."""
+    """Check that ``x`` is a concrete array of real numbers. A JAX array stays on its device."""
     x = unwrapped(x)
     if isinstance(x, Quantized):
         raise TypeError(f"{op}: {name} is quantized already: it is a {type(x).__name__}")
@@ -26,7 +26,7 @@ def concrete_reals(op: str, name: str, x: object) -> jax.Array | np.ndarray:
 
 
 def row_blocks(table: np.ndarray, dtype: np.dtype, size: int) -> Iterator[tuple[slice, np.ndarray]]:
-    """Runs of rows with about ``size`` elements, each as a contiguous matrix of ``dtype``."""
+    """Blocks of consecutive rows, of about ``size`` elements, as contiguous ``dtype`` matrices."""
     width = math.prod(table.shape[1:])
     count = max(size // max(width, 1), 1)
     for start in range(0, len(table), count):

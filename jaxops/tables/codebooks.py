@@ -13,11 +13,12 @@ _HIGHEST_EIGHTH = 8 * 128 - 1
 # Magnitudes are binned by their float32 bits less this many: 2,048 bins to an octave.
 _DROPPED_BITS = 12
 _MAX_LLOYD_ROUNDS = 1000
-# For the worst row: a bound, against the worst under log2, and a goal, against the usual row.
+# Limits on the relative error of the worst row. The first is a hard bound, as a multiple of the
+# worst error under `log2_codebook`. The second is a goal, as a multiple of the rows' RMS error.
 _MOST_ERROR_OVER_LOG2, _MOST_ERROR_OVER_USUAL = 1.4, 5
 _MAX_ATTEMPTS = 6
 
-# Starts a pass over the magnitudes, which come as float32 matrices of consecutive rows.
+# Each call starts a new pass over the magnitudes, as float32 matrices of consecutive rows.
 Blocks = Callable[[], Iterable[np.ndarray]]
 
 
@@ -51,11 +52,11 @@ def log2_codebook(blocks: Blocks) -> Codebook:
 
 
 def fitted_codebook(blocks: Blocks) -> Codebook:
-    """Fit the dictionary for a small error in every row, relative to that row.
+    """Fit the dictionary so that every row has a small error relative to its own norm.
 
-    The sum of the rows' squared errors is minimized. If a row then fares much worse than is usual,
-    or than any under `log2_codebook`, it gains weight and the fit is repeated. The last resort is
-    that codebook.
+    The fit minimizes the sum of the rows' squared relative errors. If a row's error is then far
+    above the average, or above the worst error under `log2_codebook`, the row's weight is raised
+    and the fit is repeated. If no fit is good enough, the result is that of `log2_codebook`.
     """
     fallback = log2_codebook(blocks)
     squares = np.concatenate([_sum_of_squares(block) for block in blocks()] or [np.zeros(0)])

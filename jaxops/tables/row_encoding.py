@@ -4,8 +4,9 @@ import numpy as np
 
 from jaxops._base.row_codes import SPARE_BITS, RowCodec
 
-# The codes span a row's range, less one of these pairs of margins, which count steps of that range.
-# A margin makes every step finer, and under half a step it still leaves no element further off.
+# Candidate margins (below, above) by which the codes' range is narrower than the row's, in units of
+# a quantization step. A margin makes every step finer. Because it is under half a step, the clipped
+# extremes are still no further from a code than any other element may be.
 _MARGINS = np.array([(0, 0), (0.45, 0), (0, 0.45), (0.45, 0.45), (0.2, 0.2)])
 
 
@@ -26,7 +27,7 @@ def encode_rows(block: np.ndarray, codec: RowCodec, out: np.ndarray) -> None:
 
 
 def _fit(block: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """A column of scales and one of biases. The range is halved throughout, lest it overflow."""
+    """The scale and the bias of each row, as columns. Values are halved to avoid overflow."""
     steps, largest = 2**bits - 1, np.finfo(block.dtype).max
     low, high = block.min(1, keepdims=True), block.max(1, keepdims=True)
     with np.errstate(over="ignore", under="ignore"):

@@ -26,21 +26,21 @@ _REMEDY = (
 
 @jax.tree_util.register_pytree_with_keys_class
 class RowQuantized:
-    """A table in codes of 8 or 4 bits, with a scale and a bias for each row.
+    """A table that is quantized to codes of 8 or 4 bits, with a scale and a bias for each row.
 
-    `quantize_rows` makes one. `embedding` and `embedding_bag` take it as their table, and decode
-    only the rows that they read. An element is ``bias + scale * code / 2 ** (bits - 1)``.
+    Create one with `quantize_rows`. `embedding` and `embedding_bag` accept it as their table, and
+    decode only the rows that they read. An element is ``bias + scale * code / 2 ** (bits - 1)``.
 
     This is a pytree whose one leaf, ``data``, has a row of bytes for each row of the table: the
-    codes, the scale and the bias. So ``jax.tree.map`` can take, join and replace rows.
+    codes, the scale and the bias. So ``jax.tree.map`` can slice, concatenate and replace rows.
 
     Args:
-        data: The ``data`` of another, such as one that was saved as a plain array. PyTorch's 8-bit
-            rows have the same length but another meaning: give those to `from_torch`, and get them
-            from `to_torch`.
+        data: The ``data`` of another `RowQuantized`, such as one that was saved as a plain array.
+            PyTorch's 8-bit rows have the same length but a different meaning, and would be decoded
+            wrongly: convert those with `from_torch` and `to_torch`.
         row_shape: The shape of one row of the table.
-        bits: The size of a code.
-        dtype: The dtype of the table.
+        bits: The number of bits in a code, 8 or 4.
+        dtype: The dtype of the decoded table.
 
     Raises:
         TypeError: If ``data`` is not uint8, or ``dtype`` is not a float of 16 bits or more.
@@ -69,7 +69,7 @@ class RowQuantized:
 
     @classmethod
     def from_torch(cls, packed: HostArray, *, bits: int = 8) -> "RowQuantized":
-        """Read a row-wise quantized table of PyTorch's or FBGEMM's. Every code is kept.
+        """Convert a row-wise quantized table from PyTorch or FBGEMM, without quantizing again.
 
         Args:
             packed: The uint8 matrix from ``torch.ops.quantized.embedding_bag_byte_prepack`` or
@@ -94,7 +94,7 @@ class RowQuantized:
         return cls(torch_rows.from_torch(op, packed, codec), codec.row_shape, bits=bits)
 
     def to_torch(self) -> np.ndarray:
-        """The bytes that PyTorch's and FBGEMM's row-wise operators take. Every code is kept.
+        """Convert to the row-wise format of PyTorch and FBGEMM, without quantizing again.
 
         Returns:
             A uint8 matrix, for ``torch.from_numpy``. With 4 bits, PyTorch keeps each row's minimum
@@ -110,12 +110,12 @@ class RowQuantized:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the table."""
+        """The shape of the decoded table."""
         return (*self.data.shape[:-1], *self._codec.row_shape)
 
     @property
     def ndim(self) -> int:
-        """Of the table."""
+        """The number of axes of the decoded table."""
         return len(self.shape)
 
     @property
@@ -125,12 +125,12 @@ class RowQuantized:
 
     @property
     def dtype(self) -> np.dtype:
-        """Of the table, and so of what is read from it."""
+        """The dtype of the decoded table, and so of the rows that are looked up."""
         return self._codec.dtype
 
     @property
     def bits(self) -> int:
-        """The size of a code."""
+        """The number of bits in a code, 8 or 4."""
         return self._codec.bits
 
     @property
@@ -154,7 +154,7 @@ class RowQuantized:
             return _decode(self._codec, self._rows())
 
     def _rows(self, op: str = "RowQuantized") -> jax.Array:
-        """``data``, checked, and with each row whole on a device, as decoding needs."""
+        """Validate ``data``, and unshard its last axis, because decoding needs whole rows."""
         rows = as_array(op, "data", self.data)
         self._codec.check(op, jax.typeof(rows))
         return sharding.reshard(rows, sharding.spec(rows)[:-1])
@@ -172,7 +172,7 @@ class RowQuantized:
         return display.row_quantized_html(self.data, self._codec)
 
     def __getstate__(self) -> tuple[jax.Array, int, tuple[int, ...], str]:
-        """A pickle holds no class of ours but this one."""
+        """Store plain values, so that a pickle does not refer to the private `RowCodec`."""
         return self.data, self.bits, self._codec.row_shape, self.dtype.name
 
     def __setstate__(self, state: tuple[jax.Array, int, tuple[int, ...], str]) -> None:
@@ -194,7 +194,7 @@ _decode = jax.jit(RowCodec.decode)
 
 
 def row_codec(op: str, bits: int, row_shape: Sequence[int], dtype: DTypeLike) -> RowCodec:
-    """A codec, from arguments that are yet to be checked."""
+    """Validate the user's arguments, and build a codec from them."""
     if (bits := as_int(op, "bits", bits)) not in (8, 4):
         raise ValueError(f"{op}: bits must be 8 or 4, got {bits}")
     if (dtype := jnp.dtype(dtype)).name not in _DTYPES:

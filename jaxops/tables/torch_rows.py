@@ -1,8 +1,9 @@
-"""Converting between our row-quantized bytes and those of PyTorch and FBGEMM, in NumPy.
+"""Converting between the bytes of a `RowQuantized` and those of PyTorch and FBGEMM, in NumPy.
 
-Their row is unsigned codes, a step and a minimum, and an element is ``minimum + step * code``. The
-two numbers are float32 beside 8-bit codes, and float16 beside 4-bit codes. Our codes are theirs
-with the top bit flipped, so a conversion never quantizes again.
+A PyTorch row holds unsigned codes, a step and a minimum, and an element is
+``minimum + step * code``. The step and the minimum are float32 for 8-bit codes, and float16 for
+4-bit codes. jaxops's codes are PyTorch's with the top bit flipped, so a conversion never quantizes
+again.
 """
 
 import numpy as np

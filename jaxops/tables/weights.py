@@ -18,7 +18,7 @@ TableInput: TypeAlias = ArrayInput | DenseTensor | Quantized
 
 
 def stored_form(op: str, weight: TableInput) -> tuple[jax.Array, Codec | None]:
-    """The stored rows, and their codec if they are codes."""
+    """The array in which a table is stored, and its codec, which is None unless it is quantized."""
     if isinstance(weight, LogQuantized):
         return as_array(op, "weight", weight.codes), LogCodec(as_array(op, "dict", weight.dict))
     if not isinstance(weight, RowQuantized):

@@ -1,1 +1,1 @@
-"""Shipping the rows of a tree that changed. `chain` has the public functions."""
+"""Incremental checkpoints, which store only changed rows. `chain` has the public functions."""

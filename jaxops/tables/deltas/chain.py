@@ -27,22 +27,23 @@ def fingerprint(tree: PyTree) -> Stored:
     The result depends only on the names, shapes, dtypes and bits of the leaves. It is the same for
     any sharding, for NumPy and JAX arrays, with x64 on or off, and in every release.
 
-    This reads the tree once, in a few megabytes, and keeps nothing of it, so the tree can go on to
-    be donated. A large array is copied only if it has been offloaded to the host's memory, or has a
-    dtype narrower than a byte, such as int4.
+    This reads the tree once, using a few megabytes of working memory. It keeps no reference to the
+    tree, so the tree can still be donated afterwards. A large array is copied only if it has been
+    offloaded to host memory, or has a dtype narrower than a byte, such as int4.
 
     A row is an entry of an array's first axis, so in a stack of tables it is a whole table. A
-    scalar is one row. A row's hash has 64 bits. A change to one element of up to 32 bits always
-    changes it, and any other change all but surely, unless someone has set out to forge the row.
+    scalar is one row. A row's hash has 64 bits. Changing one element of up to 32 bits always
+    changes the hash, and any other change is almost certain to. The hash is not cryptographic, so a
+    collision can be forged.
 
     Args:
         tree: Parameters, optimizer state, or any pytree of JAX arrays, NumPy arrays, PRNG keys and
-            Python numbers. Strings among the leaves must stay as they are. Functions, and the
-            static fields of other libraries' classes, are not compared. With several hosts, each
-            passes the shards that it holds, and keeps a chain of its own.
+            Python numbers. Leaves that are strings must not change later. Functions, and the static
+            fields of other libraries' classes, are not compared. With several hosts, each host
+            passes the shards that it holds, and keeps its own chain of deltas.
 
     Returns:
-        A dict of NumPy arrays, with 8 bytes for each row. It can be stored as a delta can.
+        A dict of NumPy arrays, with 8 bytes for each row. Store it with ``np.savez`` or Orbax.
 
     Raises:
         TypeError: If a leaf is traced, is a masked array, or is an object of another kind.
@@ -74,24 +75,27 @@ def changed_rows(
 def changed_rows(
     tree: PyTree, since: Loaded, *, return_fingerprint: bool = False
 ) -> Stored | tuple[Stored, Stored]:
-    """The rows of a tree whose bits have changed since a `fingerprint` was taken.
+    """Collect the rows of a tree whose bits have changed since a `fingerprint` was taken.
+
+    The result is a *delta*. A full checkpoint followed by successive deltas is a *chain*, which
+    `apply_delta` replays in order.
 
     This compares contents, so it does not matter what changed a row. It reads the tree once, each
-    shard on its own device, and fetches only the changed rows.
+    shard on its own device, and copies only the changed rows to the host.
 
-    An array may have grown, and its new rows count as changed. It may have shrunk. If its dtype or
-    the shape of its rows is another, it is shipped whole.
+    An array may have gained or lost rows, and its new rows count as changed. If its dtype or the
+    shape of its rows has changed, the delta contains the whole array.
 
     Args:
         tree: A tree with the same leaves as the one that ``since`` was taken of.
         since: A fingerprint.
-        return_fingerprint: Whether to return ``fingerprint(tree)`` too, from the same pass. That is
-            the ``since`` of the next delta.
+        return_fingerprint: Whether to also return ``fingerprint(tree)``, computed in the same pass.
+            Use it as the ``since`` of the next delta.
 
     Returns:
-        A delta for `apply_delta`, or that and the fingerprint. It is a dict of four NumPy arrays,
-        which ``np.savez(file, **delta)`` and Orbax store without loss, whatever the tree's dtypes.
-        Its size is that of the changed rows, and at most 4 bytes for each to say which they are.
+        A delta for `apply_delta`, or ``(delta, fingerprint)``. A delta is a dict of four NumPy
+        arrays, which ``np.savez(file, **delta)`` and Orbax store without loss, whatever the tree's
+        dtypes. Its size is that of the changed rows, plus at most 4 bytes for the index of each.
 
     Raises:
         TypeError: If ``since`` is not a fingerprint, or as in `fingerprint`.
@@ -139,19 +143,20 @@ def changed_rows(
 
 
 def apply_delta(tree: SameTree, delta: Loaded, *, donate: bool = False) -> SameTree:
-    """The tree that a delta was made from, bit for bit, given the one that came before it.
+    """Apply a delta to the previous tree, to rebuild the tree that it was made from, bit for bit.
 
-    The delta and the whole of ``tree`` are checked before anything is written, so a refusal leaves
-    ``tree`` as it was, even with ``donate``.
+    The delta and the whole of ``tree`` are checked before anything is written, so an error leaves
+    ``tree`` unchanged, even with ``donate``.
 
     Args:
-        tree: A tree with the contents of the one whose fingerprint the delta was made with. Its
-            sharding may be another, and NumPy arrays may stand for JAX's, or the reverse.
-        delta: What `changed_rows` gave, or ``np.load`` or Orbax gave back.
-        donate: Whether the result may take over the memory of the JAX arrays in ``tree``, which
-            must then not be used again. Large ones that keep their shape are written in place,
-            unless XLA:CPU cannot do that for their dtype: float8, and bfloat16 before JAX 0.12.
-            Otherwise the result is a copy, and shares nothing with ``tree``.
+        tree: The previous tree, whose fingerprint was the ``since`` of the delta. Only its contents
+            must match: it may be sharded differently, and may have NumPy arrays in place of JAX
+            arrays, or the reverse.
+        delta: The result of `changed_rows`, also after a round trip through ``np.savez`` or Orbax.
+        donate: Whether to donate the JAX arrays in ``tree``, which must then not be used again.
+            Large arrays that keep their shape are then written in place, unless XLA:CPU cannot do
+            that for their dtype: float8, and bfloat16 before JAX 0.12. Without ``donate``, the
+            result is a copy that shares no memory with ``tree``.
 
     Returns:
         A tree with the structure of ``tree``. Each leaf keeps its sharding, and stays a JAX array,
@@ -200,10 +205,11 @@ def apply_delta(tree: SameTree, delta: Loaded, *, donate: bool = False) -> SameT
 def _scan(
     leaf: Leaf, *, known: np.ndarray | None = None, hashes: np.ndarray | None = None
 ) -> tuple[Summary, np.ndarray]:
-    """One pass over a leaf, which writes its ``hashes`` if they are wanted.
+    """Hash a leaf in one pass, and write the hash of each row into ``hashes`` if that is given.
 
     Returns:
-        Its summary, and the rows to ship if the hashes of the first ones were ``known``.
+        The leaf's summary, and the rows to put in a delta. ``known`` has the earlier hashes of the
+        leaf's first rows. If it is None, no rows are returned.
     """
     digest, changed = np.zeros(2, np.uint32), {0: np.zeros(0, np.int32)}
     for first, pairs, term in shards.hash_rows(shards.as_rows(leaf.array)):
@@ -222,7 +228,8 @@ def _scan(
     added = np.arange(len(known), height, dtype=np.int32)
     rows = np.concatenate([*(changed[first] for first in sorted(changed)), added])
     if stored.index_bytes(len(rows), height) > (height - len(rows)) * row_bytes:
-        rows = np.arange(height, dtype=np.int32)  # Naming them would cost more than the others do.
+        # The indices would take more space than the unchanged rows, so store every row.
+        rows = np.arange(height, dtype=np.int32)
     return summary, rows
 
 

@@ -1,7 +1,8 @@
 """The hashes of an array's rows, and its digest, on the host and on a device.
 
-The digest is the sum of the rows' hashes, each times odd keys that belong to its row. Stored
-fingerprints and deltas depend on it, so it must never change.
+The *digest* is a hash of the whole array: the sum of the rows' hashes, each multiplied by odd keys
+that depend on the row's index. Stored fingerprints and deltas depend on it, so it must never
+change.
 """
 
 import functools
@@ -40,19 +41,19 @@ def hash_on_host(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return hashes, (hashes * row_keys).sum(0, np.uint32)
 
 
-# Left alone, XLA:CPU uses half of each AVX-512 register.
+# By default, XLA:CPU uses only half of each AVX-512 register.
 @functools.partial(
     jax.jit, static_argnums=(2, 3), compiler_options={"xla_cpu_prefer_vector_width": 512}
 )
 def hash_on_device(
     shard: jax.Array | np.ndarray, where: np.ndarray, count: int, part: RowPart
 ) -> Pair:
-    """What some rows of a shard add to the hashes and to the digest of the whole array.
+    """The contribution of some rows of a shard to the row hashes and to the array's digest.
 
     Args:
-        shard: A box of the array.
-        where: uint32. The first row to read, its number in the whole array, and how many of the
-            rows the digest has already.
+        shard: A rectangular block of the array.
+        where: Three uint32: the first row to read, that row's index in the whole array, and how
+            many of the rows to leave out of the digest because the previous chunk included them.
         count: How many rows to read.
         part: Which columns the shard has.
     """

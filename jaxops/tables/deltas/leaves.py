@@ -1,4 +1,4 @@
-"""Seeing any leaf of a tree as an array of rows, and making a leaf of such an array again."""
+"""Converting any leaf of a tree to an array of rows, and back."""
 
 import enum
 import functools
@@ -18,7 +18,7 @@ from jaxops.tables.deltas.shards import Array
 from jaxops.tables.row_quantized import RowQuantized
 from jaxops.tensor.dense_tensor import DenseTensor
 
-# The kinds of leaf. That of typed PRNG keys is the name of their implementation.
+# The kinds of leaf. The kind of a typed PRNG key is the name of its implementation.
 JAX, NUMPY, NUMPY_SCALAR, PYTHON = "jax", "numpy", "numpy scalar", "python"
 WEAK_JAX = "weakly typed jax"
 
@@ -55,9 +55,9 @@ class Leaf(NamedTuple):
     """A leaf that holds numbers.
 
     Attributes:
-        position: Its place among all the leaves of the tree.
-        kind: What it is to the user. Leaves of different kinds can have equal contents.
-        type: That of its contents. For PRNG keys those are their data.
+        position: The index of the leaf among all the leaves of the tree.
+        kind: Its Python type, such as `JAX` or `NUMPY`. Different kinds can have equal contents.
+        type: The dtype and shape of the contents. The contents of PRNG keys are their key data.
         array: The contents.
     """
 
@@ -68,11 +68,11 @@ class Leaf(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """What is compared of a tree, by names that do not depend on the types of its containers.
+    """The parts of a tree that are compared, by names that do not depend on container types.
 
     Attributes:
-        leaves: What a delta can change.
-        constants: The text of what it cannot change, and so must stay as it is.
+        leaves: The numeric leaves, which a delta can change.
+        constants: Strings and static fields, as text. A delta cannot change these.
     """
 
     leaves: dict[str, Leaf]
@@ -80,7 +80,7 @@ class Contents(NamedTuple):
 
 
 def with_int_rows(tree: PyTree) -> PyTree:
-    """``tree``, with the rows of each `SelectedRows` as the int32 that a chain has always held."""
+    """Convert the rows of each `SelectedRows` to int32, which is how deltas store them."""
     return jax.tree.map(
         lambda x: x.with_int_rows() if _is_sealed(x) else x, tree, is_leaf=is_sparse
     )
@@ -104,7 +104,9 @@ def contents_of(op: str, tree: PyTree) -> Contents:
     for position, (path, x) in enumerate(jax.tree.leaves_with_path(with_int_rows(tree))):
         name = _name(path)
         if name in contents.leaves or name in contents.constants:
-            raise ValueError(f"{op}: two leaves are named {name}, so rename a key of one")
+            raise ValueError(
+                f"{op}: two leaves are named {name}, so rename a key in the path of one of them"
+            )
         if isinstance(x, str | bytes | enum.Enum | np.dtype) and not isinstance(x, np.generic):
             contents.constants[name] = repr(x)
         elif isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex):
@@ -148,7 +150,7 @@ def rebuilt(rows: Array, kind: str, shape: tuple[int, ...], old: Leaf) -> object
 
 
 def as_weak_as(kind: str, x: object) -> object:
-    """``x``, weakly typed just if a leaf of this kind is. That decides what it promotes to."""
+    """Make ``x`` weakly typed if and only if ``kind`` is, since that affects dtype promotion."""
     if kind not in (JAX, WEAK_JAX) or not isinstance(x, jax.Array) or is_key_array(x):
         return x
     return with_weak_type(x, kind == WEAK_JAX)
@@ -164,7 +166,7 @@ def _sharding_after(old: Leaf, shape: tuple[int, ...]) -> jax.sharding.Sharding 
 
 
 def _static_fields(x: object) -> dict[str, object]:
-    """What flattening hides of our own containers, whose arrays mean nothing without it."""
+    """The static fields of a jaxops container, which are needed to interpret its arrays."""
     if isinstance(x, SelectedRows):
         return {"height": x.height}
     if isinstance(x, DenseTensor):
@@ -175,7 +177,7 @@ def _static_fields(x: object) -> dict[str, object]:
 
 
 def _is_function(x: object) -> bool:
-    """A model that is no pytree can be called too, but has no name, and may hide arrays."""
+    """Whether ``x`` is a function, and not a callable model, which could hide arrays from us."""
     return isinstance(x, functools.partial) or (callable(x) and hasattr(x, "__name__"))
 
 

@@ -22,13 +22,13 @@ from jaxops.tables.deltas.hashing import hash_on_device, hash_on_host, host_word
 Array = jax.Array | np.ndarray
 
 _MOST_SMALL_ELEMENTS = 2**16
-# What one call hashes of a device's memory, and moves between the host and a device.
+# The most bytes that one call hashes on a device, and transfers between the host and a device.
 _HASHED_BYTES, _MOVED_BYTES = 2**24, 2**21
 _MOST_HASHED_ROWS = 2**16
 
 
 class Shard(NamedTuple):
-    """What one device has of an array: some rows, and of each the same ``columns``."""
+    """One device's block of an array: consecutive rows, restricted to ``columns``."""
 
     data: jax.Array
     first_row: int
@@ -48,16 +48,17 @@ class Hashed(NamedTuple):
 
 @contextlib.contextmanager
 def on_single_devices() -> Iterator[None]:
-    """What the functions here need: no mesh in context, and 64-bit arrays left as they are."""
+    """The context that this module needs: no active mesh, and x64 on so nothing is truncated."""
     with jax.set_mesh(None), jax.enable_x64(True):
         yield
 
 
 def as_rows(x: Array) -> Array:
-    """``x`` with at least one axis, and on the host if it is better handled there.
+    """``x`` with at least one axis, and copied to the host if it is better handled there.
 
-    For a small array NumPy has nothing to compile. XLA:CPU would unpack all of an array of 4-bit
-    elements for each chunk of it. And a device cannot work on what has been offloaded from it.
+    That applies in three cases. NumPy handles a small array without compiling anything. XLA:CPU
+    would unpack a whole array of 4-bit elements for each chunk. And a device cannot compute on an
+    array that is offloaded to host memory.
     """
     if isinstance(x, jax.Array) and (_is_small(x) or is_packed(x.dtype) or _is_offloaded(x)):
         x = np.array(x)  # A view would keep the array from being donated.
@@ -69,7 +70,7 @@ def hash_rows(x: Array) -> Iterator[Hashed]:
     if isinstance(x, np.ndarray) and _is_small(x):
         yield Hashed(0, *hash_on_host(x))
         return
-    # Devices work ahead while the caller looks at a chunk.
+    # Dispatch a few chunks ahead, so that the devices are busy while the caller reads a result.
     ahead = 2 * len(x.devices()) if isinstance(x, jax.Array) else 2
     pending: collections.deque[_Launched] = collections.deque()
     for launched in _launch_on_shards(x) if isinstance(x, jax.Array) else _launch_from_host(x):
@@ -182,7 +183,11 @@ def _launch_from_host(x: np.ndarray) -> Iterator[_Launched]:
 
 
 def _batches(shard: Shard, rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-    """Slices of the ``rows`` in a shard, and their numbers there, padded with one past its end."""
+    """Split the ``rows`` that lie in a shard into batches of a fixed size.
+
+    Each batch is a slice of ``rows``, and those rows' indices in the shard, padded with an
+    out-of-range index.
+    """
     height, size = len(shard.data), _moved_rows(shard.data)
     bounds = np.array([shard.first_row, shard.first_row + height], rows.dtype)
     first, end = np.searchsorted(rows, bounds)
@@ -194,7 +199,10 @@ def _batches(shard: Shard, rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray
 
 
 def _writable_shards(x: jax.Array, shape: tuple[int, ...], donate: bool) -> Iterator[Shard]:
-    """The shards of ``x`` cut or padded to ``shape``, free to donate, and perhaps as integers."""
+    """The shards of ``x``, truncated or padded to ``shape``, and safe to donate.
+
+    Narrow floats may be returned as integers with the same bits.
+    """
     if shape == x.shape:
         for shard in _shards(x, replicas=True):
             if cpu_widens_writes(x.dtype):
@@ -221,7 +229,7 @@ def _writable_shards(x: jax.Array, shape: tuple[int, ...], donate: bool) -> Iter
 
 
 def _cut(data: jax.Array, start: int, count: int) -> jax.Array:
-    """The rows that ``data`` has of ``count`` from ``start``, which may be negative."""
+    """Rows ``start`` to ``start + count`` of ``data``, clipped to it. ``start`` may be negative."""
     start, stop = max(0, start), min(len(data), start + count)
     return data if (start, stop) == (0, len(data)) else _slice_bits(data, start, stop)
 

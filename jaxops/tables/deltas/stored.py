@@ -1,15 +1,16 @@
 """The stored form of a fingerprint and of a delta.
 
-Each is a dict of four NumPy arrays that no checkpoint format loses, narrows or refuses: none is
-empty, and all are uint8 or uint32.
+Each is a dict of four NumPy arrays. None is empty and all are uint8 or uint32, so that no
+checkpoint format drops, truncates or refuses them.
 
 - ``version``: the version of this format.
 - ``header``: JSON, compressed by zlib, with a record for each leaf.
 - ``data``: bytes. Each leaf has a part, which starts at a multiple of 16.
-- ``checksum``: the CRC-32 of the header, and of a delta's data. A damaged hash in a fingerprint
-  only ships a row that did not change.
+- ``checksum``: the CRC-32 of the header, and of a delta's data. A fingerprint's data is not
+  checked, because a damaged hash only adds an unchanged row to the next delta.
 
-A fingerprint's part is a hash for each row. A delta's is the changed rows, and then which they are.
+In a fingerprint, a leaf's part holds a hash for each row. In a delta, it holds the changed rows,
+followed by their indices.
 """
 
 import json
@@ -33,7 +34,7 @@ Loaded: TypeAlias = Mapping[str, ArrayLike]
 
 
 class Summary(NamedTuple):
-    """What tells one array from another."""
+    """The dtype, shape and digest of an array, which together identify its contents."""
 
     type: ArrayType
     digest: int
@@ -50,7 +51,7 @@ class Summary(NamedTuple):
 
 
 class Change(NamedTuple):
-    """How a delta changes a leaf: to one of this ``kind``, by writing so many ``rows``."""
+    """How a delta changes a leaf. ``kind`` is the new `Leaf.kind`, and ``rows`` is a count."""
 
     before: Summary
     after: Summary
@@ -95,7 +96,7 @@ class Change(NamedTuple):
 
 
 def index_bytes(rows: int, height: int) -> int:
-    """Rows are named by their numbers or by a bit for each, or not at all if they are all there."""
+    """The size of the index: int32 row numbers or a bitmask, or nothing if all rows are stored."""
     return 0 if rows == height else min(4 * rows, -(-height // 8))
 
 
@@ -118,8 +119,8 @@ class Unpacked(NamedTuple):
     """A fingerprint or a delta.
 
     Attributes:
-        records: For each leaf a `Summary` or a `Change`, which are lists once they are read.
-        constants: Those of the tree.
+        records: For each leaf, a `Summary` or a `Change`. After `unpack`, these are JSON lists.
+        constants: The `Contents.constants` of the tree.
         data: The leaves' parts, in the order of the records.
     """
 
@@ -142,7 +143,7 @@ def pack(what: str, unpacked: Unpacked) -> Stored:
 
 
 def unpack(op: str, name: str, what: str, stored: Loaded) -> Unpacked:
-    """The argument ``name``, which must be an undamaged fingerprint or delta, as ``what`` says."""
+    """Validate and decode the argument ``name``. ``what`` is `FINGERPRINT` or `DELTA`."""
     if not isinstance(stored, Mapping) or "version" not in stored:
         got = f"keys {list(stored)}" if isinstance(stored, Mapping) else type(stored).__name__
         raise TypeError(f"{op}: {name} must be a {what}, with the keys {list(_DTYPES)}, got {got}")

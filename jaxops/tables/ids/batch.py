@@ -1,4 +1,4 @@
-"""Taking the ids out of a batch, and putting their rows in its shape, on the host."""
+"""Flattening a batch of ids on the host, and putting their rows back into its shape."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,9 +10,9 @@ from jaxops.tensor.holders import check_unbatched
 
 
 class Batch:
-    """Ids in any shape. ``ids`` has those that are not padding.
+    """A batch of ids of any shape. The attribute ``ids`` is a vector of those that are not padding.
 
-    With ``reads_past_lod``, what lies past the end of a tensor's LoD is not taken for padding.
+    The elements of a `DenseTensor` after the end of its LoD are padding, unless ``reads_past_lod``.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class Batch:
         self.ids = plain_ids(op, array.ravel() if self._is_id is None else array[self._is_id])
 
     def shaped(self, rows: np.ndarray) -> np.ndarray | DenseTensor:
-        """A row for each id, as the batch was given."""
+        """Put a row for each of ``ids`` back into the shape of the batch, with -1 for padding."""
         if self._is_id is None:
             result = rows.reshape(self.shape)
         else:
@@ -42,7 +42,7 @@ class Batch:
 
 
 def _elements(op: str, tensor: DenseTensor) -> np.ndarray:
-    """What ``to_array`` gives, with no work for XLA."""
+    """``tensor.to_array()`` as a NumPy view, so that no XLA computation runs."""
     check_unbatched(op, tensor.holder)
     start = as_id_array(op, tensor.holder)[tensor.offset :]
     strides = [stride * start.strides[0] for stride in tensor.strides]

@@ -1,11 +1,11 @@
-"""Claims: the rows of a batch, each with a tag that says which id it is meant for.
+"""Claims: the rows of a batch, each with a tag that says which id the row is meant for.
 
-A tag is a 64-bit hash of an id, in two uint32 with the low word first. Checkpoints hold tags, so
-the hash must never change. Its lowest bit is spent on a flag:
+A tag is a 64-bit hash of an id, stored as two uint32 with the low word first. Checkpoints hold
+tags, so the hash must never change. The lowest bit of a tag is a flag:
 
-- In an optimizer's state the bit is 1 for a row that has an owner. Other rows have a tag of 0.
-- In a claim it says that the id *inherits* its row: the row got the id's vector by some other way
-  than a claim, so the vector is kept if the state knows of no owner.
+- In an optimizer's state, the bit is 1 for a row that has an owner. Other rows have a tag of 0.
+- In a claim, the bit says that the id *inherits* its row: the row already holds the id's vector, as
+  after `Vocabulary.from_ids`. That vector is kept if the state records no owner for the row.
 """
 
 import dataclasses
@@ -26,14 +26,17 @@ _NEGATIVE = np.array(0x9E3779B97F4A7C15, np.uint64)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Claims:
-    """Which id each row of a batch is for. `Vocabulary.claim` makes it, for `optim.reset_rows`.
+    """The rows of a batch, each with a hash of the id that it is meant for.
 
-    This is a pytree whose shapes depend only on the size of the batch, so a step that takes it
-    compiles once. It does not say which rows are new, so losing it loses nothing.
+    `Vocabulary.claim` returns this, and `optim.reset_rows` takes it. It is a pytree whose shapes
+    depend only on the size of the batch, so a step that takes it compiles once.
+
+    It lists all rows of the batch, and `optim.reset_rows` works out which are new. So it is safe to
+    drop a batch together with its claims.
 
     Attributes:
         rows: An int32 vector of the batch's rows, padded with -1.
-        tags: For each of those, a hash of its id, in two uint32.
+        tags: For each entry of ``rows``, a 64-bit hash of its id, as two uint32.
         height: The `Vocabulary.height`. It is static.
     """
 
@@ -54,7 +57,7 @@ def make_tags(codes: np.ndarray, is_negative: np.ndarray, inherits: np.ndarray) 
 
 
 def as_stored(tags: Words) -> Words:
-    """The tags of claims as a state keeps them."""
+    """Convert the tags of claims to the form in an optimizer's state, by setting the flag."""
     return tags | np.array([[_FLAG, 0]], np.uint32)
 
 
@@ -65,7 +68,7 @@ def owns(claimed: Words, stored: Words) -> Words:
     return is_owner | (low == 0) & (claimed[:, 0] & _FLAG != 0)
 
 
-def too_low(op: str, table: str, rows: int, height: int) -> ValueError:
+def too_few_rows(op: str, table: str, rows: int, height: int) -> ValueError:
     return ValueError(
         f"{op}: {table} has {rows} rows, but its vocabulary needs {height}. Make the table with "
         "vocabulary.height rows, which is more than the capacity, or add rows with optim.grow."

@@ -1,9 +1,10 @@
 """Choosing ids to evict that are both rare and idle.
 
 Whenever an id is used, its *credit* becomes ``1 + floor(4 log2(uses))``. Ids whose credit is zero
-or less are evicted, lowest first. When none is left, all credits are lowered until a sixteenth of
-the ids can go. So time passes with evictions, and the policy needs no setting for the speed of a
-stream. The logarithm lets an id that was once common go soon after it has stopped coming.
+or less are evicted, lowest first. When there are no such ids, all credits are lowered until a
+sixteenth of the ids can be evicted. Credits therefore age with evictions and not with time, so the
+policy needs no setting for the speed of a stream. Because of the logarithm, an id that was once
+common is evicted soon after it stops appearing.
 """
 
 import numpy as np
@@ -45,7 +46,10 @@ class Frequency:
     def use_poorest(
         self, count: int, last_seen: np.ndarray, now: int, journal: Journal
     ) -> np.ndarray:
-        """Use ``count`` seats that are in use but have not been used ``now``, and return them."""
+        """Mark the ``count`` seats with the least credit as seen ``now``, and return them.
+
+        Free seats, and seats that were already seen ``now``, are skipped.
+        """
         seats, taken = np.empty(count, np.intp), 0
         while taken < count:
             wanted = count - taken

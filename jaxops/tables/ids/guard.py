@@ -1,4 +1,4 @@
-"""Letting calls at a vocabulary one at a time, whatever threads, forks and interrupts there are."""
+"""Serializing the calls on a vocabulary, safely under threads, forks and interrupts."""
 
 import os
 import threading
@@ -12,11 +12,12 @@ Result = TypeVar("Result")
 
 
 class Guard:
-    """The only way to a `State`. Each method calls ``work`` on it, and returns the result."""
+    """The lock around a `State`. Each method calls ``work(state)``, and returns its result."""
 
     def __init__(self, state: State) -> None:
         self._state, self._process = state, os.getpid()
-        # By process, because a fork copies a lock but not the thread that holds it.
+        # The locks are keyed by process id, because a fork copies a lock but not the thread holding
+        # it.
         self._locks: dict[int, tuple[Any, Any]] = {}
         self._assigning: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -47,7 +48,7 @@ class Guard:
         return self.read(op, work)
 
     def assign(self, op: str, work: Callable[[State], Result]) -> Result:
-        """`change`, by a call whose result must reach the table before a snapshot is taken."""
+        """`change`, which also records the calling thread so that `snapshot` can check for it."""
 
         def noting_the_thread(state: State) -> Result:
             self._assigning.add(threading.current_thread())
@@ -56,16 +57,17 @@ class Guard:
         return self.change(op, noting_the_thread)
 
     def snapshot(self, op: str, work: Callable[[State], Result]) -> Result:
-        """`read`, by a call that copies the whole state."""
+        """`read`, for copying the state. It raises while another thread may be calling `assign`."""
 
         def checked(state: State) -> Result:
             running = set(threading.enumerate()) - {threading.current_thread()}
             for thread in running.intersection(self._assigning):
                 raise RuntimeError(
                     f"{op}: the thread {thread.name!r} has called assign and is still running, so "
-                    "the vocabulary may be ahead of its table. After a restore, new ids would keep "
-                    "the vectors of the ids that they evicted. Use Vocabulary.claim with "
-                    "optim.with_owners, which is right however far a loader runs ahead."
+                    "the vocabulary may be ahead of its table. After a restore, new ids would "
+                    "keep the vectors of the ids that they evicted. Use Vocabulary.claim with "
+                    "optim.with_owners, which stays correct however many batches a data loader "
+                    "prefetches."
                 )
             return work(state)
 

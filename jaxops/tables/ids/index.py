@@ -1,9 +1,11 @@
 """A hash table that NumPy searches and edits a batch at a time.
 
-Each bucket is a chain, so a removal leaves nothing behind and nothing is ever rehashed. Every loop
-takes one step along all the chains of a batch, and goes on with the few that are not finished.
-No result depends on which bucket an id is in. ``take`` and ``compress`` are faster than indexing,
-and ``mode="wrap"``, though nothing wraps, is the fastest where most reads miss the cache.
+It uses separate chaining, so a removal leaves no tombstone and nothing is ever rehashed. Each
+iteration of a loop follows one link of every chain of the batch, and the next iteration continues
+with the few chains that are unfinished. No result depends on which bucket an id is in.
+
+``take`` and ``compress`` are used because they are faster than indexing. ``mode="wrap"`` never
+wraps here, but is the fastest mode when most reads miss the cache.
 """
 
 import secrets
@@ -14,7 +16,8 @@ from jaxops._frontend.raw_ids import Keys
 
 _BUCKETS_FOR_EACH_SEAT = 3
 _END = -1
-# Whoever chooses the ids cannot aim them at one bucket. NumPy takes arrays faster than scalars.
+# The random salt stops an adversary from choosing ids that collide. These constants are arrays
+# because NumPy computes faster with arrays than with scalars.
 _SALT, _FIRST, _SECOND, _31, _32, _33 = (
     np.array(x, np.uint64)
     for x in (secrets.randbits(64), 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 31, 32, 33)
@@ -22,7 +25,7 @@ _SALT, _FIRST, _SECOND, _31, _32, _33 = (
 
 
 class Index:
-    """The seat of each id. ``keys`` has the id of each seat, and its owner writes to it."""
+    """A map from id to seat. ``keys`` has the id of each seat, and the `Roster` writes to it."""
 
     def __init__(self, keys: Keys) -> None:
         self.keys = keys

@@ -8,13 +8,13 @@ import numpy as np
 
 
 class Journal:
-    """Makes writes, and notes before each what it overwrites."""
+    """An undo log, which records the old value before each write."""
 
     def __init__(self) -> None:
         self._overwritten: list[tuple[Callable[..., None], Any, Any, Any]] = []
 
     def note(self, array: np.ndarray, positions: np.ndarray) -> None:
-        """For a write that the caller makes."""
+        """Record ``array[positions]`` before a write that the caller makes itself."""
         self._overwritten.append((operator.setitem, array, positions, array.take(positions)))
 
     def write(self, array: np.ndarray, positions: np.ndarray, values: Any) -> None:

@@ -1,7 +1,7 @@
-"""Which row of the table each seat of a vocabulary is.
+"""Mapping between the seats of a vocabulary and the rows of its table.
 
-Inside a vocabulary, ids have *seats*, and a new id takes the lowest that is free. The seats go
-round the table's shards in turn. With one shard, a seat is the row of the same number.
+A *seat* is an index into a vocabulary's arrays, and a new id takes the lowest free seat. Seats are
+assigned to the table's shards in round-robin order. With one shard, seat ``i`` is row ``i``.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Layout(NamedTuple):
 
     @property
     def seats(self) -> int:
-        """Every row but the last. Any may be in use, though only ``capacity`` at once."""
+        """The number of seats: one for each row but the last. At most ``capacity`` are in use."""
         return self.height - 1
 
     @property
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
 
 
 class Move(NamedTuple):
-    """Takes the entries of an array from ``old`` seats to ``new`` ones, among ``seats`` zeros."""
+    """Copies ``array[old]`` to the positions ``new`` of a zero array of length ``seats``."""
 
     old: np.ndarray
     new: np.ndarray

@@ -1,9 +1,10 @@
-"""When each seat was last used, and which have been idle for longest.
+"""Least-recently-used eviction: finding the seats that have been idle for longest.
 
-A seat's *rank* is the time of its last use and then its number, in one uint64. Use only ever raises
-a rank. So a queue of the lowest ranks stays right for many calls, if the seats that have been used
-since are skipped. While it lasts, a scan finds the next queue a little at a time, so that no call
-pays for a pass over all the seats. Neither changes any result, so neither is saved.
+A seat's *rank* is ``last_seen << 32 | seat``, as a uint64. Using a seat only ever raises its rank.
+So a sorted queue of the lowest ranks stays valid for many calls, provided that seats which have
+been used since it was built are skipped. While one queue is consumed, an incremental scan builds
+the next, so that no single call pays for a pass over all the seats. The queue and the scan affect
+no result, so they are not saved.
 """
 
 import numpy as np
@@ -17,7 +18,7 @@ _QUEUED_ONE_IN = 16
 
 
 class Recency:
-    """The seats that are in use, in order of rank. ``last_seen`` may change only to now or FREE."""
+    """The seats in use, in order of rank. ``last_seen`` may only be set to ``now`` or `FREE`."""
 
     def __init__(self, last_seen: np.ndarray) -> None:
         self.last_seen = last_seen
@@ -27,7 +28,7 @@ class Recency:
         self._scan: _Scan | None = None
 
     def use_idlest(self, count: int, now: int, journal: Journal) -> np.ndarray:
-        """Use ``count`` seats that have not been used ``now``, and return them."""
+        """Mark the ``count`` least recently used seats as seen ``now``, and return them."""
         seats, taken = np.empty(count, np.intp), 0
         while taken < count:
             wanted = count - taken
@@ -59,7 +60,7 @@ class Recency:
 
 
 class _Scan:
-    """A search for about ``size`` ranks, from ``lowest`` up, with no time after ``latest``."""
+    """An incremental search for about ``size`` ranks from ``lowest``, seen by time ``latest``."""
 
     def __init__(self, last_seen: np.ndarray, lowest: int, latest: int, size: int) -> None:
         self._last_seen, self._lowest, self._latest, self._size = last_seen, lowest, latest, size

@@ -10,7 +10,7 @@ _LARGEST_INT64 = 2**63 - 1
 
 
 class Extremes(enum.Flag):
-    """The integers that not every 64-bit dtype can hold."""
+    """Which integers occur that need int64 (negative ones) or uint64 (``2**63`` and above)."""
 
     NEGATIVE = 1
     PAST_INT64 = 2
@@ -37,7 +37,7 @@ def as_ids(keys: Keys, extremes: Extremes) -> np.ndarray:
 
 
 def with_fill(ids: np.ndarray, has_id: np.ndarray, fill: object) -> np.ndarray:
-    """``ids`` where ``has_id``, and ``fill`` elsewhere. They are objects if it needs that."""
+    """``ids`` where ``has_id``, and ``fill`` elsewhere, as objects if ``fill`` does not fit."""
     limits = None if ids.dtype == object else np.iinfo(ids.dtype)
     fits = limits and isinstance(fill, int | np.integer) and limits.min <= int(fill) <= limits.max
     filled = np.full(has_id.shape, fill, ids.dtype if fits else object)

@@ -1,4 +1,4 @@
-"""A bounded set of ids, each in a seat of its own, where old ids make way for new ones."""
+"""A bounded set of ids, each in its own seat, which evicts old ids to admit new ones."""
 
 import numpy as np
 
@@ -11,13 +11,15 @@ from jaxops.tables.ids.recency import FREE, Recency
 
 
 class Roster:
-    """The attributes are all that it knows. They change only through a `Journal`.
+    """A bounded set of ids. Only the attributes below affect results, and the rest are caches.
+
+    The attributes change only through a `Journal`.
 
     Attributes:
-        capacity: The most ids that it holds. There may be more seats than that.
+        capacity: The largest number of ids that it holds. There may be more seats than that.
         keys: The id of each seat.
-        last_seen: For each seat, the last call that had its id, or `FREE`.
-        frequency: What chooses the ids to evict. Without it, the idlest go.
+        last_seen: For each seat, the number of the last call whose batch had its id, or `FREE`.
+        frequency: The policy for eviction by frequency. If None, the least recently seen id goes.
     """
 
     def __init__(
@@ -35,7 +37,7 @@ class Roster:
         return cls(capacity, Keys.blank(kind, seats), np.full(seats, FREE, np.uint32), frequency)
 
     def reindex(self) -> None:
-        """Work out from the attributes everything that only saves time."""
+        """Rebuild the hash table, the eviction queues and the other caches from the attributes."""
         seats = self.seats_in_use()
         self.size, self._no_free_seat_below = seats.size, 0
         self._index, self._recency = Index(self.keys), Recency(self.last_seen)
@@ -58,9 +60,10 @@ class Roster:
     def admit(
         self, keys: Keys, uses: np.ndarray, now: int, journal: Journal
     ) -> tuple[np.ndarray, Keys]:
-        """Seat distinct, absent ids, and return their seats and the ids that they evict.
+        """Give seats to distinct new ids, and return those seats and the evicted ids.
 
-        Enough seats must not have been touched ``now``.
+        Requires at least ``len(keys)`` seats that are free within ``capacity``, or are in use with
+        ``last_seen < now``.
         """
         free = self._use_free_seats(min(len(keys), self.capacity - self.size), now, journal)
         if self.frequency:
@@ -86,7 +89,7 @@ class Roster:
         return evicted
 
     def turn_back(self, calls: int, journal: Journal) -> None:
-        """Make every time earlier by ``calls``, or as early as a time can be."""
+        """Subtract ``calls`` from ``last_seen`` of each seat in use, stopping at 1."""
         seats = self.seats_in_use()
         times = np.maximum(self.last_seen.take(seats), calls + 1) - calls
         journal.write(self.last_seen, seats, times)
@@ -100,7 +103,7 @@ class Roster:
         return Roster(capacity, keys, move(self.last_seen), frequency)
 
     def _use_free_seats(self, count: int, now: int, journal: Journal) -> np.ndarray:
-        """The lowest that are free."""
+        """Mark the ``count`` lowest free seats as seen ``now``, and return them."""
         start, window, seats = self._no_free_seat_below, count, np.empty(0, np.intp)
         while seats.size < count:
             seats = (self.last_seen[start : start + window] == FREE).nonzero()[0][:count] + start

@@ -1,4 +1,4 @@
-"""What a vocabulary knows, and how a call changes it."""
+"""The mutable state of a vocabulary, and the operations on it."""
 
 import dataclasses
 from typing import NamedTuple
@@ -19,12 +19,12 @@ NO_IDS = Keys.blank(Kind.INTEGERS, 0)
 
 
 def waiting_capacity(capacity: int, min_count: int) -> int:
-    """How many ids can be counted while they have no row. No array may be empty, for Orbax."""
+    """How many ids without a row can be counted. At least 1, since Orbax refuses empty arrays."""
     return max(capacity, 1024) if min_count > 1 else 1
 
 
 class Seated(NamedTuple):
-    """The seat of each id of a batch or -1, the seats that were taken, and the ids evicted."""
+    """The result of `State.seat`: each id's seat or -1, the newly taken seats, and evicted ids."""
 
     seats: np.ndarray
     taken: np.ndarray
@@ -33,17 +33,19 @@ class Seated(NamedTuple):
 
 @dataclasses.dataclass
 class State:
-    """The ids that have seats, and those that wait for one. It changes only through ``journal``.
+    """The ids that have rows, and the ids that are still being counted towards ``min_count``.
+
+    Every change goes through ``journal``, so that an interrupted call can be undone.
 
     Attributes:
         layout: The capacity and the shards.
         min_count: As for a `Vocabulary`.
-        kind: None until the first id comes.
-        clock: The number of the last call that took a batch.
+        kind: Whether the ids are integers, strings or bytes. None until the first id is seen.
+        clock: The number of batches so far.
         owners: The ids that have rows.
-        inherits: For each of their seats, the flag that `claims` describes.
-        waiting: The ids that have been seen too seldom.
-        counts: For each of their seats, how often.
+        inherits: For each seat of ``owners``, the flag *inherits* that `claims` describes.
+        waiting: The ids that have been seen fewer than ``min_count`` times.
+        counts: For each seat of ``waiting``, how many times its id has been seen.
     """
 
     layout: Layout
@@ -91,7 +93,7 @@ class State:
         return self.owners.find(keys)
 
     def seat(self, op: str, keys: Keys, *, inherits: bool) -> Seated:
-        """Take a batch: find its seats, and give seats to the ids that have earned them."""
+        """Find the seats of a batch, and give a seat to each new id that reaches ``min_count``."""
         seats = self.find(op, keys)
         unknown = (seats < 0).nonzero()[0]
         if not unknown.size:
@@ -118,7 +120,7 @@ class State:
         return Seated(seats, taken, evicted)
 
     def tags(self, keys: Keys, seats: np.ndarray) -> np.ndarray:
-        """The tags of claims for these ids in these seats. That for a seat of -1 means nothing."""
+        """The tags of claims for these ids and seats. The tag for a seat of -1 is meaningless."""
         inherits = self.inherits.take(seats)
         if keys.kind is Kind.INTEGERS:
             return make_tags(keys.codes, keys.details, inherits)
@@ -156,11 +158,11 @@ class State:
         return np.where(is_owned, seats, -1)
 
     def as_ids(self, keys: Keys) -> np.ndarray:
-        """The dtype depends on the vocabulary, not on these ids, so results can be joined."""
+        """Convert keys to ids. The dtype depends on the vocabulary, so results can be joined."""
         return as_ids(keys if len(keys) else Keys.blank(self.owners.keys.kind, 0), self.extremes)
 
     def idle_seats(self, calls: int) -> np.ndarray:
-        """Those in use whose ids the last ``calls`` batches did not have."""
+        """The seats in use whose ids were in none of the last ``calls`` batches."""
         last_seen = self.owners.last_seen
         return np.flatnonzero((last_seen != FREE) & (last_seen <= max(self.clock - calls, 0)))
 
@@ -203,7 +205,8 @@ class State:
 
     def _tick(self) -> None:
         if self.clock == LAST_CALL:
-            # Times have 32 bits. Only ids that have been idle for 2**31 calls lose their order.
+            # Shift all times back before the 32-bit clock overflows. Only ids that have been idle
+            # for 2**31 calls lose their order.
             self.owners.turn_back(2**31, self.journal)
             self.waiting.turn_back(2**31, self.journal)
             self.journal.set(self, "clock", self.clock - 2**31)
@@ -226,14 +229,15 @@ class State:
         return seats, evicted
 
     def _count(self, keys: Keys, sightings: np.ndarray) -> np.ndarray:
-        """Count distinct ids that have no row, and give the positions of those that earn one."""
+        """Count distinct ids that have no row. Return the indices of those at ``min_count``."""
         journal, places = self.journal, self.waiting.find(keys)
         is_waiting = places >= 0
         old = is_waiting.nonzero()[0]
         old_places = places.take(old)
         sightings[old] += self.counts.take(old_places)
         is_ready = sightings >= self.min_count
-        # An id that gets a row keeps its place here until that is needed, and counts from 0 again.
+        # An id that gets a row keeps its seat in `waiting` until another id needs it, but its count
+        # restarts from 0.
         sightings *= ~is_ready
         journal.write(self.counts, old_places, sightings.take(old))
         self.waiting.touch(old_places, self.clock, journal)

@@ -1,7 +1,8 @@
 """The saved form of a vocabulary: a flat dict of arrays.
 
-None is empty, which Orbax refuses, and none has 64 bits, which JAX would cut. Hash tables are
-rebuilt. Version 2 has these, in uint32 unless they say otherwise:
+No array is empty, because Orbax refuses those, and none has a 64-bit dtype, which JAX would
+truncate. The hash tables are rebuilt on loading. Version 2 has these arrays, which are uint32
+unless stated otherwise:
 
 - ``version``, and ``checksum``: a CRC-32 of the others, with their shapes.
 - ``settings``: the capacity, ``min_count``, the kind of id or 0, the calls so far, and ``shards``
@@ -11,11 +12,12 @@ rebuilt. Version 2 has these, in uint32 unless they say otherwise:
   zero. Then flags: 1 for a negative integer, and 2 for an id that does not inherit its row.
 - ``text`` and ``text_overflow``, in uint8: the heads and the pages of `stored_texts`, in UTF-8.
   For integers each is one row of zeros.
-- The last four again for the ids that have no row yet, after ``waiting_``, and their ``counts``.
+- The previous four again, prefixed with ``waiting_``, for the ids that have no row yet, and the
+  ``counts`` of those ids.
 - Only for eviction by frequency, ``frequency``: each seat's uses, with its credit in the top byte.
 
 Version 1 lays out the tails of its texts in another way, and has neither the flag 2, nor shards,
-nor frequency. For integers it has the same names and shapes, so a target for Orbax serves both.
+nor frequency. For integer ids its names and shapes are the same, so one Orbax target fits both.
 """
 
 import zlib
@@ -64,7 +66,8 @@ def load(given: Mapping[str, ArrayLike]) -> State:
     if (version := _read(given, "version").tolist()) not in list(_TAIL_PLACES):
         raise ValueError(f"{_OP}: this release reads versions 1 and 2, got version {version}")
     arrays = {name: _read(given, name) for name in _CONTENTS}
-    # Without eviction by frequency, an entry of that name is the caller's own.
+    # If the checksum matches without "frequency", then an entry of that name is the user's own
+    # data.
     if (crc := _read(given, "checksum").tolist()) != checksum(arrays) and "frequency" in given:
         arrays["frequency"] = _read(given, "frequency")
     _require(crc == checksum(arrays), "its checksum differs")

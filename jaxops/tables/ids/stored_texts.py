@@ -1,8 +1,10 @@
-"""Byte strings as arrays in which most keep their place, so that a delta ships only the new ones.
+"""Storing byte strings in arrays, such that adding a string moves few of the others.
 
-The start of each text is a row of a matrix of *heads*. The rest of it, its *tail*, lies in an array
-of *pages*. A tail begins at a page that a hash of its seat chooses, or right after the tail before
-it. The pages are at most 60% full, so a new tail moves only a few others.
+This keeps the `changed_rows` of a saved vocabulary small. The first 8 bytes of each string, its
+*head*, are a row of a matrix. The remaining bytes, its *tail*, are in a second matrix, whose rows
+are called *pages*. A tail begins at the page that a hash of its seat chooses or, if that position
+is taken, right after the previous tail. The pages are at most 60% full, so a new tail displaces
+only a few others.
 """
 
 import numpy as np
@@ -12,7 +14,7 @@ _GOLDEN = np.uint32(0x9E3779B9)
 
 
 def spread(texts: list[bytes], seats: np.ndarray, height: int) -> tuple[np.ndarray, np.ndarray]:
-    """The heads, with the texts in these seats, and the pages. Both are padded with zeros."""
+    """Store ``texts`` in ``seats``, and return the heads and the pages, both padded with zeros."""
     heads = np.zeros(height, f"S{_HEAD_BYTES}")
     heads[seats] = texts
     lengths = np.fromiter(map(len, texts), np.int64, len(texts))
@@ -44,7 +46,7 @@ def tail_lengths(lengths: np.ndarray, width: int) -> np.ndarray:
 def hashed_places(seats: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
     """The byte at which each tail starts, and the shape of the pages."""
     needed = int(lengths.sum()) * 5 // (3 * _PAGE_BYTES) + 1
-    # Another number of pages moves every tail, so that number is 2**k or 3 * 2**k.
+    # Changing the number of pages moves every tail, so it is rounded up to 2**k or 3 * 2**k.
     unit = 1 << max(needed.bit_length() - 2, 0)
     pages = -(-needed // unit) * unit
     hashes = seats.astype(np.uint32) * _GOLDEN
@@ -57,5 +59,5 @@ def hashed_places(seats: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, t
 
 
 def joined_places(seats: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
-    """The same in version 1, whose tails lie end to end."""
+    """Like `hashed_places`, for version 1 of the format, whose tails are concatenated."""
     return lengths.cumsum() - lengths, (int(lengths.sum()) // 256 + 1, 256)

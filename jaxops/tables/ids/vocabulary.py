@@ -13,7 +13,7 @@ from jaxops._frontend.input_types import IntegerInput
 from jaxops._frontend.raw_ids import HostIds, Keys, as_keys
 from jaxops.tables.ids import returned_ids, stored
 from jaxops.tables.ids.batch import Batch
-from jaxops.tables.ids.claims import Claims, owns, too_low
+from jaxops.tables.ids.claims import Claims, owns, too_few_rows
 from jaxops.tables.ids.guard import Guard
 from jaxops.tables.ids.layout import Layout
 from jaxops.tables.ids.state import NO_IDS, State
@@ -30,29 +30,34 @@ _NO_FILL = _NoFill()
 
 
 class Vocabulary:
-    """Gives each id a row of a table, and takes the row back when a new id needs it.
+    """A mapping from ids to the rows of a table, which evicts old ids to make room for new ones.
 
-    It runs on the host, before ``jit``, and changes in place. Two ids never share a row. A new id
-    takes the first free row, or else evicts another id, and the same calls give the same rows on
-    every platform. Threads may share a vocabulary. A call that raises or is interrupted either
-    changes nothing or finishes. A forked worker may read a vocabulary, but not change it.
+    A vocabulary runs on the host, outside ``jit``, and is mutated in place. Two ids never share a
+    row. A new id takes the first free row, or else evicts another id. The same sequence of calls
+    gives the same rows on every platform. Threads may share a vocabulary. A call that raises or is
+    interrupted takes effect either completely or not at all. A forked worker process may read a
+    vocabulary, but not change it.
 
-    Ids are integers from ``-2**63`` to ``2**64 - 1``, or strings, or bytes. The first batch settles
-    which. An integer is known by its value, whatever its dtype, and a negative one is an id like
-    any other. Without x64 JAX cuts an int64 to 32 bits, so pass such ids in NumPy arrays or lists.
+    Ids are integers from ``-2**63`` to ``2**64 - 1``, or strings, or bytes. The first batch decides
+    which of the three kinds a vocabulary holds. Integers are compared by value, whatever their
+    dtype, and a negative integer is an id like any other. Without x64, JAX truncates int64 to 32
+    bits, so pass large ids in NumPy arrays or lists.
 
-    It keeps 31 bytes for each row, or 64 with a ``min_count``. Eviction by frequency adds 5.
-    Strings add up to 22, and the string objects themselves. ``len`` gives the number of rows in
-    use. A pickle holds `to_arrays`.
+    A vocabulary uses 31 bytes of memory for each row, or 64 with a ``min_count`` above 1. Eviction
+    by frequency adds 5 bytes. String ids add up to 22 bytes, plus the string objects themselves.
+    ``len`` gives the number of rows in use. Pickling stores the result of `to_arrays`.
 
     Args:
-        capacity: The most ids that have a row at once. The table needs `height` rows.
-        min_count: How many times an id must be seen to get a row, repeats in one batch included.
-            Counts are exact, but are kept only for the ``max(capacity, 1024)`` ids that were most
-            recently seen waiting. An id that drops out of those, or loses its row, starts again.
-        evict_by: ``"idle"`` evicts the id that has not been seen for longest. ``"frequency"``
-            prefers ids that are both rare and idle, so more of a skewed stream keeps its rows.
-        shards: The number of devices that split the table's rows. New ids go to each in turn.
+        capacity: The largest number of ids that have a row at the same time. The table needs
+            `height` rows, which is more than this.
+        min_count: How many times an id must be seen to get a row, counting repeats within a batch.
+            The counts are exact, but are kept only for the ``max(capacity, 1024)`` most recently
+            seen ids that were still waiting for a row. The count of an id that drops out of that
+            set, or loses its row, restarts from zero.
+        evict_by: ``"idle"`` evicts the least recently seen id (LRU). ``"frequency"`` prefers to
+            evict ids that are both rare and idle, which raises the hit rate on a skewed stream.
+        shards: The number of devices over which the table's rows are sharded. New ids are spread
+            over the shards in round-robin order.
 
     Raises:
         TypeError: If a number is not an integer.
@@ -97,7 +102,8 @@ class Vocabulary:
     ) -> "Vocabulary":
         """The vocabulary of a pretrained table, whose row ``i`` is the vector of ``ids[i]``.
 
-        Under `optim.with_owners` these ids keep those vectors.
+        Under `optim.with_owners`, these ids keep their pretrained vectors, and are not
+        reinitialized.
 
         Args:
             ids: A vector of distinct ids.
@@ -130,15 +136,16 @@ class Vocabulary:
 
     @property
     def capacity(self) -> int:
-        """The most ids that have a row at once."""
+        """The largest number of ids that have a row at the same time."""
         return self._guard.read("Vocabulary.capacity", lambda state: state.layout.capacity)
 
     @property
     def height(self) -> int:
-        """The rows that the table needs: the least multiple of `shards` above `capacity`.
+        """The number of rows that the table needs: the next multiple of `shards` above `capacity`.
 
-        No id owns the last row. ``table[rows]`` and the layers of Flax and Equinox read -1 as that
-        row, so it learns a vector for all the ids that have no row.
+        No id owns the last row. An id without a row is mapped to -1, and ``table[rows]`` and the
+        layers of Flax and Equinox read -1 as the last row. That row therefore learns one vector for
+        all unknown ids.
         """
         return self._guard.read("Vocabulary.height", lambda state: state.layout.height)
 
@@ -155,7 +162,7 @@ class Vocabulary:
 
     @property
     def shards(self) -> int:
-        """The number of equal parts of the table, to which new ids go in turn."""
+        """The number of shards of the table, over which new ids are spread in round-robin order."""
         return self._guard.read("Vocabulary.shards", lambda state: state.layout.shards)
 
     @property
@@ -171,9 +178,10 @@ class Vocabulary:
 
     @property
     def last_evicted(self) -> np.ndarray:
-        """The ids that lost their rows in this thread's last call, typed as by `ids_of`.
+        """The ids that lost their rows in this thread's last call, in the dtype of `ids_of`.
 
-        The calls that count are `claim`, `assign`, their forms for sequences, `evict` and `remove`.
+        The calls that set this are `claim`, `claim_sequences`, `assign`, `assign_sequences`,
+        `evict` and `remove`.
         """
         keys = getattr(self._of_this_thread, "evicted", NO_IDS)
         return self._guard.read("Vocabulary.last_evicted", lambda state: state.as_ids(keys))
@@ -192,21 +200,22 @@ class Vocabulary:
     def claim(
         self, ids: HostIds | DenseTensor, *, where: ArrayLike | None = None
     ) -> tuple[np.ndarray | DenseTensor, Claims]:
-        """Find the rows of a training batch, and give rows to the ids that have earned one.
+        """Map a training batch to rows, and give a row to each new id that reaches ``min_count``.
 
-        No id of the batch loses its row to this call, so put all the features of a table in one
-        call. Batches may then be trained on late, out of order or not at all.
+        A call never evicts an id of its own batch, so put all the features that share a table in
+        one call. The batches may then be trained on later, out of order or not at all.
 
         Args:
             ids: A scalar, nested lists, or a NumPy, pandas, Arrow or JAX array, of any shape. In a
-                `DenseTensor`, whatever lies past the end of the LoD is padding.
-            where: Booleans that broadcast to the shape of ``ids``, and are False at padding and at
-                missing ids. Those places are not read, and get -1.
+                `DenseTensor`, the elements after the last sequence of its LoD are padding.
+            where: A boolean mask that broadcasts to the shape of ``ids``, and is False for padding
+                and for missing ids. Masked ids are not read, and get the row -1.
 
         Returns:
-            ``rows`` and ``claims``. ``rows`` is int32 in the shape of ``ids``, with -1 for an id
-            that has been seen too seldom. For a `DenseTensor` it is one too, with the same LoD.
-            Give ``claims`` to `optim.reset_rows` in the step that trains on the batch.
+            ``(rows, claims)``. ``rows`` is int32 in the shape of ``ids``, with -1 for an id that
+            has been seen fewer than ``min_count`` times. If ``ids`` is a `DenseTensor`, so is
+            ``rows``, with the same LoD. Pass ``claims`` to `optim.reset_rows` in the step that
+            trains on this batch.
 
         Raises:
             TypeError: If an id is a float, a bool, missing or traced, or is not of the same kind as
@@ -240,7 +249,7 @@ class Vocabulary:
             to ``capacity``, so a step that takes them compiles once.
 
         Raises:
-            TypeError: As for `claim`, or if a sequence is not one.
+            TypeError: As for `claim`, or if an element of ``sequences`` is not a sequence.
             ValueError: As for `claim`, or if the ids do not fit ``capacity``.
             RuntimeError: In a forked worker.
 
@@ -266,18 +275,20 @@ class Vocabulary:
     def assign(
         self, ids: HostIds | DenseTensor, *, where: ArrayLike | None = None
     ) -> tuple[np.ndarray | DenseTensor, np.ndarray]:
-        """`claim`, for a caller who gives new rows their vectors. To train, use `claim`.
+        """Like `claim`, but list the newly taken rows, for a caller that initializes them itself.
 
-        A new row is reported once. So every batch must reach the table, in the order of these
-        calls, and the vocabulary must be saved at the same batch as the table.
+        Prefer `claim` for training. `assign` reports each new row only once, so every batch must be
+        applied to the table, in the order of these calls, and the vocabulary must be saved at the
+        same batch as the table.
 
         Args:
             ids: As for `claim`.
             where: As for `claim`.
 
         Returns:
-            ``rows`` as from `claim`, and ``fresh``. That lists in int32 each row that an id has
-            just taken, and is padded with -1 to ``ids.size``. Reset those rows before the step.
+            ``(rows, fresh)``, with ``rows`` as from `claim`. ``fresh`` is an int32 vector of the
+            rows that new ids have just taken, padded with -1 to ``ids.size``. Reset those rows
+            before the training step.
 
         Raises:
             TypeError: As for `claim`.
@@ -322,15 +333,17 @@ class Vocabulary:
     def lookup(
         self, ids: HostIds | DenseTensor, *, where: ArrayLike | None = None
     ) -> np.ndarray | DenseTensor:
-        """Find rows for serving or evaluation. Nothing changes, not even how long an id is idle.
+        """Map ids to rows for serving or evaluation. This does not count as seeing the ids.
+
+        The vocabulary does not change: no id gets a row, and the order of eviction stays the same.
 
         Args:
             ids: As for `claim`, but with any number of distinct ids.
             where: As for `claim`.
 
         Returns:
-            int32 rows as from `claim`, with -1 for an id that has none. `embedding` reads zeros
-            for it, and `embedding_bag` leaves it out.
+            int32 rows as from `claim`, with -1 for an id that has no row. `embedding` reads zeros
+            for -1, and `embedding_bag` leaves it out of its bag.
 
         Raises:
             TypeError: As for `claim`.
@@ -361,16 +374,17 @@ class Vocabulary:
         return unchecked_tensor(*packed.tensor_parts(self._lookup(op, packed.keys), -1))
 
     def ids_of(self, rows: IntegerInput, *, fill: object = _NO_FILL) -> np.ndarray:
-        """The id that owns each row, as for the result of a top-k search.
+        """Map rows back to their ids, as for the result of a top-k search.
 
         Args:
             rows: Integers of any shape.
-            fill: What to give for a row that has no owner. -1 is such a row.
+            fill: The value to return for -1, and for any other row that no id owns. By default such
+                a row raises an error.
 
         Returns:
-            An array in the shape of ``rows``. Strings and bytes are objects. Integers are int64,
-            or uint64 once the vocabulary has held an id of ``2**63`` or more. They are objects if
-            neither dtype holds both the vocabulary's ids and ``fill``.
+            An array in the shape of ``rows``. Strings and bytes have dtype ``object``. Integers are
+            int64, or uint64 once the vocabulary has held an id of ``2**63`` or more. They have
+            dtype ``object`` if neither dtype holds both the vocabulary's ids and ``fill``.
 
         Raises:
             TypeError: If ``rows`` are not integers, or are traced.
@@ -430,9 +444,10 @@ class Vocabulary:
         return self._free(op, choose)
 
     def evict(self, idle_for: SupportsIndex) -> np.ndarray:
-        """Free the rows of the ids that the last ``idle_for`` calls of `claim` did not have.
+        """Free the rows of the ids that were in none of the last ``idle_for`` calls of `claim`.
 
-        `claim` makes room by itself, so this is for forgetting. It passes over all the rows.
+        `claim` already evicts ids when it needs room, so use this only to forget stale ids. It
+        scans every row.
 
         Args:
             idle_for: A number of calls. 0 frees every row.
@@ -462,7 +477,7 @@ class Vocabulary:
 
         Raises:
             TypeError: If ``capacity`` is not an integer.
-            ValueError: If it is below the present one, or ``2**31`` or more.
+            ValueError: If ``capacity`` is below the current capacity, or is ``2**31`` or more.
 
         Example:
             >>> vocabulary = jaxops.Vocabulary(2)
@@ -485,8 +500,8 @@ class Vocabulary:
 
         Returns:
             A flat dict of new uint32 and uint8 arrays, with a version and a checksum. For integer
-            ids their shapes depend only on the constructor's arguments. The size of the text of
-            strings varies, so let Orbax restore those without a target.
+            ids, their shapes depend only on the constructor's arguments. For strings and bytes, the
+            shapes also depend on the ids, so let Orbax restore them without a target.
 
         Raises:
             RuntimeError: While another thread that has called `assign` is still running.
@@ -495,7 +510,7 @@ class Vocabulary:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, ArrayLike]) -> "Vocabulary":
-        """Rebuild a vocabulary, which goes on exactly as the saved one would have.
+        """Restore a vocabulary, which then behaves exactly as the saved one would have.
 
         Args:
             arrays: What `to_arrays` gave, as NumPy or JAX arrays, or the result of ``np.load``.
@@ -506,7 +521,8 @@ class Vocabulary:
 
         Raises:
             TypeError: If ``arrays`` is not a mapping.
-            ValueError: If the version is unknown, or an array is missing, cast, cut or changed.
+            ValueError: If the version is unknown, or an array is missing, cast, truncated or
+                changed.
 
         Example:
             >>> vocabulary = jaxops.Vocabulary(8)
@@ -573,13 +589,16 @@ class Vocabulary:
 def with_trained_ids(
     op: str, table: str, vocabulary: Vocabulary, stored_tags: np.ndarray
 ) -> Vocabulary:
-    """A copy that knows only the ids whose tags a table has stored. They inherit their rows."""
+    """Copy ``vocabulary``, keeping only the ids that own their rows by ``stored_tags``.
+
+    Those ids get the flag *inherits*, which `claims` describes.
+    """
 
     def copy(state: State) -> State:
         seats = state.owners.seats_in_use()
         rows = state.layout.rows_of(seats)
         if state.layout.height > len(stored_tags):
-            raise too_low(op, table, len(stored_tags), state.layout.height)
+            raise too_few_rows(op, table, len(stored_tags), state.layout.height)
         is_trained = owns(state.tags(state.owners.keys.take(seats), seats), stored_tags[rows])
         trained = state.copy(state.layout, seats[is_trained])
         trained.inherits[:] = True
