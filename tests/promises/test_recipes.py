@@ -1,4 +1,4 @@
-"""Each recipe of docs/recipes.md, run as it is printed, against dense `jax.grad` with optax."""
+"""The code of docs/frameworks.md and docs/recipes.md, against dense `jax.grad` with optax."""
 
 import functools
 import re
@@ -17,19 +17,20 @@ import jaxops
 from harness import close, same_bits, trees_close
 from step_cost import passes_over_the_table
 
-PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text("utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGES = "".join((DOCS / name).read_text("utf-8") for name in ("frameworks.md", "recipes.md"))
 CODE = {
     title: "".join(re.findall(r"(?ms)^```python\n(.*?)^```", text))
-    for title, text in re.findall(r"(?ms)^#+ ([^\n]+)\n(.*?)(?=^#+ |\Z)", PAGE)
+    for title, text in re.findall(r"(?ms)^#+ ([^\n]+)\n(.*?)(?=^#+ |\Z)", PAGES)
 }
 KEY = jax.random.key(0)
 DENSE = optax.adagrad(0.1)
 
 
-def run(*titles, **replacements):
-    """The names that the setup and some sections define, with some of the setup's replaced."""
+def run(setup, *titles, **replacements):
+    """The names that a page's setup and some sections define, with some of the setup's replaced."""
     names = {"__name__": __name__}
-    exec(CODE["Recipes"], names)
+    exec(CODE[setup], names)
     names.update(replacements)
     for title in titles:
         exec(compile(CODE[title], title, "exec"), names)
@@ -64,10 +65,6 @@ FRAMEWORKS = {
         lambda p: (p.params, p.stats),
         lambda p: (p.params, p.state, p.stats, KEY, p.ids, p.labels),
     ),
-    "Keras": (
-        lambda p: [x.value for x in p.model.variables],
-        lambda p: (p.params, p.state, p.others, p.ids, p.labels),
-    ),
 }
 
 
@@ -84,23 +81,22 @@ WITHOUT_JAXOPS = SimpleNamespace(
 @pytest.mark.parametrize(
     "title", [pytest.param(x, marks=[pytest.mark.nnx] * (x == "Flax NNX")) for x in FRAMEWORKS]
 )
-def test_a_framework_s_step_trains_as_dense_adam(title, monkeypatch, tmp_path):
-    monkeypatch.setenv("KERAS_BACKEND", "jax")
-    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+def test_a_framework_s_step_trains_as_dense_adam(title):
     trained, arguments = FRAMEWORKS[title]
-    ours, dense = run(title), run(title, jaxops=WITHOUT_JAXOPS, adam=optax.adam(0.01))
+    framework = functools.partial(run, "Flax, Equinox and Haiku", title)
+    ours, dense = framework(), framework(jaxops=WITHOUT_JAXOPS, adam=optax.adam(0.01))
     trees_close(*(jax.tree.leaves((trained(p), p.loss)) for p in (ours, dense)), 1e-4)
     assert jaxops.explain_step(ours.step)(*arguments(ours)).ok
     assert not jaxops.explain_step(dense.step)(*arguments(dense)).ok
 
 
 def recipe(title, **replacements):
-    return run("Changing the step", title, **replacements)
+    return run("Recipes for the step", title, **replacements)
 
 
 @functools.cache
 def model():
-    return run("Changing the step")
+    return run("Recipes for the step")
 
 
 @functools.cache
@@ -134,7 +130,7 @@ def check(page, expected, batches=None):
 
 
 def test_a_step_that_is_not_finite_is_skipped():
-    page = recipe("Skipping a step that is not finite")
+    page = recipe("Skip a step that is not finite")
     trees_close((page.params, page.state.inner_state), densely(page.batches))
     assert costs_the_batch(page, page.params, page.state, *page.batches[0], KEY)
 
@@ -159,7 +155,7 @@ def test_rows_are_shortened_to_a_largest_norm():
             table[row] *= min(1, 2.5 / np.linalg.norm(table[row]))
         return table
 
-    page = recipe("A largest norm for rows")
+    page = recipe("Limit the norm of rows")
     check(page, densely(page.batches, before=shorten))
 
 
@@ -169,18 +165,18 @@ def test_gradients_are_scaled_by_frequency():
         grad[rows] /= counts[:, None]
         return grad
 
-    page = recipe("Scaling by frequency")
+    page = recipe("Scale gradients by frequency")
     check(page, densely(page.batches, after=divide))
 
 
 def test_frozen_rows_stay_and_the_others_train():
-    page = recipe("Frozen rows")
+    page = recipe("Freeze some rows")
     check(page, densely(page.batches, after=lambda grad, _: grad * ~page.is_frozen[:, None]))
 
 
 @pytest.mark.exhaustive
 def test_weight_decay_leaves_frozen_rows():
-    page = recipe("Frozen rows", opt=jaxops.optim.adamw(0.1, weight_decay=0.5))
+    page = recipe("Freeze some rows", opt=jaxops.optim.adamw(0.1, weight_decay=0.5))
     same_bits(page.params["table"][::2], page.init()["table"][::2])
     assert (page.params["table"][1] != page.init()["table"][1]).all()
 
@@ -193,7 +189,7 @@ def test_a_weighted_average_skips_padding():
         sums = jnp.einsum("bl,blw->bw", weights, params["table"][ids])
         return page.head_loss(params["w"], sums / (weights.sum(1)[:, None] + 1e-30), labels, key)
 
-    page = recipe("A weighted average of rows")
+    page = recipe("Take a weighted average of rows")
     assert any((ids < 0).all(1).any() for (ids, _), _ in page.bags), "no bag is empty"
     check(page, densely(page.bags, loss_fn=loss_fn), page.bags)
 
@@ -205,6 +201,6 @@ def test_features_in_one_table_train_as_in_their_own():
         found = [x.at[i].get(mode="fill", fill_value=0) for x, i in zip(tables, ids.T)]
         return page.head_loss(params["w"], sum(found) / 3, labels, key)
 
-    page = recipe("Many features in one table")
+    page = recipe("Put many features in one table")
     assert any((ids[:, 0] >= 10).any() for ids, _ in page.batches), "no id is out of its range"
     check(page, densely(page.batches, loss_fn=loss_fn))
