@@ -1,10 +1,11 @@
-"""Train an ordinary Flax recommender twice: with dense optax, and with two lines changed.
+"""Train an ordinary Flax recommender twice: with dense optax, and with jaxops.
 
     python examples/recommender.py [RATINGS.csv --user COLUMN --item COLUMN --rating COLUMN]
 
 The file's header names its columns, in any letter case, and commas, semicolons or tabs separate
 them. `--decimal ,` reads ratings like 3,5, and `--skiprows N` passes over the lines above the
-header. Without a file, it generates ratings.
+header. For a file with no header, such as MovieLens's u.data, name all its columns in order:
+`--names user,item,rating,time`. Without a file, it generates ratings.
 """
 
 import argparse
@@ -23,7 +24,10 @@ from tqdm import trange
 import jaxops
 
 BATCH, RATE = 2048, 0.02
-SKIP = "If a title is above the header, give the number of its lines with --skiprows."
+HEADER_HELP = (
+    "If the file has no header, name all its columns, as in --names user,item,rating,time. "
+    "If a title is above the header, give the number of its lines with --skiprows."
+)
 
 
 class Recommender(nn.Module):
@@ -84,14 +88,14 @@ def find_column(path, header, name):
     if len(found) != 1:
         raise SystemExit(
             f"{path} has no column {name!r}; it has {header}. "
-            f"Name the columns with --user, --item and --rating. {SKIP}"
+            f"Name the columns with --user, --item and --rating. {HEADER_HELP}"
         )
-    if f"{found[0]}.1" in header:  # pandas's name for the second
+    if header.count(found[0]) > 1:
         raise SystemExit(f"{path} has two columns named {found[0]!r}. Rename one.")
     return found[0]
 
 
-def read(path, columns, decimal=".", skiprows=0):
+def read(path, columns, decimal=".", skiprows=0, names=None):
     try:
         # pandas takes the separator from the first line that it does not skip, even a blank one.
         with open(path, encoding="utf-8-sig", errors="replace") as file:
@@ -103,6 +107,7 @@ def read(path, columns, decimal=".", skiprows=0):
             engine="python",
             encoding="utf-8-sig",
             skiprows=skiprows,
+            header=None,  # Given a header that is too short, pandas would shift the columns.
             skipinitialspace=True,
             dtype=str,
             keep_default_na=False,
@@ -110,12 +115,16 @@ def read(path, columns, decimal=".", skiprows=0):
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"Cannot read {path} as a UTF-8 CSV file: {error}") from None
     except (ValueError, csv.Error) as error:
-        raise SystemExit(f"Cannot read {path} as a CSV file: {error}. {SKIP}") from None
-    if not isinstance(frame.index, pd.RangeIndex):
-        raise SystemExit(f"{path} has rows with more fields than its header. {SKIP}")
-    frame.columns = frame.columns.str.strip()
-    columns = [find_column(path, list(frame.columns), name) for name in columns]
+        raise SystemExit(f"Cannot read {path} as a CSV file: {error}. {HEADER_HELP}") from None
     frame = frame.fillna("").map(str.strip)
+    if names is None:
+        names, frame = list(frame.iloc[0]), frame[1:].reset_index(drop=True)
+    elif not (frame.iloc[:, len(names) :] != "").any(axis=None):  # separators that end each line
+        frame = frame.iloc[:, : len(names)]
+    if len(names) != frame.shape[1]:
+        raise SystemExit(f"{path} has {frame.shape[1]} columns, and --names has {len(names)}.")
+    frame.columns = names
+    columns = [find_column(path, names, name) for name in columns]
     frame = frame[(frame != "").any(axis=1)]
     user, item, rating = (frame[column] for column in columns)
     # The columns are text, to keep the id 007, so read_csv would not apply `decimal` to them.
@@ -139,17 +148,22 @@ def read(path, columns, decimal=".", skiprows=0):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("file", nargs="?", help="a UTF-8 CSV or TSV file with a header")
+    parser.add_argument("file", nargs="?", help="a UTF-8 CSV or TSV file")
     for name in ("user", "item", "rating"):
         parser.add_argument(f"--{name}", default=name, help=f"the name of the {name} column")
     parser.add_argument("--decimal", default=".", choices=[".", ","], help="the decimal mark")
     parser.add_argument("--skiprows", type=int, default=0, help="the lines above the header")
+    parser.add_argument(
+        "--names",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        help="for a file with no header: the names of all its columns, separated by commas",
+    )
     parser.add_argument("--steps", type=int, default=500)
     args = parser.parse_args()
 
     columns = [args.user, args.item, args.rating]
-    ratings = read(args.file, columns, args.decimal, args.skiprows) if args.file else generate()
-    user, item, rating = ratings
+    options = args.decimal, args.skiprows, args.names
+    user, item, rating = read(args.file, columns, *options) if args.file else generate()
     (user, users), (item, items) = pd.factorize(user), pd.factorize(item)
     print(f"{len(rating):,} ratings with mean {rating.mean():.3f}")
     print(f"{len(users):,} users, {len(items):,} items")

@@ -6,6 +6,7 @@ separated by tabs, as in WN18RR and FB15k-237. The defaults were tuned on WN18RR
 
 import argparse
 import collections
+import re
 import time
 from pathlib import Path
 
@@ -22,6 +23,11 @@ WIDTH, BATCH, RATE, PENALTY, EPOCHS = 256, 512, 0.01, 1e-3, 24
 SHARED_NEGATIVES, NEARBY_NEGATIVES, WALK_LENGTH = 256, 4, 3
 
 
+def unquoted(name):
+    """A spreadsheet may quote the names in one file and not in the others."""
+    return name[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', name) else name
+
+
 def read_triples(path):
     """An array of strings with a row of three for each line that is not blank."""
     try:
@@ -29,7 +35,7 @@ def read_triples(path):
     except (OSError, UnicodeDecodeError) as error:
         raise ValueError(f"cannot read {path}: {error}") from None
     triples = {
-        n: [x.strip() for x in line.strip().split("\t")]
+        n: [unquoted(x.strip()) for x in line.strip().split("\t")]
         for n, line in enumerate(lines, 1)
         if line.strip()
     }

@@ -65,6 +65,13 @@ def test_the_recommender_reaches_one_loss_both_ways(tmp_path, monkeypatch, capsy
     np.testing.assert_allclose(sparse, dense, atol=0.02)
 
 
+def test_the_recommender_takes_the_names_of_a_file_with_no_header(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(recommender, "train", lambda *_, **__: (0, 0, 0))
+    (path := tmp_path / "u.data").write_text("".join(f"{i}\t7\t3\t88125\n" for i in range(12)))
+    out = run(recommender, monkeypatch, capsys, "--names", "user, item,rating,time", path)
+    assert "12 ratings with mean 3.000\n12 users, 1 items" in out
+
+
 @pytest.mark.parametrize("how", SAVED)
 def test_files_are_read_as_people_save_them(how, tmp_path):
     (path := tmp_path / "file").write_bytes(SAVED[how](RATINGS))
@@ -112,6 +119,11 @@ def test_a_graph_is_read_as_people_save_it(how, tmp_path):
     write_graph(tmp_path, SAVED[how])
     entities, relations, splits = transe.load(tmp_path)
     assert (entities, relations, [len(x) for x in splits.values()]) == (64, 4, [192, 16, 16])
+
+
+def test_quotes_around_a_name_in_a_graph_are_not_part_of_it(tmp_path):
+    (path := tmp_path / "train.txt").write_text('"a"\t"12"" single"\t"Al"_"Y"\n')
+    assert transe.read_triples(path).tolist() == [["a", '12" single', '"Al"_"Y"']]
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,29 @@ def test_decimal_commas_need_the_flag_and_leave_the_ids_alone(separator, tmp_pat
         )
 
 
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_file_with_no_header_needs_names_and_the_error_says_so(separator, tmp_path):
+    path, (first, *rest) = tmp_path / "u.data", [(*row, 881250949) for row in ROWS]
+    data = written(first, rest, delimiter=separator).encode("utf-8-sig")
+    assert read(path, data, names=[*COLUMNS, "time"]) == ROWS
+    with pytest.raises(SystemExit, match="--names user,item,rating,time"):
+        read(path, data)
+    trailing = data.replace(b"\r\n", separator.encode() + b"\n")
+    assert read(path, trailing, names=[*COLUMNS, "time"]) == ROWS
+
+
+@pytest.mark.parametrize("names", [COLUMNS, [*COLUMNS, "time", "place"]])
+def test_names_must_name_every_column(names, tmp_path):
+    data = "".join(f"{i}\t7\t3\t881250949\n" for i in range(12)).encode()
+    with pytest.raises(SystemExit, match="has 4 columns, and --names has"):
+        read(tmp_path / "u.data", data, names=names)
+
+
+def test_a_header_is_not_read_as_a_rating_under_names(tmp_path):
+    with pytest.raises(SystemExit, match="row 1 has 'rating' for 'rating'"):
+        read(tmp_path / "ratings.csv", RATINGS.encode(), names=COLUMNS)
+
+
 def test_a_compressed_file_is_read(tmp_path):
     assert read(tmp_path / "ratings.csv.gz", gzip.compress(written().encode())) == ROWS
 
@@ -90,7 +113,8 @@ def test_a_chosen_column_matches_in_any_case_and_an_exact_name_wins(tmp_path):
         ((RATINGS + "a,,1\n").encode(), "row 13 has '' for 'item'"),
         ((RATINGS + "a;b;1\n").encode(), "row 13 has '' for 'item'"),
         ((RATINGS + 'a,"b,1\na,b,2\n').encode(), "Cannot read .*unexpected end"),
-        (b"user,item,rating\n" + b"a,b,3,5\n" * 20, "more fields"),
+        (b"user,item,rating\n" + b"a,b,3,5\n" * 20, "Expected 3 fields in line 2, saw 4"),
+        (b"user,item,rating\n" + b"".join(b"%d,7,3,5\n" % i for i in range(20)), "saw 4"),
     ],
 )
 def test_a_bad_ratings_file_names_the_cause(data, message, tmp_path):
