@@ -15,6 +15,7 @@ import optax
 
 import jaxops
 from benchmarks.measure import Stepper, peer, table, target, targets, zipf_ids
+from jaxops.kernels_gpu import self_check
 from jaxops.kernels_gpu.runtime import gpu, routes
 from tests.support import kernel_calls
 
@@ -69,7 +70,8 @@ def describe(gpus):
         ["Packages", ", ".join(sorted(x for x in packages if x.startswith(wanted)))],
     ]
     for name, route in routes.ROUTES.items():
-        rows.append([f"Route {name}", routes.try_route(route, gpus[0]) or "compiles"])
+        failure = routes.try_route(route, gpus[0], self_check.check)
+        rows.append([f"Route {name}", failure or "works"])
     table("Machine", ["", ""], rows)
 
 

@@ -35,13 +35,14 @@ def find(request: Request) -> Answer:
 def _route(target: Target) -> Route | str:
     """How kernels get to the target's GPU, or the reason why they cannot."""
     # A program for a CPU should not wait for these.
+    from jaxops.kernels_gpu import self_check
     from jaxops.kernels_gpu.runtime import gpu, interpreter, routes
 
     if target.backend == "interpret":
         return interpreter.interpreted
     oldest, *others = gpu.candidates(target.device_kind)
     if oldest.has_triton:
-        found = routes.choose(oldest)
+        found = routes.choose(oldest, self_check.check)
     elif any(other.has_triton for other in others):
         found = (
             f"the program may run on the {oldest.name}, which is older than the "

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxops._jax.custom_calls import Batch, mappable
 from jaxops.kernels_gpu.runtime import triton_ir
+from jaxops.kernels_gpu.runtime.gpu import LEAST_CAPABILITY
 from jaxops.kernels_gpu.runtime.program import Launch, Route
 
 # From a launch, its IR and its number of buffers, to a custom call's target and attributes.
@@ -39,7 +40,7 @@ def _describe_for_plugin(
 ) -> tuple[str, dict[str, object]]:
     from jaxlib import gpu_triton
 
-    ptx, shared_bytes = compile_with_triton_package(ir, launch.warps, capability)
+    ptx, shared_bytes = compile_with_triton_package(ir, launch.warps)
     kernel = gpu_triton.TritonKernel(
         launch.name, launch.warps, 1, shared_bytes, ptx, "", capability
     )
@@ -50,14 +51,17 @@ def _describe_for_plugin(
 
 
 @functools.lru_cache(maxsize=256)
-def compile_with_triton_package(ir: str, warps: int, capability: int) -> tuple[str, int]:
-    """The PTX, and how many bytes of shared memory it needs."""
+def compile_with_triton_package(ir: str, warps: int) -> tuple[str, int]:
+    """The PTX, and how many bytes of shared memory it needs.
+
+    It is PTX 8.0 for the oldest GPU that has kernels, which every later one takes. The plugin
+    compiles it for the card that runs it, which may be any in the machine, with a ptxas that may be
+    older than Triton's. What Triton writes for sm_90 or later suits that one generation alone.
+    """
     import triton  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
-    # The oldest PTX that knows the GPU, because the plugin's ptxas may be older than Triton's.
-    ptx_version = 80 if capability <= 90 else 88
-    options = dict(num_warps=warps, num_stages=1, ptx_version=ptx_version, enable_fp_fusion=False)
-    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+    options = dict(num_warps=warps, num_stages=1, ptx_version=80, enable_fp_fusion=False)
+    target = triton.backends.compiler.GPUTarget("cuda", LEAST_CAPABILITY, 32)
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "kernel.ttir")
         source.write_text(ir)

@@ -52,7 +52,9 @@ def candidates(name: str | None) -> list[Gpu]:
         if name in (None, device.device_kind)
     ]
     if present:
-        return sorted(present, key=lambda gpu: gpu.capability)
+        # Running on a card makes JAX reserve its memory, so the one in use leads its equals.
+        in_use = jax.config.jax_default_device
+        return sorted(present, key=lambda gpu: (gpu.capability, gpu.device != in_use))
     name = name or "unknown GPU"
     known = (number for pattern, number in _CAPABILITIES.items() if re.search(pattern, name))
     return [Gpu(name, next(known, LEAST_CAPABILITY), None)]

@@ -1,6 +1,5 @@
-"""Finding out, once, by which route this JAX can compile a kernel."""
+"""Finding out, once, by which route this JAX can compile and run a kernel."""
 
-import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,38 +18,56 @@ ROUTES: dict[str, Callable[[int], Route]] = {
     "triton-package": custom_calls.through_triton_package,
 }
 
+# Runs some kernels by a route on the default device, and raises if their results are wrong.
+Check = Callable[[Route], None]
 
-def choose(gpu: Gpu) -> Route | str:
+# What went wrong with each route on each model of GPU, or None.
+_failures: dict[tuple[object, ...], str | None] = {}
+
+
+def choose(gpu: Gpu, check: Check) -> Route | str:
     """The first route that works, or what went wrong with each and how to mend it."""
     failures = []
     for name, route_for in ROUTES.items():
-        failure = try_route(route_for, gpu)
-        if failure is None:
+        key = route_for, gpu.name, gpu.device is None
+        if key not in _failures:
+            _failures[key] = try_route(route_for, gpu, check)
+        if _failures[key] is None:
             return route_for(gpu.capability)
-        failures.append(f"{name}: {failure}")
+        failures.append(f"{name}: {_failures[key]}")
     return (
-        f"this JAX could not compile a Triton kernel ({'; '.join(failures)}). Install the triton "
-        'package, which is the extra "jaxops[triton]", or a JAX no later than 0.12.1'
+        f"no route to its Triton kernels works ({'; '.join(failures)}). If one could not compile, "
+        'install the triton package, which is the extra "jaxops[triton]", or a JAX no later than '
+        "0.12.1. If a result was wrong, please report it"
     )
 
 
-@functools.cache
-def try_route(route_for: Callable[[int], Route], gpu: Gpu) -> str | None:
-    """Compile a tiny kernel, or only lower it if the GPU is elsewhere. Gives the error, if any."""
+def try_route(route_for: Callable[[int], Route], gpu: Gpu, check: Check) -> str | None:
+    """Compile a tiny kernel and run the check. Gives the error, if any.
 
-    def call(x: jax.Array) -> list[jax.Array]:
-        return launch("probe", _probe, 1, None, [x], route=route_for(gpu.capability))
+    If the GPU is elsewhere, the tiny kernel is only lowered.
+    """
+    route = route_for(gpu.capability)
 
-    def build() -> None:
-        with jax.default_device(gpu.device):
-            traced = jax.jit(call).trace(jax.ShapeDtypeStruct((32,), jnp.float32))
-            lowered = traced.lower(lowering_platforms=("cuda",))
-            if gpu.device is not None:
-                lowered.compile()
+    def attempt() -> None:
+        with (
+            jax.default_device(gpu.device),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+            jax.transfer_guard("allow"),
+            jax.disable_jit(False),
+        ):
+            probe = jax.jit(lambda x: launch("probe", _probe, 1, None, [x], route=route))
+            traced = probe.trace(jax.ShapeDtypeStruct((32,), jnp.float32))
+            if gpu.device is None:
+                traced.lower(lowering_platforms=("cuda",))
+            else:
+                traced.lower().compile()
+                check(route)
 
-    # A new thread is outside the caller's trace, mesh and other contexts.
+    # A new thread is outside the caller's trace, mesh and other contexts, but not global settings.
     with ThreadPoolExecutor(1) as pool:
-        error = pool.submit(build).exception()
+        error = pool.submit(attempt).exception()
     return None if error is None else summary(error)
 
 

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, make_single_device_shard
 
 import jaxops
 from compile_for_gpu import absent_gpus, needs_cuda_compiler, route_params
-from jaxops.kernels_gpu import rules
+from jaxops.kernels_gpu import rules, self_check
 from jaxops.kernels_gpu.runtime import gpu, routes
 from kernel_calls import like
 
@@ -32,6 +32,7 @@ def machine(monkeypatch):
         return devices
 
     monkeypatch.setattr(rules, "_warned", set())
+    monkeypatch.setattr(self_check, "check", lambda route: None)  # These GPUs run nothing.
     with jax.default_device(jax.devices("cpu")[0]):
         yield install
 
@@ -91,11 +92,22 @@ def test_a_machine_of_old_cards_has_nothing_to_warn_of(machine):
 
 
 @pytest.mark.parametrize("name", route_params())
-def test_the_probe_compiles_for_the_oldest_gpu_in_the_machine(name, machine):
+def test_the_probe_and_the_check_compile_for_the_oldest_gpu_in_the_machine(name, machine):
+    def compile_check(route):
+        check = jax.jit(lambda *args: self_check.run_kernels(route, *args))
+        assert "triton" in check.lower(*self_check.arguments()).compile().as_text()
+
     machine("H100", "L4")
     oldest, _ = gpu.candidates(None)
     assert oldest.capability == 89
-    assert routes.try_route(routes.ROUTES[name], oldest) is None
+    assert routes.try_route(routes.ROUTES[name], oldest, compile_check) is None
+
+
+def test_among_equal_cards_the_default_device_is_checked(machine):
+    first, second = machine("H100", "H100")
+    assert gpu.candidates(None)[0].device is first
+    with jax.default_device(second):
+        assert gpu.candidates(None)[0].device is second
 
 
 def test_the_probe_finds_a_launcher_that_xla_lacks(machine):
@@ -103,4 +115,5 @@ def test_the_probe_finds_a_launcher_that_xla_lacks(machine):
         return jax.ffi.ffi_call("__gpu$xla.gpu.no_such_launcher", launch.results)(*operands)
 
     machine("H100")
-    assert "no_such_launcher" in routes.try_route(lambda _: missing, *gpu.candidates(None))
+    failure = routes.try_route(lambda _: missing, *gpu.candidates(None), self_check.check)
+    assert "no_such_launcher" in failure

@@ -1,5 +1,6 @@
 """Compiling for GPUs with JAX's CUDA plugin and ptxas."""
 
+import dataclasses
 import re
 
 import jax
@@ -26,7 +27,7 @@ pytestmark = [pytest.mark.exhaustive, pytest.mark.cuda, needs_cuda_compiler]
 @pytest.fixture(params=route_params())
 def route(request):
     with only_route(request.param):
-        yield
+        yield request.param
 
 
 def ours(build, name=""):
@@ -43,17 +44,25 @@ def has_float_atomics(kernel):
     return any(re.match(r"(atom|red)\..*(\.f\d|\.cas)", access) for access in kernel.accesses)
 
 
+def assert_that_kernels_wait(build):
+    """From sm_90, XLA may start a kernel before the one before it has ended. Its own then wait."""
+    waiting = {name for name, x in build.kernels.items() if x.waits_for_the_launch_before}
+    if waiting or jax.__version_info__ >= (0, 12, 1):
+        assert waiting >= {kernel.name for kernel in ours(build)}
+
+
 def call_types(width=128):
     return like(5000, width), like(300, dtype="int32"), like(300, width)
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_every_kernel_moves_16_bytes_at_once_with_no_spill_or_atomic(name):
+def test_every_kernel_waits_and_moves_16_bytes_at_once_with_no_spill_or_atomic(name):
     build = compile_for_gpu(CALLS[name].run, *call_types())
     kernels = ours(build, name.split()[0])
     assert kernels
     assert not any(map(has_float_atomics, build.kernels.values()))
     assert not any(kernel.spill_bytes for kernel in kernels)
+    assert_that_kernels_wait(build)
     # The first three step over columns, and the seed is one number.
     if name not in ("set_value", "read_view", "write_view", "rounding_seed"):
         assert all(is_vectorised(kernel, "st") for kernel in kernels)
@@ -64,6 +73,15 @@ def test_the_check_for_atomics_finds_those_of_a_scatter():
     assert any(map(has_float_atomics, build.kernels.values()))
 
 
+def test_the_check_for_waiting_finds_a_wait_that_is_missing_late_or_conditional():
+    (kernel,) = ours(compile_for_gpu(CALLS["embedding"].run, *call_types()))
+    wait = "griddepcontrol.wait;"
+    rest = kernel.ptx.replace(wait, "")
+    texts = [wait + rest, rest, rest + wait, f"@%p1 {wait}{rest}"]
+    found = [dataclasses.replace(kernel, ptx=x).waits_for_the_launch_before for x in texts]
+    assert found == [True, False, False, False]
+
+
 def _one_call_of_each_kernel(*args):
     names = ["embedding quantized", "embedding_bag", "update_rows rowwise", "set_value traced"]
     return [CALLS[name].run(*args) for name in names]
@@ -71,9 +89,23 @@ def _one_call_of_each_kernel(*args):
 
 @pytest.mark.parametrize("gpu", ["A100", pytest.param("L4", marks=pytest.mark.cuda_sample), "B200"])
 def test_each_route_compiles_for_other_gpus(gpu, route):
-    kernels = ours(compile_for_gpu(_one_call_of_each_kernel, *call_types(), gpu=gpu))
-    assert len(kernels) == 6
-    assert all(f".target sm_{GPUS[gpu][1]}" in kernel.module for kernel in kernels)
+    build = compile_for_gpu(_one_call_of_each_kernel, *call_types(), gpu=gpu)
+    assert len(ours(build)) == 6
+    capability = GPUS[gpu][1] if route == "xla-triton" else 80
+    assert all(f".target sm_{capability}" in kernel.module for kernel in ours(build))
+    if route == "xla-triton" and capability >= 90:
+        assert_that_kernels_wait(build)
+
+
+@pytest.mark.parametrize("route", route_params()[1:], indirect=True)
+@pytest.mark.parametrize("gpu", ["H100", "B200"])
+def test_the_ptx_of_the_triton_package_suits_every_card_in_the_machine(gpu, route):
+    """The plugin compiles it for the card that runs it."""
+    for kernel in ours(compile_for_gpu(_one_call_of_each_kernel, *call_types(), gpu=gpu)):
+        # A later target would need a later version, as sm_110 needs 9.0.
+        assert ".version 8.0" in kernel.module
+        for architecture in ["sm_80", "sm_90a", "sm_100a", "sm_120a"]:
+            assert f"for '{architecture}'" in kernel.assemble(architecture)
 
 
 def test_a_gpu_before_ampere_takes_the_xla_lowering():

@@ -12,6 +12,7 @@ from jax import lax
 import jaxops
 from compile_for_gpu import needs_cuda_compiler, route_params
 from emulated_route import emulated, emulating
+from jaxops.kernels_gpu import self_check
 from jaxops.kernels_gpu.runtime.launch import launch
 from jaxops.kernels_gpu.runtime.program import INTEGERS
 from kernel_calls import CALLS, arguments, check
@@ -54,6 +55,17 @@ def test_every_call(name, route):
     with jax.enable_x64(dtype == "float64"):
         args = arguments(67, width, dtype)
         check(name, compiled(CALLS[name].run)(*args), *args)
+
+
+@pytest.mark.parametrize("name", route_params())
+def test_compiled_kernels_pass_the_check_of_a_gpus_first_use(name):
+    def subtracting(ptx):
+        return re.sub(r"\badd(\.rn)?\.f32", r"sub\1.f32", ptx)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        self_check.check(emulated(name))
+        with pytest.raises(RuntimeError, match="wrong result for a small bag"):
+            self_check.check(emulated(name, subtracting))
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int32", "uint64"])

@@ -26,7 +26,7 @@ def _on_the_cpu(monkeypatch):
 def test_the_report_has_every_table_and_shrinks_to_fit(capsys):
     benchmark.report(H100, benchmark.NEEDED_BYTES / 2**15)
     printed = capsys.readouterr().out
-    assert "| Route xla-triton | compiles |" in printed and "| 2 calls | agree |" in printed
+    assert "| Route xla-triton | works |" in printed and "| 2 calls | agree |" in printed
     assert "1/32768 of the rows" in printed
     assert printed.count("speed over XLA") == 11 and "Many tables, 2 x 8 ids" in printed
 

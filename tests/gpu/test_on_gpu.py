@@ -7,6 +7,8 @@ import pytest
 
 import jaxops
 from compile_for_gpu import only_route, route_params
+from jaxops.kernels_gpu import self_check
+from jaxops.kernels_gpu.runtime import gpu, routes
 from kernel_calls import CALLS, arguments, check
 
 pytestmark = [
@@ -22,6 +24,11 @@ def route(request):
     with only_route(request.param), jaxops.backend("pallas"):
         yield
     jax.clear_caches()
+
+
+@pytest.mark.parametrize("name", route_params())
+def test_each_route_passes_the_check_of_first_use(name):
+    assert routes.try_route(routes.ROUTES[name], gpu.candidates(None)[0], self_check.check) is None
 
 
 @pytest.mark.parametrize("name", CALLS)
