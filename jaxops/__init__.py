@@ -1,6 +1,6 @@
 """PaddlePaddle's tensor operators as JAX primitives, with row-sparse embedding gradients."""
 
-from jaxops import eqx, linen, nnx, optim, tree
+from jaxops import eqx, keras, linen, nnx, optim, tree
 from jaxops._frontend import pickles as _pickles
 from jaxops._frontend.pickles import _unpickle as _unpickle
 from jaxops.autodiff.grad import explain_grad, grad, value_and_grad
@@ -63,6 +63,7 @@ __all__ = [
     "get_tensor_from_selected_rows",
     "grad",
     "hash_ids",
+    "keras",
     "linen",
     "load_paddle",
     "make_step",

@@ -19,9 +19,8 @@ def rows_by_path(
     paths = [path for path, _ in jax.tree.leaves_with_path(state.row_marks.step)]
     fields: TreeDef = jax.tree.structure(state.latest)
     marks = zip(*map(jax.tree.leaves, fields.flatten_up_to(state.row_marks)))
-    moments = zip(
-        *(jax.tree.leaves(getattr(state.inner_state[i], name)) for i, name in momenta + averages)
-    )
+    trees = [jax.tree.leaves(getattr(state.inner_state[i], name)) for i, name in momenta + averages]
+    moments = [tuple(leaves[n] for leaves in trees) for n in range(len(paths))]
     return {
         path: Rows(
             params.get(path),

@@ -180,6 +180,38 @@ def of_adam(
     return _checked(op, forecast, f"b1 must be below sqrt(b2), got {momentum} and {averaging}")
 
 
+def of_weights(
+    op: str,
+    count: jax.Array,
+    weight: optax.ScalarOrSchedule,
+    shrink: optax.ScalarOrSchedule | None,
+    mask: Mask,
+    *,
+    momentum: float,
+    averaging: float,
+    adam_eps: float | None,
+) -> Forecast:
+    """The forecast of an optimizer whose step count, ``count``, is kept outside its state.
+
+    A step multiplies a row by ``1 - shrink`` where ``mask`` says so, and adds ``weight`` times its
+    momentum. With ``adam_eps``, it first divides that momentum by ``sqrt(nu) + adam_eps``.
+    """
+    tail_count = 2 if adam_eps is not None else 1 if momentum else 0
+
+    def outlook(state: PyTree, constants: Constants, steps: int) -> Outlook:
+        dtype = constants.log_momentum.dtype
+        weights = (_rates_ahead(weight, count, steps, dtype),) * tail_count
+        return Outlook(
+            weights, None if shrink is None else _read_ahead(shrink, count, steps, dtype)
+        )
+
+    forecast = Forecast(
+        outlook, tail_count, momentum, averaging, adam_eps or 0.0, 0.0, shrink is not None, mask
+    )
+    limit = "1" if adam_eps is None else f"the square root of {averaging}"
+    return _checked(op, forecast, f"the momentum must be below {limit}, got {momentum}")
+
+
 def _tails(
     weights: tuple[jax.Array, ...], log_shrunk: jax.Array | float, constants: Constants
 ) -> tuple[jax.Array, ...]:

@@ -73,18 +73,25 @@ def take_missed_steps(rows: Rows, clock: Clock) -> tuple[jax.Array | None, Rows]
     """How far the rows move on their way to the latest step, if at all, and their moments there."""
     now, constants, adam_count = clock
     then = _choose(rows.mark.step == CURRENT, now, rows.mark)
-    lag = _lag(then, now).astype(constants.log_momentum.dtype)
+    missed = _lag(then, now)
+    lag = missed.astype(constants.log_momentum.dtype)
     average_left = jnp.exp(lag * constants.log_averaging)
     faded = rows._replace(averages=tuple(_times(x, average_left) for x in rows.averages))
+    tails, decay = _after_weight_decay(then, now, rows.param)
     if rows.momentum is None:
-        return None, faded
-    momentum_left = jnp.exp(lag * constants.log_momentum)
+        return decay, faded
+    fadings = [jnp.exp(lag * ratio) for ratio in constants.log_ratios()[: len(tails)]]
+    sums = [old - fading * new for old, fading, new in zip(tails, fadings, now.tails)]
     if adam_count is None:
-        move = _times(rows.momentum, then.tails[0] - momentum_left * now.tails[0])
+        move = _times(rows.momentum, sums[0])
     else:
-        moments = rows.momentum, rows.averages[0]
-        move = _adam_move(constants, adam_count, (then, now), momentum_left, rows.param, *moments)
-    return move, faded._replace(momentum=_times(rows.momentum, momentum_left))
+        variance = _log_variance(constants, adam_count - missed, missed)
+        weight_sum, scaled_weight_sum = sums
+        move = _missed_adam_steps(
+            constants, rows.momentum, rows.averages[0], weight_sum, scaled_weight_sum, variance
+        )
+    move = move if decay is None else move + decay.astype(move.dtype)
+    return move, faded._replace(momentum=_times(rows.momentum, fadings[0]))
 
 
 def resumed(rows: Rows, scalars: tuple[Clock, jax.Array]) -> Rows:
@@ -158,33 +165,17 @@ def _revised_mark(then: Mark, now: Mark, revision: Revision, constants: Constant
     return then._replace(tails=tails)
 
 
-def _adam_move(
-    constants: Constants,
-    count: jax.Array,
-    marks: tuple[Mark, Mark],
-    momentum_left: jax.Array,
-    param: jax.Array | None,
-    mu: jax.Array,
-    nu: jax.Array,
-) -> jax.Array:
-    then, now = marks
-    lag = _lag(then, now)
-    lefts = momentum_left, jnp.exp(lag.astype(momentum_left.dtype) * constants.log_ratios()[1])
-    tails, change = then.tails, None
-    if then.log_shrink is not None and now.log_shrink is not None:
-        log_shrink, is_negated = now.log_shrink.since(then.log_shrink), _is_negated(then, now)
-        shrink = jnp.exp(log_shrink)
-        tails = tuple(x * jnp.where(is_negated, -shrink, shrink) for x in tails)
-        change = jnp.where(is_negated, -shrink - 1, jnp.expm1(log_shrink))
-    weight_sum, scaled_weight_sum = (
-        old - left * new for old, left, new in zip(tails, lefts, now.tails)
-    )
-    move = _missed_adam_steps(
-        constants, mu, nu, weight_sum, scaled_weight_sum, _log_variance(constants, count - lag, lag)
-    )
-    return (
-        move if change is None or param is None else move + _times(param, change).astype(move.dtype)
-    )
+def _after_weight_decay(
+    then: Mark, now: Mark, param: jax.Array | None
+) -> tuple[tuple[jax.Array, ...], jax.Array | None]:
+    """The tails of ``then``, shrunk by the weight decay since, and how far that moves ``param``."""
+    if then.log_shrink is None or now.log_shrink is None:
+        return then.tails, None
+    log_shrink, is_negated = now.log_shrink.since(then.log_shrink), _is_negated(then, now)
+    shrink = jnp.exp(log_shrink)
+    tails = tuple(x * jnp.where(is_negated, -shrink, shrink) for x in then.tails)
+    change = jnp.where(is_negated, -shrink - 1, jnp.expm1(log_shrink))
+    return tails, None if param is None else _times(param, change)
 
 
 def _missed_adam_steps(
