@@ -14,7 +14,7 @@ import jaxops
 from benchmarks import measure
 from benchmarks.measure import target
 
-HEIGHT, BATCH, STEPS, REPEATS = 1_000_000, 256, 200, 3
+HEIGHT, BATCH, STEPS, REPEATS = 1_000_000, 256, 200, 2
 CASES = [("adam", 64), ("adam", 16), ("adamw", 32), ("rmsprop", 32), ("adagrad", 32), ("sgd", 32)]
 
 
