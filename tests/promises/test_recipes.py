@@ -90,6 +90,29 @@ def test_a_framework_s_step_trains_as_dense_adam(title):
     assert not jaxops.explain_step(dense.step)(*arguments(dense)).ok
 
 
+@pytest.mark.exhaustive
+def test_a_linen_step_of_one_s_own_is_that_of_make_step():
+    own = run("Flax, Equinox and Haiku", "Flax Linen", "Keep your own Linen step")
+    made = run("Flax, Equinox and Haiku", "Flax Linen")
+    state, (loss, changed) = made.step(made.state, made.ids, made.labels)
+    expected = state.params, changed["batch_stats"], loss
+    trees_close((own.state.params, own.state.batch_stats, own.loss), expected, 1e-4)
+    assert jaxops.explain_step(own.step)(own.state, own.ids, own.labels).ok
+
+
+@pytest.mark.exhaustive
+@pytest.mark.nnx
+def test_an_nnx_step_with_a_vocabulary_records_the_owner_of_each_row():
+    p = run("Flax, Equinox and Haiku", "Flax NNX", "Train NNX with a vocabulary")
+    named = {"embed": {"embedding": p.vocabulary}}
+    trained = jaxops.optim.trained_vocabularies(p.optimizer.opt_state, named)["embed"]["embedding"]
+    assert len(trained) == len(np.unique([ids for ids, _ in p.batches]))
+    assert p.vocabulary.height == p.HEIGHT
+    assert jaxops.explain_step(p.reset_and_step)(
+        p.model, p.optimizer, p.rows, p.claims, p.labels
+    ).ok
+
+
 def recipe(title, **replacements):
     return run("Recipes for the step", title, **replacements)
 
