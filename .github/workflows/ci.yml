@@ -18,4 +18,5 @@ jobs:
           python-version: |
             3.11
             3.12
+      # Other versions of Python come from conda-forge, through the runner's own conda.
       - run: .ci/run

@@ -63,10 +63,10 @@ def test_the_sampled_softmax_estimates_the_full_one(retrieval):
     rng, targets = np.random.default_rng(0), np.array([0, 1, 5, 4000])
     queries, table = normal(rng, 4, 8), normal(rng, retrieval.ITEMS, 8) / 4
     table[0] = 1.5 * queries[0]  # Accidental hits would count it many times.
-    sampled = rng.choice(retrieval.ITEMS, (400, retrieval.SAMPLES), p=retrieval.popularity)
+    sampled, log_q = map(np.array, zip(*(retrieval.sample(rng) for _ in range(400))))
     for query, target in zip(queries[:, None], targets[:, None]):
-        losses = jax.vmap(retrieval.sampled_softmax, (None, None, None, 0))(
-            query, jnp.asarray(table), target, sampled
+        losses = jax.vmap(retrieval.sampled_softmax, (None, None, None, 0, 0))(
+            query, jnp.asarray(table), target, sampled, log_q
         )
         full = optax.softmax_cross_entropy_with_integer_labels(query @ table.T, target)
         assert np.expm1(losses).mean() == pytest.approx(np.expm1(full[0]), rel=0.05)
