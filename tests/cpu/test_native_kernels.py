@@ -18,19 +18,21 @@ from jaxops import DenseTensor, LogQuantized, SelectedRows, optim
 
 pytestmark = pytest.mark.usefixtures("native")
 exhaustive = pytest.mark.exhaustive
+on_arm64 = [exhaustive, pytest.mark.arm64_sample]
 
 TOLERANCE = {"float32": 1e-4, "float64": 1e-11, "bfloat16": 2e-2, "float16": 2e-3}
 # Several bands and a short last vector; then other dtypes, and other ways of cutting a row.
 ROWS = [
     (131, "float32"),
+    pytest.param(33, "float16", marks=on_arm64),
     *(
         pytest.param(*row, marks=exhaustive)
         for row in [
             (64, "bfloat16"),
-            (12, "float16"),
             (1, "float64"),
             (70, "float64"),
             (7, "float32"),
+            (12, "float16"),
             (47, "bfloat16"),
             (815, "float32"),
         ]
@@ -112,6 +114,7 @@ def test_sorting_takes_one_two_or_three_passes(height):
 
 
 @exhaustive
+@pytest.mark.arm64_sample
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_rounding_to_sixteen_bits_is_numpys(dtype):
     """Every value of the dtype, plus a quarter, a half and three quarters of its spacing."""
@@ -152,7 +155,7 @@ OPTIMIZERS = {
 }
 
 
-def check_updates(opt, width, dtype):
+def check_updates(opt, width, dtype, tolerance=2e-4):
     """Each batch touches every row but the last, so the others move as in the dense optimizer."""
     rng = np.random.default_rng(0)
     start = jnp.asarray(normal(rng, 300, width), dtype)
@@ -170,7 +173,7 @@ def check_updates(opt, width, dtype):
         theirs = step(*theirs, oracles.to_dense(rows, 300, np.float32(value)))
     same_bits(ours[0][-1], start[-1])
     touched = jax.tree.map(lambda x: np.float64(x[:-1] if x.ndim else x), (ours, theirs))
-    trees_close(*touched, max(2 * TOLERANCE[dtype], 2e-4))
+    trees_close(*touched, max(2 * TOLERANCE[dtype], tolerance))
 
 
 @pytest.mark.parametrize(
@@ -185,6 +188,13 @@ def test_every_optimizer_equals_its_dense_form(name):
 @pytest.mark.parametrize("name", ["adamw", "rowwise_adagrad", "adam per row"])
 def test_updates_in_every_dtype(name, width, dtype, x64):
     check_updates(OPTIMIZERS[name], width, dtype)
+
+
+@exhaustive
+@pytest.mark.arm64_sample
+def test_a_float16_moment_beside_a_float32_table():
+    """Its decay rate is widened as a vector of one lane."""
+    check_updates(optim.adam(0.1, eps=1e-3, mu_dtype="float16"), 64, "float32", tolerance=4e-3)
 
 
 @pytest.mark.parametrize(

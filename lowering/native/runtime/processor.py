@@ -2,6 +2,8 @@
 
 import functools
 import os
+import re
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import binding, ir
@@ -9,22 +11,66 @@ from llvmlite import binding, ir
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 
+class Processor(NamedTuple):
+    """A processor, as LLVM spells it.
+
+    Attributes:
+        triple: Its architecture and operating system.
+        name: Its model.
+        features: What it has beyond the model's features or lacks, such as ``"+avx2,-fma"``.
+    """
+
+    triple: str
+    name: str
+    features: str
+
+    def machine(self) -> binding.TargetMachine:
+        target = binding.Target.from_triple(self.triple)
+        return target.create_target_machine(self.name, self.features, opt=2, jit=True)
+
+
 @functools.cache
-def _features() -> list[str]:
-    """As LLVM spells them. Later ones win, so ``JAXOPS_CPU_FEATURES=-avx512f`` leaves AVX2."""
+def host() -> Processor:
+    """This process's. Later features win, so ``JAXOPS_CPU_FEATURES=-avx512f`` leaves AVX2."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
     try:
         found = binding.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM then goes by the processor's name.
         found = ""
-    return [x for x in f"{found},{os.environ.get('JAXOPS_CPU_FEATURES', '')}".split(",") if x]
+    features = ",".join(filter(None, [found, os.environ.get("JAXOPS_CPU_FEATURES")]))
+    return Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
 
-def _has(feature: str) -> bool:
-    return f"+{feature}" in _features() and f"-{feature}" not in _features()
+@functools.cache
+def _addition(processor: Processor, vector: str) -> str:
+    """The assembly that adds two vectors of this type.
+
+    It shows what LLVM takes the processor to have. The list of features does not, because a feature
+    that is turned off takes with it all that depend on it.
+    """
+    source = f"""
+        define void @add(ptr %x, ptr %y) {{
+          %a = load {vector}, ptr %x
+          %b = load {vector}, ptr %y
+          %sum = {"add" if " x i" in vector else "fadd"} {vector} %a, %b
+          store {vector} %sum, ptr %x
+          ret void
+        }}"""
+    with binding.create_context() as context, binding.parse_assembly(source, context) as module:
+        module.triple = processor.triple
+        return processor.machine().emit_assembly(module)
+
+
+def support_routines(assembly: str) -> set[str]:
+    """What it calls in place of missing instructions. The process may lack their library."""
+    instructions = [line for line in assembly.splitlines() if not line.lstrip().startswith(".")]
+    return set(re.findall(r"\b__\w+", "\n".join(instructions)))
 
 
 def has_avx512() -> bool:
-    return _has("avx512f") and _has("avx512bw")
+    """Whether it has the foundation of AVX-512, and the instructions on bytes and words."""
+    return re.search(r"vpaddw.*zmm", _addition(host(), "<32 x i16>")) is not None
 
 
 def accumulator_bytes() -> int:
@@ -37,8 +83,7 @@ def float_refusal(*dtypes: np.dtype) -> str | None:
     for dtype in dtypes:
         if dtype.name not in _FLOATS:
             return f"the kernel does not compute in {dtype}"
-        # LLVM would call a library that the process may lack.
-        if dtype.name == "float16" and _has("sse2") and not _has("f16c"):
+        if dtype.name == "float16" and support_routines(_addition(host(), "<8 x half>")):
             return "this processor cannot convert float16"
     return None
 
@@ -51,27 +96,30 @@ class Compiler:
     """
 
     def __init__(self) -> None:
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-        self._machine = binding.Target.from_triple(
-            binding.get_process_triple()
-        ).create_target_machine(binding.get_host_cpu_name(), ",".join(_features()), opt=2, jit=True)
-        self._context = binding.create_context()
-        self._engine = binding.create_mcjit_compiler(self._parse(ir.Module()), self._machine)
-
-    def _parse(self, module: ir.Module) -> binding.ModuleRef:
-        module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)
-        parsed = binding.parse_assembly(str(module), self._context)
-        parsed.verify()
-        return parsed
+        # Without SSE2 or NEON, LLVM could not pass floats to the C library, and would abort.
+        if not re.search(r"addpd|\.2d", _addition(host(), "<2 x double>")):
+            raise RuntimeError("the processor has neither SSE2 nor NEON")
+        self._machine, self._context = host().machine(), binding.create_context()
+        empty = prepared(ir.Module(), self._machine, self._context)
+        self._engine = binding.create_mcjit_compiler(empty, self._machine)
 
     def compile(self, module: ir.Module, name: str) -> int:
         """The address of the function ``name``. No two modules may define the same name."""
-        parsed, passes = self._parse(module), binding.create_new_module_pass_manager()
-        passes.add_sroa_pass()  # puts variables in registers
-        passes.add_simplify_cfg_pass()
-        options = binding.create_pipeline_tuning_options()
-        passes.run(parsed, binding.create_pass_builder(self._machine, options))
-        self._engine.add_module(parsed)
+        self._engine.add_module(prepared(module, self._machine, self._context))
         self._engine.finalize_object()
         return self._engine.get_function_address(name)
+
+
+def prepared(
+    module: ir.Module, machine: binding.TargetMachine, context: binding.ContextRef
+) -> binding.ModuleRef:
+    """A module as the code generator of ``machine`` gets it."""
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    parsed = binding.parse_assembly(str(module), context)
+    parsed.verify()
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()  # puts variables in registers
+    passes.add_simplify_cfg_pass()
+    options = binding.create_pipeline_tuning_options()
+    passes.run(parsed, binding.create_pass_builder(machine, options))
+    return parsed

@@ -92,11 +92,19 @@ def working_type(dtype: np.dtype) -> ir.Type:
     return {np.bool_: BIT, np.int32: INT32, np.float64: FLOAT64}.get(dtype.type, FLOAT32)
 
 
+def _from_float16(bits: ir.Value) -> ir.Value:
+    """One lane is widened as a scalar, because LLVM 20 aborts on ``<1 x half>`` for arm64."""
+    emit, half = builder(), ir.HalfType()
+    if bits.type.count > 1:
+        return emit.fpext(bitcast(bits, half), retyped(bits, FLOAT32))
+    return spread(emit.fpext(emit.bitcast(emit.extract_element(bits, INT32(0)), half), FLOAT32), 1)
+
+
 def to_working(x: ir.Value, dtype: np.dtype) -> ir.Value:
     if dtype == np.bool_:
         return builder().trunc(x, retyped(x, BIT))
     if dtype == np.float16:
-        return builder().fpext(bitcast(x, ir.HalfType()), retyped(x, FLOAT32))
+        return _from_float16(x)
     if dtype == jnp.bfloat16:  # the upper half of a float32
         bits = builder().zext(x, retyped(x, INT32))
         return bitcast(builder().shl(bits, constant_like(bits, 16)), FLOAT32)
