@@ -17,6 +17,8 @@ import pytest
 
 import jaxops
 
+pytest_plugins = ["skips"]
+
 # They have no doctests, and import `flax.nnx`, which uses JAX's internals and so can lag a release.
 collect_ignore = ["jaxops/training/nnx_step.py", "jaxops/training/nnx_transform.py"]
 
@@ -48,16 +50,33 @@ def _read_the_programs_that_users_get(monkeypatch):
         monkeypatch.setattr(jax.stages.Lowered, "compile", compile_as_users_do)
 
 
+# The markers that follow from the pattern of a test's file, and from its fixtures.
+MARKED_FILES = {
+    "tests/cpu/*": "native",
+    "tests/cpu/test_native_kernels.py": "llvm",
+    "tests/cpu/test_other_processors.py": "llvm",
+    "tests/optim/test_catch_up*": "whole_run",
+    "tests/promises/test_examples.py": "whole_run",
+    "tests/training/test_training.py": "whole_run",
+}
+MARKED_FIXTURES = {"native": "native", "nnx": "nnx", "paddle": "peer", "torch": "peer"}
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Add the markers that follow from a test's place, fixtures or others, for ``-m`` to read."""
     for item in items:
         if item.get_closest_marker("slow"):
             item.add_marker("exhaustive")
-        if "native" in item.fixturenames or item.path.parent.match("tests/cpu"):
-            item.add_marker("native")
-        if "nnx" in item.fixturenames or item.name.startswith("jaxops.nnx."):
+        for pattern, marker in MARKED_FILES.items():
+            if item.path.match(pattern):
+                item.add_marker(marker)
+        for fixture in MARKED_FIXTURES.keys() & set(item.fixturenames):
+            item.add_marker(MARKED_FIXTURES[fixture])
+        if item.name.startswith("jaxops.nnx."):
             item.add_marker("nnx")
+        if "keras" in item.nodeid.lower():
+            item.add_marker("keras")
 
 
 def pytest_collection_finish():

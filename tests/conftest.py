@@ -35,6 +35,11 @@ def nnx():
 
 
 @pytest.fixture(scope="session")
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="session")
 def paddle():
     with warnings.catch_warnings(action="ignore"):
         paddle = pytest.importorskip("paddle")

@@ -226,8 +226,7 @@ def test_starts_of_bags_at_their_limits():
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-def test_starts_of_bags_agree_with_pytorch(mode):
-    torch = pytest.importorskip("torch")
+def test_starts_of_bags_agree_with_pytorch(mode, torch):
     args = np.array([3, 0, 1, 1, 2]), normal(np.random.default_rng(0), 4, 2), np.array([0, 2, 2, 3])
     expected = torch.nn.functional.embedding_bag(*map(torch.tensor, args), mode=mode)
     close(embedding_bag(*args, mode=mode, include_last_offset=False), expected.numpy())

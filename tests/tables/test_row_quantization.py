@@ -263,8 +263,7 @@ def test_pytorchs_bytes_convert_both_ways(bits):
 
 
 @both_sizes
-def test_pytorch_reads_our_tables(bits):
-    torch = pytest.importorskip("torch")
+def test_pytorch_reads_our_tables(bits, torch):
     table = quantize_rows(normal(np.random.default_rng(0), 50, 16), bits=bits)
     unpack = getattr(torch.ops.quantized, f"embedding_bag_{'byte' if bits == 8 else '4bit'}_unpack")
     close(

@@ -255,8 +255,7 @@ def test_dlpack():
     close(jnp.from_dlpack(t), [[0, 3], [1, 4], [2, 5]])
 
 
-def test_dlpack_with_pytorch():
-    torch = pytest.importorskip("torch")
+def test_dlpack_with_pytorch(torch):
     t = tensor(2, 3).transpose()
     assert torch.from_dlpack(t).tolist() == [[0, 3], [1, 4], [2, 5]]
 
