@@ -32,8 +32,8 @@ def compile(
     Raises:
         TypeError: If the model has a ``train_step`` of its own, or the optimizer is of another
             class.
-        ValueError: If the optimizer has a setting whose result cannot be matched, which are
-            ``amsgrad``, ``use_ema`` and ``gradient_accumulation_steps``. Also if the step is not
+        ValueError: If the optimizer has a setting whose result cannot be matched, such as
+            ``amsgrad``, ``use_ema`` or ``gradient_accumulation_steps``. Also if the step is not
             jitted, if Keras runs on another backend or with NNX, or under ``keras.distribution``.
 
     Warns:

@@ -64,7 +64,7 @@ def warn_of_dense_tables(
         elif could_be_sparse:
             remedy = f"Pass sparse={{{variable.path!r}: True}}, which can make it sparse"
         else:
-            remedy = f"Read it only by looking up rows: {report.reason}"
+            remedy = f"The operation {report.operation} reads every row. Only look rows up"
         layer, name = [model.name, *variable.path.split("/")][-2:]
         warnings.warn(
             f"The weight {name!r} of the layer {layer!r} gets a dense gradient, so each step costs "

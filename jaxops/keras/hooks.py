@@ -23,7 +23,7 @@ from jaxops.keras.own_optimizers import check_optimizer
 from jaxops.keras.step import SparseStep, State
 from jaxops.optim._lagging import lagging_paths
 
-_OVERRIDDEN = ("compile", "get_compile_config", "make_train_function", "state_sync", "train_step")
+_OVERRIDDEN = ("compile", "fit", "get_compile_config", "make_train_function", "state_sync")
 
 
 def compile_with_hooks(
@@ -50,20 +50,38 @@ class _Hooks:
     def __init__(self, model: PyTree, sparse: Wish | Mapping[str, Wish]) -> None:
         self._model, self._keras = model, type(model)
         self._optimizer = inner_optimizer(model.optimizer)
-        self._step = SparseStep(model, sparse)
-        self._catch_up = jax.jit(self._step.catch_up, donate_argnums=0)
-        self.train_step = self._step.train
+        self._sparse = sparse
         # The result of the last step, until it is in the model's variables.
         self._pending: State | None = None
+        # Within `fit`, what was last put into those variables.
+        self._synced: State | None = None
+        self._is_fitting = False
+        if isinstance(self._optimizer, OptaxOptimizer):
+            self._optimizer.held.sync = self.state_sync
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """Make new functions, so that JAX traces them with the model's present settings."""
+        self._step = SparseStep(self._model, self._sparse)
+        self._catch_up = jax.jit(self._step.catch_up, donate_argnums=0)
+        self._model.train_step = self._step.train
         # The private state of one of Keras's optimizers, in a list that is empty until it is known.
         self._private: list[PyTree] = []
 
     def compile(self, *args: PyTree, **options: PyTree) -> None:
         """Return the model to Keras's own step."""
         self.state_sync()
-        for name in _OVERRIDDEN:
+        for name in (*_OVERRIDDEN, "train_step"):
             delattr(self._model, name)
         self._model.compile(*args, **options)
+
+    def fit(self, *args: PyTree, **options: PyTree) -> PyTree:
+        """Keras's ``Model.fit``."""
+        self._is_fitting = True
+        try:
+            return self._keras.fit(self._model, *args, **options)
+        finally:
+            self._synced, self._is_fitting = None, False
 
     def get_compile_config(self) -> PyTree:
         """Keras cannot rebuild an optax optimizer, so such a model is saved as not compiled."""
@@ -76,40 +94,53 @@ class _Hooks:
         if model.train_function is not None and not force:
             return
         _check_setting(model)
+        self.state_sync()
+        self._start_afresh()
         self._keras.make_train_function(model, force=True)
         jitted = model.train_function
 
         def train_function(lists: PyTree, batches: Iterator[PyTree]) -> PyTree:
-            first = next(batches)  # Waiting for data stays open to Ctrl-C.
-            state = self._pending or State._make([*lists, self._private_state(lists)])
-            with _delaying_interrupts():
-                logs, self._pending = jitted(state, itertools.chain([first], batches))
-                return logs, self._pending[:4]
+            try:
+                first = next(batches)  # Waiting for data stays open to Ctrl-C.
+                state = self._pending or State._make([*lists, self._private_state(lists)])
+                with _delaying_interrupts():
+                    logs, self._pending = jitted(state, itertools.chain([first], batches))
+                    return logs, self._pending[:4]
+            except BaseException:  # Keras has emptied the variables, and may have no other copy.
+                if self._pending is None:
+                    self._assign(lists)
+                else:
+                    self.state_sync()
+                raise
 
         model.train_function = train_function
 
     def state_sync(self) -> None:
-        model = self._model
         if self._pending is None:
-            self._keras.state_sync(model)
+            self._keras.state_sync(self._model)
+            # If validation fails, Keras goes back to the arrays that catching up has donated.
+            if self._synced and self._model.trainable_variables[0].value.is_deleted():
+                self._assign(self._synced)
             return
         with _delaying_interrupts():
-            self._keras.state_sync(model)
             state, self._pending = self._pending, None
             if lagging_paths(state.private):
                 state = self._catch_up(state)
-            for variables, values in (
-                (model.trainable_variables, state.trainable),
-                (model.non_trainable_variables, state.non_trainable),
-                (model.optimizer.variables, state.optimizer),
-                (model.metrics_variables, state.metrics),
-            ):
-                for variable, value in zip(variables, values):
-                    variable.assign(value)
+            self._synced = state if self._is_fitting else None
+            self._keras.state_sync(self._model)
+            self._assign(state)
             if isinstance(self._optimizer, OptaxOptimizer):
                 self._optimizer.held.state = state.private
             else:
                 self._private = [state.private]
+
+    def _assign(self, lists: PyTree) -> None:
+        model = self._model
+        weights = model.trainable_variables, model.non_trainable_variables
+        groups = *weights, model.optimizer.variables, model.metrics_variables
+        for variables, values in zip(groups, lists):
+            for variable, value in zip(variables, values):
+                variable.assign(value)
 
     def _private_state(self, lists: PyTree) -> PyTree:
         if isinstance(self._optimizer, OptaxOptimizer):

@@ -1,6 +1,7 @@
 """An optax transformation in the place of a Keras optimizer."""
 
-from collections.abc import MutableMapping, Sequence
+import warnings
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 import optax
 
 from jaxops._jax.pytrees import PyTree
+from jaxops.keras.own_optimizers import check_weight_count
 from jaxops.optim._trees import states_within
 
 _INJECTED: Sequence[PyTree] = (optax.InjectStatefulHyperparamsState, optax.InjectHyperparamsState)
@@ -21,6 +23,9 @@ class _Held:
 
     tx: optax.GradientTransformationExtraArgs
     state: PyTree = None
+    weight_count: int = 0
+    # Brings `state` up to date in the middle of an epoch.
+    sync: Callable[[], None] = lambda: None
 
 
 class OptaxOptimizer(keras.optimizers.Optimizer):
@@ -36,10 +41,11 @@ class OptaxOptimizer(keras.optimizers.Optimizer):
     def build(self, variables: Sequence[PyTree]) -> None:
         if not self.built:
             super().build(variables)
+            self.held.weight_count = len(variables)
             # Under jit, every array gets a buffer of its own, as donation requires.
             self.held.state = jax.jit(self.held.tx.init)([v.value for v in variables])
 
-    def update_step(self, gradient: PyTree, variable: PyTree, learning_rate: PyTree) -> None:
+    def apply(self, grads: PyTree, trainable_variables: PyTree = None) -> None:
         raise TypeError(
             "An optimizer of jaxops.optim needs jaxops.keras.compile, not model.compile"
         )
@@ -54,6 +60,7 @@ class OptaxOptimizer(keras.optimizers.Optimizer):
         own["learning_rate"] = jnp.full_like(own["learning_rate"], value)
 
     def _hyperparameters(self) -> MutableMapping[str, jax.Array]:
+        self.held.sync()
         found = [
             own.hyperparams
             for kind in _INJECTED
@@ -74,16 +81,25 @@ class OptaxOptimizer(keras.optimizers.Optimizer):
             store[str(i)] = np.asarray(leaf)
 
     def load_own_variables(self, store: PyTree) -> None:
+        if not store.keys():
+            return
+        if not self.built:
+            raise ValueError(
+                "To load the state of an optimizer of jaxops.optim, build the model before you "
+                "call jaxops.keras.compile."
+            )
         leaves, tree = jax.tree.flatten(self.held.state)
         names = [str(i) for i in range(len(leaves))]
         # A scalar may take any shape, as the storage of `accumulate` does at the first update.
         if set(store.keys()) != {"iterations", *names} or any(
             like.ndim and store[name].shape != like.shape for name, like in zip(names, leaves)
         ):
-            raise ValueError(
+            warnings.warn(
                 "The file holds the state of another optimizer than the one that was given to "
-                "jaxops.keras.compile. To load the weights alone, load them before compiling."
+                "jaxops.keras.compile, so only the weights are loaded.",
+                stacklevel=2,
             )
+            return
         self.iterations.assign(store["iterations"])
         self.held.state = jax.tree.unflatten(tree, [jnp.array(store[name][()]) for name in names])
 
@@ -91,7 +107,8 @@ class OptaxOptimizer(keras.optimizers.Optimizer):
 class OptaxStep:
     """The interface of `OwnOptimizerStep`. The whole state of the transformation is private."""
 
-    def __init__(self, optimizer: OptaxOptimizer) -> None:
+    def __init__(self, optimizer: OptaxOptimizer, variables: Sequence[PyTree]) -> None:
+        check_weight_count(optimizer.held.weight_count, len(variables))
         self.tx = optimizer.held.tx
 
     def read(self, params: PyTree, private: PyTree) -> PyTree:

@@ -116,6 +116,22 @@ def check_optimizer(optimizer: PyTree) -> None:
                 f"keras.compile: a sparse step cannot give the result of {name} with {setting}. "
                 f"{remedy}, or train with model.compile."
             )
+    momentum = getattr(optimizer, "beta_1", None) or getattr(optimizer, "momentum", 0)
+    if momentum**2 >= getattr(optimizer, "beta_2", 1):
+        raise ValueError(
+            f"keras.compile: a sparse step needs a momentum below 1, or for Adam a beta_1 below "
+            f"sqrt(beta_2), so that a row with no gradient comes to rest; {name} has {momentum}. "
+            "Lower it, or train with model.compile."
+        )
+
+
+def check_weight_count(built_for: int, count: int) -> None:
+    if built_for != count:
+        raise ValueError(
+            f"The optimizer was built for {built_for} trainable weights, and the model has "
+            f"{count}. After freezing or unfreezing a layer, call jaxops.keras.compile again, with "
+            "a new optimizer."
+        )
 
 
 class OwnOptimizerStep:
@@ -180,12 +196,7 @@ class OwnOptimizerStep:
 
     def _named(self, ending: str) -> list[PyTree]:
         found = [v for v in self._optimizer.variables if v.name.endswith(f"_{ending}")]
-        if len(found) != self._weight_count:
-            raise ValueError(
-                f"The optimizer was built for {len(found)} trainable weights, and the model has "
-                f"{self._weight_count}. After freezing or unfreezing a layer, call "
-                "jaxops.keras.compile again, with a new optimizer."
-            )
+        check_weight_count(len(found), self._weight_count)
         return found
 
     def _rate(self, count: PyTree) -> jax.Array:

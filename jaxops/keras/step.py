@@ -1,5 +1,6 @@
 """The pure functions that train a Keras model: a step, and catching every row up."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -38,6 +39,15 @@ class SparseStep:
 
     def train(self, state: State, data: PyTree) -> tuple[PyTree, State]:
         """In place of Keras's ``train_step``."""
+        try:
+            return self._train(state, data)
+        except (TypeError, ValueError) as error:
+            if found := re.search(r"(?:params|args\[0\])\[(\d+)\]", str(error)):
+                path = self._model.trainable_variables[int(found[1])].path
+                error.add_note(f"{found[0]} is the weight {path} of the Keras model.")
+            raise
+
+    def _train(self, state: State, data: PyTree) -> tuple[PyTree, State]:
         model, (x, y, sample_weight) = self._model, keras.utils.unpack_x_y_sample_weight(data)
 
         _check_accumulation(model, state.private)
@@ -74,7 +84,8 @@ class SparseStep:
         )
         with _variables_of(model.metrics_variables, metrics) as metrics:
             batch_size = next(own for own in keras.tree.flatten(x) if own is not None).shape[0]
-            model.metrics[0].update_state(loss, sample_weight=batch_size)  # The mean of the loss.
+            # The first metric is the mean of the loss, unless a subclass overrides the property.
+            keras.Model.metrics.fget(model)[0].update_state(loss, sample_weight=batch_size)
             logs = model.compute_metrics(x, y, y_pred, sample_weight)
         return logs, State(params, non_trainable, values, metrics, private)
 
@@ -96,7 +107,7 @@ class SparseStep:
     def _optimizer_step(self) -> OwnOptimizerStep | OptaxStep:
         optimizer = inner_optimizer(self._model.optimizer)
         if isinstance(optimizer, OptaxOptimizer):
-            return OptaxStep(optimizer)
+            return OptaxStep(optimizer, self._model.trainable_variables)
         return OwnOptimizerStep(optimizer, self._model.trainable_variables)
 
     def _counting(self, tx: PyTree) -> optax.GradientTransformationExtraArgs:

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import keras
 import numpy as np
+import optax
 import pytest
 from keras import callbacks, layers
 from keras.optimizers import Adam, AdamW
@@ -171,6 +172,70 @@ def test_ctrl_c_inside_a_step_loses_no_weights(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         fit(ours)
     assert_same_movement(ours.get_weights(), theirs.get_weights(), start)
+
+
+def breaking_off():
+    yield from generated()
+    raise OSError
+
+
+class Syncing(callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        self.model.get_weights()
+
+
+FAILURES = {
+    "data, after a callback": lambda model: model.fit(
+        breaking_off(), callbacks=[Syncing()], shuffle=False, verbose=0
+    ),
+    "validation": lambda model: fit(model, validation_data=(np.ones((8, 5), "int32"), np.ones(8))),
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", FAILURES)
+def test_a_failure_just_after_catching_up_loses_no_weights(name):
+    def train(model):
+        with pytest.raises((OSError, ValueError)):
+            FAILURES[name](model)
+        return model.evaluate(*data(), verbose=0)
+
+    agrees_with_keras(plain, adamw, train)
+
+
+def test_an_error_in_the_first_step_names_the_weight_and_loses_none():
+    model = compiled(plain, optax.adam(0.1), sparse=True)
+    start = model.get_weights()
+    with pytest.raises(TypeError, match=r"params\[0\] is the weight .*items/embeddings"):
+        fit(model)
+    np.testing.assert_equal(model.get_weights(), start)
+
+
+class OwnLoss(Tagger):
+    strength = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.size = keras.metrics.Mean(name="size")
+
+    @property
+    def metrics(self):
+        return [self.size]
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        self.size.update_state(y_pred**2)
+        return self.strength * keras.ops.mean((y_pred[:, 0] - y) ** 2)
+
+
+@pytest.mark.exhaustive
+def test_a_model_s_own_loss_and_metrics_and_tracing_it_again():
+    def train(model):
+        before = fit(model)
+        model.strength, model.optimizer.weight_decay = 0.0, 2.0
+        model.make_train_function(force=True)
+        return before, fit(model)
+
+    agrees_with_keras(OwnLoss, adamw, train, loss=None)
 
 
 WITHOUT_JAXOPS = """

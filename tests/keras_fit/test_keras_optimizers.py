@@ -113,7 +113,7 @@ def test_an_optimizer_of_jaxops_trains_and_resumes_as_in_make_step(name, tmp_pat
     assert resumed.optimizer.iterations.numpy() == 32
 
     jaxops.keras.compile(resumed, optim.sgd(0.1), loss="mse")
-    with pytest.raises(ValueError, match="state of another optimizer"):
+    with pytest.warns(UserWarning, match="state of another optimizer"):
         resumed.load_weights(path)
 
 
@@ -149,6 +149,7 @@ def test_a_sixteen_bit_table_needs_an_optimizer_of_jaxops():
         (lambda: Adam(amsgrad=True), ValueError, "Adam with amsgrad"),
         (lambda: LossScaleOptimizer(SGD(use_ema=True)), ValueError, "SGD with use_ema"),
         (lambda: Adam(gradient_accumulation_steps=2), ValueError, "gradient_accumulation_steps"),
+        (lambda: Adam(beta_2=0.8), ValueError, "beta_1 below"),
         (lambda: "lion", TypeError, "got Lion"),
         (lambda: type("Mine", (Adam,), {})(), TypeError, "got Mine"),
     ],
