@@ -43,7 +43,7 @@ def compiled_into_a_pass(evidence: Evidence, table: Table) -> Iterator[Finding]:
     """The step asks for a few rows, and yet XLA writes all of them."""
     argument = evidence.step.arguments[table.number]
     writes = evidence.whole_writes
-    opcodes = [x.opcode for x in writes if x.parameter == table.number]
+    opcodes = [x.opcode for x in writes if x.argument == table.number]
     if any(x.startswith("all-gather") for x in opcodes):
         yield Finding(
             "gathered",

@@ -71,7 +71,7 @@ class CapturedStep:
         return location(code.co_filename, code.co_firstlineno)
 
     def compile(self) -> jax.stages.Compiled:
-        """The program that a call would run. Its parameters are numbered as `arguments` are."""
+        """The program that a call would run. Its last parameters are the `arguments`."""
         params = self.call.params
         jitted = jax.jit(
             lambda *arrays: tuple(jaxprs.rebind(self.call, arrays)),

@@ -27,12 +27,12 @@ class WholeWrite(NamedTuple):
     Attributes:
         opcode: Its name in XLA, such as ``copy``.
         shape: The shape of the result on one device.
-        parameter: The number of the parameter that it is computed from, if one has that shape.
+        argument: The number of the step's argument that it is computed from, if one has that shape.
     """
 
     opcode: str
     shape: tuple[int, ...]
-    parameter: int | None
+    argument: int | None
 
 
 @dataclass(eq=False)
@@ -53,16 +53,24 @@ class _Computation:
     root: _Instruction = field(init=False)
 
 
-def whole_writes(text: str) -> list[WholeWrite]:
+def whole_writes(text: str, argument_count: int) -> list[WholeWrite]:
     """Those of a compiled module. What lies within a fusion or a reduction is never stored."""
-    found = []
-    for computation in _parse(text):
+    found, computations = [], _parse(text)
+    # JAX may pass the arrays that a step closes over as parameters, before the step's arguments.
+    entry = computations[-1].instructions.values()
+    constant_count = sum(x.opcode == "parameter" for x in entry) - argument_count
+
+    def argument_behind(instruction: _Instruction, shape: tuple[int, ...]) -> int | None:
+        number = _parameter_behind(instruction, shape)
+        return None if number is None or number < constant_count else number - constant_count
+
+    for computation in computations:
         if computation.caller and computation.caller.opcode not in _CONTROL_FLOW:
             continue
         for instruction in computation.instructions.values():
             if (opcode := _main_opcode(instruction)) not in _IN_PLACE:
                 found += [
-                    WholeWrite(opcode, shape, _parameter_behind(instruction, shape))
+                    WholeWrite(opcode, shape, argument_behind(instruction, shape))
                     for shape in instruction.shapes
                 ]
     return found

@@ -26,4 +26,4 @@ class Evidence:
 
     @functools.cached_property
     def whole_writes(self) -> list[WholeWrite]:
-        return whole_writes(self.compiled.as_text() or "")
+        return whole_writes(self.compiled.as_text() or "", len(self.step.arguments))

@@ -675,3 +675,10 @@ def test_bad_arguments():
     for step in (train, functools.partial(train, loss=jax.jit(loss))):
         with pytest.raises(TypeError, match=r"Wrap it in jax\.jit"):
             jaxops.explain_step(step)(PARAMS, SGD.init(PARAMS), IDS)
+
+
+def test_a_large_constant_does_not_shift_the_arguments():
+    weights, table = jnp.ones(50_000), jnp.ones((50_000, 32))
+    opt = jaxops.optim.adam(0.1)
+    step = jaxops.make_step(lambda table, ids: (table[ids].sum(1) * weights[ids]).sum(), opt)
+    assert jaxops.explain_step(step)(table, opt.init(table), jnp.arange(256)).ok
