@@ -125,11 +125,15 @@ def revised(marks: Mark, scalars: tuple[Mark, Mark, Revision, Constants]) -> Mar
     The first two scalars are the marks before and after that step.
     """
     before, now, revision, constants = scalars
-    then = _choose(marks.step == JUST_STEPPED, now, _choose(marks.step == CURRENT, before, marks))
-    step = then.step + (now.step - before.step - 1)  # See `next_step`.
-    step = jnp.where(_is_reserved(step), step - 2, step)  # At such a lag, two more change nothing.
-    then = then._replace(step=jnp.where(then.step == now.step, now.step, step))
-    return _revised_mark(then, now, revision, constants)
+    # `next_step` may have set the steps back. That is applied to the rows last, because XLA would
+    # copy the new steps of all rows if the new tails were computed from them.
+    following = now._replace(step=before.step + 1)
+    has_stepped = (marks.step == JUST_STEPPED) | (marks.step == now.step)
+    then = _choose(has_stepped, following, _choose(marks.step == CURRENT, before, marks))
+    mark = _revised_mark(then, following, revision, constants)
+    step = mark.step + (now.step - following.step)
+    # At a lag that reaches a reserved step, two more missed steps change nothing.
+    return mark._replace(step=jnp.where(_is_reserved(step), step - 2, step))
 
 
 def moved(x: jax.Array, move: jax.Array | None) -> jax.Array:
@@ -155,7 +159,8 @@ def _revised_mark(then: Mark, now: Mark, revision: Revision, constants: Constant
     if then.log_shrink is not None and now.log_shrink is not None:
         high = jnp.minimum(then.log_shrink.high, now.log_shrink.high - _LEAST_LOG_SHRINK)
         raised = then.log_shrink._replace(high=high)
-        tails = tuple(x * jnp.exp(high - then.log_shrink.high) for x in tails)
+        # The `where` gives each tail its own `exp`. XLA would store a shared one for every row.
+        tails = tuple(x * jnp.exp(jnp.where(x == 0, 0, high - then.log_shrink.high)) for x in tails)
         logs = [x - now.log_shrink.since(raised) for x in logs]
         step = jnp.where(revision.negates & (lag != 0), then.step + _TOP_BIT, then.step)
         then = Mark(step, then.tails, raised)
