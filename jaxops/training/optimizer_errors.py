@@ -15,6 +15,11 @@ from jaxops.sparse.selected_rows import is_sparse
 
 Result = TypeVar("Result")
 
+_LABELS = (
+    " If optax.partition or optax.masked has a function for its labels or mask, that function is "
+    "given the gradient too: call it once on the parameters, and pass the tree that it returns."
+)
+
 
 def call_optimizer(
     op: str,
@@ -57,7 +62,7 @@ def call_optimizer(
             "transformation that takes only arrays, as those of plain optax do. Use a jaxops.optim "
             "optimizer and jaxops.optim.clip_by_global_norm, wrap the transformation in "
             "jaxops.optim.lazy, or put jaxops.optim.densify() before it. Or pass sparse=False for "
-            "that parameter."
+            f"that parameter.{_LABELS if states_within(state, optax.MaskedState) else ''}"
         ) from error
 
 

@@ -189,3 +189,18 @@ def test_an_error_names_the_table_that_reached_plain_optax(plain):
     step = jaxops.make_step(lambda p, ids: sum(x[ids].sum() for x in p.values()), opt)
     with pytest.raises(TypeError, match=r"params\['positions'\].*jaxops\.optim\.lazy"):
         step(params, opt.init(params), jnp.arange(3))
+
+
+def test_a_function_of_labels_is_named_with_its_remedy():
+    def labels(params):
+        return jax.tree.map(lambda x: "rows" if x.ndim == 2 else "rest", params)
+
+    def take_step(labels):
+        opt = optax.partition({"rows": optim.sgd(1.0), "rest": optax.sgd(1.0)}, labels)
+        step = jaxops.make_step(lambda p, ids: (p["t"][ids] @ p["w"]).sum(), opt)
+        return step(params, opt.init(params), np.array([2]))[0]["t"]
+
+    params = {"t": jax.numpy.ones((3, 1)), "w": jax.numpy.ones(1)}
+    with pytest.raises(TypeError, match="function for its labels"):
+        take_step(labels)
+    assert take_step(labels(params)).ravel().tolist() == [1, 1, 0]
