@@ -54,7 +54,11 @@ def clocks_by_path(state: CatchUpState, paths: list[KeyPath]) -> dict[KeyPath, C
 
 
 def of_each(tree: SameTree, state: CatchUpState, paths: list[KeyPath]) -> dict[KeyPath, SameTree]:
-    """With a mask for weight decay, a number that differs between parameters is a vector."""
+    """The entries of ``tree`` for each of the parameters at ``paths``.
+
+    With a mask for weight decay, a leaf is a vector with an entry for each parameter. A scalar leaf
+    is shared by all.
+    """
     index = {path: i for i, (path, _) in enumerate(jax.tree.leaves_with_path(state.row_marks.step))}
 
     def of_one(path: KeyPath) -> SameTree:
@@ -64,12 +68,12 @@ def of_each(tree: SameTree, state: CatchUpState, paths: list[KeyPath]) -> dict[K
 
 
 def rounding_counts(state: CatchUpState) -> tuple[jax.Array, ...]:
-    """What stochastic rounding draws its random bits from."""
+    """The step counts that seed stochastic rounding."""
     return step_counts(state.inner_state) or (state.latest.step,)
 
 
 def _moment_fields(inner_state: PyTree) -> tuple[list[tuple[int, str]], list[tuple[int, str]]]:
-    """Where a dense optimizer's chain has its momentum, if anywhere, and its other moments."""
+    """The ``(index in the chain, field name)`` of the momentum, and of the other moments."""
     momenta: list[tuple[int, str]] = []
     averages: list[tuple[int, str]] = []
     for i, part in enumerate(inner_state):

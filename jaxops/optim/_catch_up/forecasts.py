@@ -1,8 +1,9 @@
-"""Reading an optimizer's schedules ahead, for the tails that `missed_steps` describes.
+"""Evaluating an optimizer's schedules ahead, to compute the tails that `missed_steps` describes.
 
-A forecast need not come true: a step that departs from it revises the marks of all the rows. So it
-leaves out what would make the tails too large to take a difference of, namely rates far above the
-current one, and weight decay that undoes the fading of a tail.
+A forecast need not come true, because a step that departs from it revises the marks of all rows. So
+a forecast leaves out anything that would make the tails so large that their difference loses
+precision: learning rates far above the current one, and weight decay that is strong enough to
+cancel the decay of a tail's terms.
 """
 
 import math
@@ -25,17 +26,18 @@ Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree] | None
 
 # The most steps that a tail may take to fall below rounding: enough for a momentum of 0.9999.
 _LONGEST_HORIZON = 2**19
-# The most weight decay in a step that is forecast, as a share of what the fading of a tail takes.
+# The strongest weight decay that is forecast, as a fraction of the decay of a tail's terms in one
+# step, both measured as logarithms.
 _MOST_SHRINK = 0.5
-# A tail that is within so many roundings of its forecast needs no revision.
+# A tail whose relative error is within this many machine epsilons needs no revision.
 _ROUNDINGS = 16
 
 
 class Outlook(NamedTuple):
-    """The next steps, as a row without a gradient would feel them.
+    """The effect of each of the coming steps on a row that has no gradient.
 
     Attributes:
-        weights: For each tail, what each step adds to it, before any fading.
+        weights: For each tail, the term of each step, before the decay of the momentum is applied.
         shrinks: With weight decay, the fraction of the parameter that each step takes away.
     """
 
@@ -48,14 +50,14 @@ class Forecast:
     """What an optimizer will do to a row that gets no gradient.
 
     Attributes:
-        outlook: From the dense state, the constants and a number of steps, to their `Outlook`.
-        tail_count: How many tails it has.
-        momentum: The decay of what moves the row.
-        averaging: The decay of the other moments.
+        outlook: ``(dense_state, constants, steps) -> Outlook``, for that number of coming steps.
+        tail_count: The number of tails: 0 without momentum, 1 with momentum, and 2 for Adam.
+        momentum: The decay rate of the momentum, such as Adam's ``b1``.
+        averaging: The decay rate of the other moments, such as Adam's ``b2``.
         eps: Adam's ``eps``.
         eps_root: Adam's ``eps_root``.
-        decays: Whether it has weight decay.
-        mask: Which leaves that applies to, as for ``optax.adamw``.
+        decays: Whether the optimizer has weight decay.
+        mask: Which leaves get weight decay, as for ``optax.adamw``.
     """
 
     outlook: Callable[[PyTree, Constants, int], Outlook]
@@ -77,7 +79,7 @@ class Forecast:
 
     @property
     def slowest_ratio(self) -> float:
-        """The ratio by which the terms of the longest tail fall."""
+        """The ratio of successive terms in the tail that decays most slowly."""
         if self.tail_count < 2 or self.momentum == 0:
             return self.momentum
         return self.momentum / math.sqrt(self.averaging) if self.averaging else math.inf
@@ -133,7 +135,10 @@ def of_momentum(
     nesterov: bool,
     decay: ArrayLike = 1.0,
 ) -> Forecast:
-    """The forecast of SGD, or without a rate that of RMSProp, whose momentum includes its rate."""
+    """The forecast of SGD with momentum, or of RMSProp if ``learning_rate`` is None.
+
+    RMSProp needs no learning rate here, because its momentum already includes it.
+    """
     fading = 0.0 if momentum is None else _decay(op, "momentum", momentum)
 
     def outlook(state: PyTree, constants: Constants, steps: int) -> Outlook:
@@ -215,9 +220,11 @@ def of_weights(
 def _tails(
     weights: tuple[jax.Array, ...], log_shrunk: jax.Array | float, constants: Constants
 ) -> tuple[jax.Array, ...]:
-    """The tails after the first of the coming steps.
+    """The tails as they will be after the first of the coming steps.
 
-    Each term is divided by the shrinking that precedes it, because that does not apply to it.
+    Each term is divided by the weight decay up to its step. `missed_steps` later multiplies the
+    whole tail by the total weight decay, of which only the part after that step applies to the
+    term.
     """
     return tuple(
         (own[1:] * jnp.exp(jnp.arange(1, own.size, dtype=own.dtype) * log_ratio - log_shrunk)).sum()
@@ -228,7 +235,10 @@ def _tails(
 def _rates_ahead(
     learning_rate: optax.ScalarOrSchedule, own_state: PyTree, steps: int, dtype: DTypeLike
 ) -> jax.Array:
-    """The next rates, up to a power of 4 that is 4 to 16 times the first, and so seldom changes."""
+    """The learning rates of the coming steps, clipped to 4 to 16 times the first of them.
+
+    The bound is a power of 4, so it rarely changes. Each change may force a revision of all marks.
+    """
     rates = _read_ahead(learning_rate, own_state, steps, dtype)
     if not callable(learning_rate):
         return rates
@@ -253,8 +263,8 @@ def _fixed(op: str, name: str, value: ArrayLike) -> float:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{op}: with catch_up=True, {name} must be a fixed number, because the steps that a "
-            "row missed all use it; got a traced one. Under optax.inject_hyperparams, name it in "
-            "static_args, with every other number but learning_rate and weight_decay."
+            "row missed all use it; got a traced value. Under optax.inject_hyperparams, list it "
+            "in static_args, along with every other number except learning_rate and weight_decay."
         )
     return float(value)  # type: ignore[arg-type]
 

@@ -1,14 +1,16 @@
-"""The steps that a dense optimizer takes on a row with no gradient, all at once.
+"""A closed form for the steps that a dense optimizer takes on a row that has no gradient.
 
-Over ``k`` such steps each moment fades by ``decay**k``, and the row moves by its momentum times a
-weighted sum of the ``k`` rates. The weights fall geometrically, so that sum is the difference of
-two *tails*: the sum over all later steps as seen when the row was last current, less the same as
-seen now, faded by ``k`` steps. A row stores the first, the second is shared, and nothing loops.
+Over ``k`` such steps each moment is multiplied by ``decay**k``, and the row moves by its momentum
+times a weighted sum of the ``k`` learning rates. The weights fall geometrically. A *tail* is the
+same sum taken over all later steps, so the sum over the ``k`` steps is
+``tail_then - decay**k * tail_now``. Each row stores ``tail_then`` from when it was last current,
+and all rows share ``tail_now``, so no loop over the steps is needed.
 
-Adam divides step ``j`` by ``a_j * sqrt(v) + eps``, which no one sum can express. It has a second
-tail, whose terms are divided by ``a_j``. Their ratio is the mean ``a_j`` that makes the result
-exact when ``eps`` is much smaller than ``sqrt(v)``, and when it is much larger. In between, an
-estimate of how much ``a_j`` varies removes most of the error.
+Adam divides step ``j`` by ``a_j * sqrt(v) + eps``, where ``a_j`` combines the decay of ``v`` with
+its bias correction. No single sum can express that, so Adam has a second tail, whose terms are
+divided by ``a_j``. The ratio of the two sums is a mean of ``a_j`` that makes the result exact when
+``eps`` is much smaller than ``sqrt(v)``, and also when it is much larger. In between, an estimate
+of the variance of ``log(a_j)`` removes most of the error.
 """
 
 from functools import partial
@@ -22,16 +24,18 @@ from jaxops._base.rows import per_row
 from jaxops.optim._lagging import CURRENT, JUST_STEPPED, Constants, Mark
 from jaxops.optim._lagging import CatchUpState as CatchUpState  # Pickles of format 2 look here.
 
-# A revised row's weight decay is rounded up to this logarithm, because its tails are divided by it.
+# When a mark is revised, the logarithm of the row's weight decay since that mark is clamped to at
+# least this, because the tails are divided by that decay and would overflow.
 _LEAST_LOG_SHRINK = -40.0
 _TOP_BIT = -(2**31)
 
 
 class Revision(NamedTuple):
-    """What the last step did to the rows that missed it, beyond what their marks foresaw.
+    """How the last step differed from the forecast that is built into the marks' tails.
 
     Attributes:
-        surprises: For each tail, what to add for a row that was current just before that step.
+        surprises: For each tail, the correction to add for a row that was current just before that
+            step.
         negates: Whether weight decay changed the sign of the parameter.
     """
 
@@ -44,7 +48,8 @@ class Rows(NamedTuple):
 
     Attributes:
         param: The rows themselves, or None if they are not needed.
-        momentum: The moment that moves them, if the optimizer has one: Adam's ``mu``, or a trace.
+        momentum: The moment that moves the rows, if there is one: Adam's ``mu``, or optax's
+            ``trace``.
         averages: The other moments, such as Adam's ``nu``.
         mark: When each row was last current.
     """
@@ -56,7 +61,7 @@ class Rows(NamedTuple):
 
 
 class Clock(NamedTuple):
-    """Where the optimizer stands.
+    """The optimizer's position at the latest step, which is the same for all rows.
 
     Attributes:
         now: The latest mark.
@@ -70,7 +75,7 @@ class Clock(NamedTuple):
 
 
 def take_missed_steps(rows: Rows, clock: Clock) -> tuple[jax.Array | None, Rows]:
-    """How far the rows move on their way to the latest step, if at all, and their moments there."""
+    """The total move of each row over its missed steps, or None, and the decayed moments."""
     now, constants, adam_count = clock
     then = _choose(rows.mark.step == CURRENT, now, rows.mark)
     missed = _lag(then, now)
@@ -95,7 +100,7 @@ def take_missed_steps(rows: Rows, clock: Clock) -> tuple[jax.Array | None, Rows]
 
 
 def resumed(rows: Rows, scalars: tuple[Clock, jax.Array]) -> Rows:
-    """The rows at the latest step. The second scalar is the step to write in their marks."""
+    """Bring the rows up to the latest step. ``scalars[1]`` is the step to put in their marks."""
     clock, step = scalars
     move, rows = take_missed_steps(rows, clock)
     param = None if rows.param is None else moved(_wide(rows.param), move)
@@ -105,13 +110,16 @@ def resumed(rows: Rows, scalars: tuple[Clock, jax.Array]) -> Rows:
 
 
 def stamped(old: Mark, now: Mark, if_current: int) -> Mark:
-    """``now`` for each row, but with the step ``if_current`` for a row that was `CURRENT`."""
+    """Set each row's mark to ``now``, but use the step ``if_current`` where it was `CURRENT`."""
     mark = jax.tree.map(jnp.full_like, old, now)
     return mark._replace(step=jnp.where(old.step == CURRENT, if_current, mark.step))
 
 
 def next_step(step: jax.Array) -> jax.Array:
-    """One more. Short of `CURRENT` and `JUST_STEPPED`, all marks are set back by 2**30 steps."""
+    """``step + 1``, set back by 2**30 if it would collide with `CURRENT` or `JUST_STEPPED`.
+
+    `revised` then sets the marks of all rows back by the same amount.
+    """
     return step + 1 - jnp.where(_is_reserved(step + 1), 2**30, 0)
 
 
@@ -120,9 +128,9 @@ def _is_reserved(step: jax.Array) -> jax.Array:
 
 
 def revised(marks: Mark, scalars: tuple[Mark, Mark, Revision, Constants]) -> Mark:
-    """The marks of some rows, had they foreseen the last step, and what is now to follow it.
+    """Correct the marks of some rows, as if they had used the true last step and the new forecast.
 
-    The first two scalars are the marks before and after that step.
+    The first two scalars are the optimizer's marks before and after that step.
     """
     before, now, revision, constants = scalars
     # `next_step` may have set the steps back. That is applied to the rows last, because XLA would
@@ -132,7 +140,7 @@ def revised(marks: Mark, scalars: tuple[Mark, Mark, Revision, Constants]) -> Mar
     then = _choose(has_stepped, following, _choose(marks.step == CURRENT, before, marks))
     mark = _revised_mark(then, following, revision, constants)
     step = mark.step + (now.step - following.step)
-    # At a lag that reaches a reserved step, two more missed steps change nothing.
+    # Avoid the reserved values. At so large a lag, two more missed steps make no difference.
     return mark._replace(step=jnp.where(_is_reserved(step), step - 2, step))
 
 
@@ -173,7 +181,7 @@ def _revised_mark(then: Mark, now: Mark, revision: Revision, constants: Constant
 def _after_weight_decay(
     then: Mark, now: Mark, param: jax.Array | None
 ) -> tuple[tuple[jax.Array, ...], jax.Array | None]:
-    """The tails of ``then``, shrunk by the weight decay since, and how far that moves ``param``."""
+    """The tails of ``then``, scaled by the weight decay since, and that decay of ``param``."""
     if then.log_shrink is None or now.log_shrink is None:
         return then.tails, None
     log_shrink, is_negated = now.log_shrink.since(then.log_shrink), _is_negated(then, now)
@@ -191,7 +199,7 @@ def _missed_adam_steps(
     scaled_weight_sum: jax.Array,
     log_variance: jax.Array,
 ) -> jax.Array:
-    """About ``sum(w_j * mu / (a_j * sqrt(nu) + eps))`` over the missed steps ``j``.
+    """Approximate ``sum(w_j * mu / (a_j * sqrt(nu) + eps))`` over the missed steps ``j``.
 
     ``weight_sum`` is ``sum(w_j)``, ``scaled_weight_sum`` is ``sum(w_j / a_j)``, and
     ``log_variance`` is the variance of ``log(a_j)``.
@@ -204,9 +212,10 @@ def _missed_adam_steps(
     )
     divisor = jnp.sqrt(square + inside) + outside
     eps = jnp.sqrt(inside) + outside
-    # The two sums differ in sign only if the rate changed its own. Each is right at one extreme,
-    # and the share of `eps` in the divisor goes between them. All is over one denominator, because
-    # a division costs a kernel as much as all the rest.
+    # The two sums differ in sign only if the learning rate changed sign. The sign of `weight_sum`
+    # is right when `eps` dominates the divisor, and that of `scaled_weight_sum` when `eps` is
+    # negligible, so the share of `eps` in the divisor interpolates between them. Everything is put
+    # over one denominator, because a division costs a kernel as much as all the other arithmetic.
     without_eps = jnp.where(mean < 0, -weight_sum, weight_sum)
     shift = per_row((weight_sum - without_eps).astype(square.dtype), square.ndim) * eps
     numerator = _times(divisor, without_eps) + shift
@@ -218,10 +227,11 @@ def _missed_adam_steps(
 
 
 def _log_variance(constants: Constants, first: jax.Array, lag: jax.Array) -> jax.Array:
-    """About the variance of ``log(a_j)`` over the ``lag`` steps that follow step ``first``.
+    """Estimate the variance of ``log(a_j)`` over the ``lag`` steps that follow step ``first``.
 
-    That is the variance of ``j``, times the square of the slope of ``log(a_j)`` at the mean ``j``.
-    Both moments are right when the weights of the steps hardly fall, and when they die away.
+    The estimate is the variance of ``j``, times the square of the slope of ``log(a_j)`` at the mean
+    ``j``. The mean and the variance of ``j`` are exact in both limits: when the weights of the
+    steps are nearly constant, and when they decay to zero within the lag.
     """
     first, lag = (jnp.maximum(x, 0).astype(constants.log_momentum.dtype) for x in (first, lag))
     fall = lag * (constants.log_momentum - constants.log_averaging / 4)

@@ -31,7 +31,7 @@ from jaxops.sparse.selected_rows import assemble, changeable_parts, is_sparse, p
 
 
 def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
-    """``tx`` on the touched rows, each of which first takes the steps that it missed."""
+    """Run ``tx`` on the touched rows, after each has taken the steps that it missed."""
 
     def blank_mark(fill: Callable[[DTypeLike], PyTree], dtype: DTypeLike) -> Mark:
         tails = tuple(fill(dtype) for _ in range(forecast.tail_count))
@@ -59,7 +59,8 @@ def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
         if not isinstance(state, CatchUpState):
             raise TypeError(
                 "An optimizer with catch_up=True needs the state from its own init, got a "
-                f"{type(state).__name__}. Convert a dense one with jaxops.optim.from_dense_state."
+                f"{type(state).__name__}. Convert the state of a dense run with "
+                "jaxops.optim.from_dense_state."
             )
         if forecast.decays and params is None:
             raise ValueError("adamw: update needs the parameters, got params=None")
@@ -103,7 +104,7 @@ def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
 
 
 def _from_exact_stages(path: KeyPath, g: PyTree) -> PyTree:
-    """Refuse a gradient from which an earlier stage has left out rows that optax's would move."""
+    """Refuse a gradient from an earlier lazy stage that omitted rows which optax would move."""
     if not is_sparse(g):
         return g
     parts = changeable_parts("update", g)
@@ -125,9 +126,10 @@ def _from_exact_stages(path: KeyPath, g: PyTree) -> PyTree:
 def _with_dense_rows_current(
     state: CatchUpState, params: PyTree, sparse: Collection[KeyPath]
 ) -> tuple[CatchUpState, dict[KeyPath, jax.Array]]:
-    """Catch up the parameters with dense gradients, in case they were sparse or idle before.
+    """Catch up the parameters with dense gradients, in case their gradients were sparse before.
 
-    The second result is how far each moves. After `catch_up`, there is nothing to do.
+    Returns the new state, and how far each of those parameters moves. This has no work to do right
+    after `catch_up` of every row.
     """
     by_path = by_parameter.rows_by_path(state, dict(jax.tree.leaves_with_path(params)))
     dense = {path: x for path, x in by_path.items() if path not in sparse and passes.may_lag(x)}
@@ -150,7 +152,7 @@ def _on_rows(
     latest: Mark,
     sparse: Mapping[KeyPath, Parts],
 ) -> Optimizer:
-    """``tx``, before which the rows of ``sparse`` gradients take the steps that they missed."""
+    """Wrap ``tx`` so that the rows of ``sparse`` gradients first take their missed steps."""
     lagging = [path for path, g in sparse.items() if not g.caught_up and g.rows.size]
     clocks = by_parameter.clocks_by_path(state, lagging)
     new_marks = by_parameter.of_each(latest, state, list(sparse))
@@ -182,7 +184,7 @@ def _as_final(update: PyTree) -> PyTree:
 
 
 def _selected(mask: Mask, marks: PyTree, params: PyTree) -> list[bool]:
-    """For each leaf of ``marks``, whether ``mask`` selects its parameter. optax reads the mask."""
+    """For each leaf of ``marks``, whether ``mask`` selects it, as ``optax.masked`` decides."""
     if mask is None:
         return []
     tree: TreeDef = jax.tree.structure(marks)

@@ -1,8 +1,9 @@
 """The two passes over all the rows of a parameter, which most steps skip.
 
-A parameter with dense gradients never lags, and its marks say `CURRENT`. A step then reads one mark
-to see as much, and otherwise does only what optax does. A pass sets those marks when the gradients
-turn dense, and another pass replaces them when the gradients turn sparse.
+A parameter with dense gradients never lags, and all its marks are `CURRENT`. A step reads one mark
+to check this, and otherwise does only what optax does. `make_current` sets those marks when the
+gradients become dense. `revise` replaces them when the gradients become sparse, and also corrects
+the marks after a step that departed from the forecast.
 """
 
 import functools
@@ -23,8 +24,8 @@ from jaxops.optim._lagging import CURRENT, JUST_STEPPED, CatchUpState, Mark
 from jaxops.optim._row_functions import Arguments, RowFunction, on_all_rows
 from jaxops.primitives.embedding import read_rows
 
-# A hint, by `id`: the traced vectors of steps that `make_current` has made. It spares the update
-# that follows `catch_up` from compiling the same pass again.
+# The traced `Mark.step` vectors that `make_current` has returned, keyed by `id`. This is only an
+# optimization: it saves an update that follows `catch_up` from compiling the same pass again.
 _KNOWN_CURRENT: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 
 
@@ -55,9 +56,10 @@ def revise(
     is_needed: jax.Array,
     marks: Mapping[KeyPath, Mark],
 ) -> dict[KeyPath, Mark]:
-    """The marks of the tables that have taken a sparse step, revised if that was not as forecast.
+    """Revise the marks of tables that took a sparse step, if it differed from the forecast.
 
-    That is so of the first step, of a change from outside, and of what `forecasts` leaves out.
+    That happens at the first step, when a hyperparameter is changed from outside, and for the large
+    learning rates and weight decays that `forecasts` leaves out.
     """
     scalars = by_parameter.of_each((before.latest, latest, revision), before, list(marks))
     arguments = {
@@ -77,8 +79,9 @@ def _in_one_pass(
     needs_pass: Callable[[jax.Array], jax.Array],
     counts: Arrays,
 ) -> dict[KeyPath, PyTree]:
-    """``fun`` on all rows, if ``needs_pass`` says so of the step of some table's first row."""
-    # Inside `shard_map`, a replicated parameter must not come to vary as a sharded table does.
+    """Apply ``fun`` to all rows, if ``needs_pass`` holds for some table's first `Mark.step`."""
+    # Inside `shard_map`, group the tables by their varying mesh axes, so that a replicated
+    # parameter does not become varying because of a sharded table.
     groups: dict[frozenset[str], list[KeyPath]] = {}
     for path, arguments in tables.items():
         groups.setdefault(sharding.varying(arguments.with_rows, arguments.scalars), []).append(path)

@@ -1,4 +1,4 @@
-"""What users do with a state whose rows lag: catch rows up, and convert to and from optax."""
+"""The public functions that bring lagging rows up to date, and convert states to and from optax."""
 
 import itertools
 from collections.abc import Mapping
@@ -39,27 +39,34 @@ from jaxops.sparse.sums import planned
 
 
 def catch_up(params: SameTree, state: PyTree, rows: PyTree = None) -> tuple[SameTree, PyTree]:
-    """Give rows the steps that they missed, so that they hold what the dense optimizer's would.
+    """Bring rows up to date, by applying the steps that they missed under ``catch_up=True``.
 
-    Call it on the rows that the loss is about to read, as `make_step` does by itself, and on every
-    row before evaluating or exporting. Like a step, it works in place under ``jit`` with ``params``
-    and ``state`` donated. Keep both results: either is wrong beside the old value of the other.
+    Afterwards those rows hold the values that the dense optimizer would have given them. Call this
+    on the rows that the loss is about to read, which `make_step` does for you, and on every row
+    before evaluating or exporting. Under ``jit``, with ``params`` and ``state`` donated, it works
+    in place.
+
+    Keep both results. Combining the new parameters with the old state, or the reverse, silently
+    applies the missed steps twice or not at all.
 
     Args:
         params: The parameters.
         state: The state of one or more optimizers with ``catch_up=True``, at any depth of chains,
-            wrappers and containers. The leaves of other optimizers are left as they are.
-        rows: A tree like ``params``, such as `rows_read` gives, of integer arrays of any shape.
-            They may repeat, and one that is out of range names no row. None, for the whole tree or
-            for a part of it, means every row.
+            wrappers and containers. Parameters that other optimizers train are returned unchanged.
+        rows: The rows to bring up to date: a tree like ``params`` of integer arrays of any shape,
+            such as `rows_read` returns. Rows may repeat. A negative row is ignored, and so is a row
+            of a JAX array that is past the end. None, for the whole tree or for a part of it, means
+            every row.
 
     Returns:
         The parameters and the state.
 
     Raises:
         TypeError: If some ``rows`` are not integers, or ``state`` is that of an ``nnx.Optimizer``.
-        ValueError: If ``state`` holds no state of such an optimizer, as when a checkpoint was
-            restored without a target, or if it or ``rows`` do not match ``params``.
+        ValueError: If ``state`` holds no state of an optimizer with ``catch_up=True``, as when a
+            checkpoint was restored without a target, or if ``state`` or ``rows`` does not match
+            ``params``.
+        IndexError: If a row in a list or a NumPy array is past the end.
 
     Example:
         >>> opt, table = jaxops.optim.sgd(1.0, momentum=0.5, catch_up=True), jnp.zeros(2)
@@ -85,14 +92,15 @@ def catch_up(params: SameTree, state: PyTree, rows: PyTree = None) -> tuple[Same
 
 
 def to_dense_state(params: SameTree, state: PyTree) -> tuple[SameTree, PyTree]:
-    """Catch up every row, and give the state that the optimizer has without ``catch_up=True``.
+    """Catch up every row, and convert the state to that of the same optimizer in optax.
 
     Args:
         params: The parameters.
         state: The optimizer's state, as for `catch_up`.
 
     Returns:
-        The parameters, and a state with which optax's optimizer of the same name can go on.
+        The parameters, and a state with which to continue training, either with optax's optimizer
+        of the same name or with ``catch_up=False``.
 
     Raises:
         TypeError: As for `catch_up`.
@@ -111,15 +119,16 @@ def to_dense_state(params: SameTree, state: PyTree) -> tuple[SameTree, PyTree]:
 def from_dense_state(
     opt: optax.GradientTransformation, params: PyTree, dense_state: PyTree
 ) -> PyTree:
-    """The state with which an optimizer with ``catch_up=True`` goes on from a dense run.
+    """Convert the state of a dense run, to continue training with ``catch_up=True``.
 
     Args:
-        opt: The optimizer to go on with, which may be a chain or a wrapper.
+        opt: The optimizer to continue with, which may be a chain or a wrapper.
         params: The parameters.
         dense_state: The state of the same optimizer from optax, or without ``catch_up=True``.
 
     Returns:
-        A state for ``opt`` in which every row is current. It shares the arrays of ``dense_state``.
+        A state for ``opt`` in which every row is up to date. It shares the arrays of
+        ``dense_state``.
 
     Raises:
         ValueError: If ``dense_state`` is not that of the same optimizer and parameters.
@@ -147,15 +156,15 @@ def from_dense_state(
 
 
 def _check_state(op: str, state: PyTree) -> None:
-    """Raise unless the rows that lag can be found: doing nothing would look like success."""
+    """Raise unless ``state`` has a `CatchUpState`, since doing nothing would look like success."""
     for_nnx = "For an nnx.Optimizer, call jaxops.nnx.catch_up(model, optimizer)."
     refuse_untyped(op, state, CatchUpState, "row_marks", for_nnx)
     found = states_within(state, CatchUpState)
     if not found:
         raise ValueError(
             f"{op}: the state must be that of an optimizer with catch_up=True, got a "
-            f"{type(state).__name__} that holds none. Leave out the call for other optimizers, "
-            "and for sgd without momentum: their rows never lag."
+            f"{type(state).__name__} that holds none. Leave out the call for other optimizers, and "
+            "for sgd without momentum: their rows never lag, so there is nothing to catch up."
         )
     if not all(jax.tree_util.all_leaves([own.latest.step]) for own in found):
         raise TypeError(f"{op}: the state must hold arrays, got variables. {for_nnx}")
@@ -190,7 +199,7 @@ def _resume_rows(table: Rows, clock: Clock, ids: PyTree, path: KeyPath, counts: 
 
 
 def _zero_gradient(param: jax.Array, rows: PyTree, name: str) -> Summands:
-    """A gradient that touches ``rows``."""
+    """A zero gradient that touches ``rows``, which tells `on_some_rows` where to run."""
     if param.ndim == 0:
         raise ValueError(f"catch_up: {name} must be None, because that parameter is a scalar")
     height, *row_shape = param.shape
