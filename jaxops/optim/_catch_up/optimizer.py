@@ -63,7 +63,7 @@ def caught_up(tx: Optimizer, forecast: Forecast) -> Optimizer:
                 "jaxops.optim.from_dense_state."
             )
         if forecast.decays and params is None:
-            raise ValueError("adamw: update needs the parameters, got params=None")
+            raise ValueError("update: weight decay needs the parameters, got params=None")
         constants = forecast.constants(state.constants.log_momentum.dtype)
         decays = _selected(forecast.mask, state.row_marks.step, params)
         state = state._replace(constants=constants)
