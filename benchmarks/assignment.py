@@ -8,6 +8,7 @@ import numpy as np
 import jaxops
 from benchmarks import measure
 from benchmarks.measure import Stepper, target
+from benchmarks.sizes import sized
 from benchmarks.step import PLAIN
 
 PATTERNS = [
@@ -30,6 +31,7 @@ PATTERNS = [
     ((2048, 2047, 2), "::2, ::-2, :"),
     ((64, 224, 224, 4), ":, :, :, :3"),
 ]
+PATTERNS = sized(PATTERNS, tiny=[((301, 257), "::2, 1::3"), ((64, 63, 32), ":, ::2, ::-1")])
 OTHERS = [PLAIN, ".at[].set", "NumPy", "PyTorch", "Paddle"]
 # The speed over a peer to reach in every pattern.
 GOALS = {".at[].set": 1, "NumPy": 1, "PyTorch": 0.95}

@@ -10,10 +10,11 @@ import numpy as np
 import jaxops
 from benchmarks import measure, peers, step
 from benchmarks.measure import target
+from benchmarks.sizes import sized
 from benchmarks.workload import WIDTH, Workload, height_for, optimizer, trainer, workload
 
-BAGS, LENGTH = 4096, 20
-WIDTHS = [4, 12, 24, 50, WIDTH, 72, 100, 200, 300, 512]
+BAGS, LENGTH = sized((4096, 20), tiny=(128, 20))
+WIDTHS = sized([4, 12, 24, 50, WIDTH, 72, 100, 200, 300, 512], tiny=[WIDTH])
 
 
 def by_hand(ids, table, offsets):
@@ -57,7 +58,7 @@ def adagrad(data):
 
 
 def views():
-    x = np.random.default_rng(0).random((4099, 4093), np.float32)
+    x = np.random.default_rng(0).random(sized((4099, 4093), tiny=(209, 203)), np.float32)
     for label, view in {
         "[::2, 1::3]": lambda x: x[::2, 1::3],
         "[100:3000, ::-1]": lambda x: x[100:3000, ::-1],

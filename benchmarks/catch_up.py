@@ -8,6 +8,7 @@ import optax
 import jaxops
 from benchmarks import measure
 from benchmarks.measure import Stepper, target
+from benchmarks.sizes import sized
 from benchmarks.step import KEEP_MEMORY
 from benchmarks.workload import RATES, dense_trainer, lookup_loss, training_step, workload
 from jaxops import optim
@@ -23,8 +24,9 @@ DECAYS = [
     (0.99, 0.999),
     (0.5, 0.9),
 ]
-EPSILONS = (1e-8, 1e-3)
-SIZES_OVER_EPS = np.logspace(-3, 8, 45).tolist()
+DECAYS = sized(DECAYS, tiny=DECAYS[:1])
+EPSILONS = sized((1e-8, 1e-3), tiny=(1e-8,))
+SIZES_OVER_EPS = np.logspace(-3, 8, sized(45, tiny=2)).tolist()
 
 
 def stepper(opt, data, backend="auto"):
@@ -167,7 +169,7 @@ def sweep():
 
 def main():
     sweep()
-    distances = {size: accuracy(size) for size in (1.0, 1e-4, 1e-7)}
+    distances = {size: accuracy(size) for size in sized((1.0, 1e-4, 1e-7), tiny=(1.0,))}
     rows = [[size, *own] for size, own in distances.items()]
     measure.table("Distance from dense AdamW", ["Size of the gradients", "Lazy", "Caught up"], rows)
     plain = measure.in_fresh_process(times)

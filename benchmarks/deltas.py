@@ -11,14 +11,16 @@ import jaxops
 from benchmarks import measure
 from benchmarks.files import resident_bytes
 from benchmarks.measure import target
+from benchmarks.sizes import sized
 
-TABLE_BYTES = 2**28
+TABLE_BYTES = sized(2**28, tiny=2**18)
 CHANGED = 0.01
 TABLES = [
     *(("float32", width) for width in (1, 4, 8, 16, 64, 100, 1024)),
     *(("bfloat16", width) for width in (32, 128)),
     *(("int8", width) for width in (64, 256)),
 ]
+TABLES = sized(TABLES, tiny=[("float32", 16), ("int8", 256)])
 
 
 def tables(dtype, width):

@@ -9,8 +9,9 @@ import numpy as np
 import jaxops
 from benchmarks import measure
 from benchmarks.measure import target
+from benchmarks.sizes import sized
 
-IDS, BATCHES = 1_000_000, 800
+IDS, BATCHES = sized((1_000_000, 800), tiny=(20_000, 8))
 # The exponent of the Zipf distribution, the capacity and the batch.
 SIZES = [(1.05, 20_000, 2048), (0.8, 50_000, 2048), (1.05, 4000, 1024)]
 # The share of the ids that others replace after each batch.

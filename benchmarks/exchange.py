@@ -15,12 +15,13 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from benchmarks import measure
 from benchmarks.measure import target
+from benchmarks.sizes import sized
 from benchmarks.traffic import collective_bytes
 from benchmarks.workload import WIDTH, squared_error
 from jaxops.primitives.exchange import capacity
 
-SHARD_HEIGHT, COUNT, LENGTH = 2**18, 8192, 8
-DEVICES = (4, 16)
+SHARD_HEIGHT, COUNT, LENGTH = sized((2**18, 8192, 8), tiny=(2**10, 128, 8))
+DEVICES = sized((4, 16), tiny=(2, 4))
 FORMS = {
     "single ids": lambda ids, table: jaxops.embedding(ids, table),
     "bags": lambda ids, table: jaxops.embedding_bag(ids.reshape(-1, LENGTH), table),

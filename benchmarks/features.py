@@ -14,8 +14,9 @@ import jaxops
 from benchmarks import measure
 from benchmarks.measure import target
 from benchmarks.models import clicks
+from benchmarks.sizes import sized
 
-ROUNDS, STEPS = 8, 40
+ROUNDS, STEPS = sized((8, 40), tiny=(1, 2))
 
 
 def full_vocabularies(evict_by):

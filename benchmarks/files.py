@@ -10,8 +10,9 @@ import numpy as np
 import jaxops
 from benchmarks import measure
 from benchmarks.measure import target
+from benchmarks.sizes import sized
 
-SHAPE = (2**22, 128)
+SHAPE = sized((2**22, 128), tiny=(2**10, 128))
 
 
 def resident_bytes(field):

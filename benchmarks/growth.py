@@ -8,10 +8,14 @@ from benchmarks import measure, runs
 from benchmarks.measure import target
 from benchmarks.models import Problem, clipped_adamw
 from benchmarks.runs import CAUGHT_UP, LAZY, OPTAX
+from benchmarks.sizes import sized
 
-BATCH, HIDDEN, HEIGHT, WIDTH = 256, 256, 50_000, 16
+BATCH, HIDDEN, HEIGHT, WIDTH = 256, 256, sized(50_000, tiny=2000), 16
 # The numbers of dense layers and of tables.
-BASE, MORE_LAYERS, MORE_TABLES, NO_TABLE = (3, 2), (30, 2), (3, 20), (8, 0)
+BASE, MORE_LAYERS, MORE_TABLES, NO_TABLE = sized(
+    ((3, 2), (30, 2), (3, 20), (8, 0)), tiny=((1, 1), (2, 1), (1, 2), (1, 0))
+)
+REPEATS = sized(2, tiny=1)
 
 
 class Model(nn.Module):
@@ -49,7 +53,10 @@ def main():
     sizes, contenders = [BASE, MORE_LAYERS, MORE_TABLES, NO_TABLE], [OPTAX, LAZY, CAUGHT_UP]
     step = {size: measure.in_fresh_process(steps, size) for size in sizes}
     starts = {
-        size: {x: min(measure.in_fresh_process(start, size, x) for _ in "ab") for x in contenders}
+        size: {
+            x: min(measure.in_fresh_process(start, size, x) for _ in range(REPEATS))
+            for x in contenders
+        }
         for size in sizes
     }
     rows = [[*size, x, starts[size][x], step[size][x]] for size in sizes for x in contenders]

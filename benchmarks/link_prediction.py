@@ -7,10 +7,11 @@ import optax
 
 from benchmarks import measure, runs
 from benchmarks.models.transe import FOLDER
+from benchmarks.sizes import sized
 from examples import transe
 
 # Each contender trains for the fewest of these epochs that reach the quality on the validation set.
-EPOCHS, MRR, HITS = (12, 18, 24), 0.22, 0.5
+EPOCHS, MRR, HITS = sized((12, 18, 24), tiny=(1,)), 0.22, 0.5
 
 
 def in_pytorch(triples, entities, relations, epochs):

@@ -14,6 +14,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from benchmarks.sizes import sized
+
 
 def peer(name):
     """An optional library, or None if it is not installed."""
@@ -27,6 +29,7 @@ def race(contenders, seconds=0.12, rounds=10):
     return only when its work is done.
     """
     best = dict.fromkeys(contenders, float("inf"))
+    seconds, rounds = sized((seconds, rounds), tiny=(0, 1))
     for _ in range(rounds):
         for name, call in contenders.items():
             time.sleep(0.03)  # lets the threads of the one before stop spinning
@@ -42,6 +45,8 @@ def race(contenders, seconds=0.12, rounds=10):
 
 def in_fresh_process(function, *args, environment=None, cores=None):
     """``function(*args)`` with nothing compiled yet, on at most so many cores."""
+    if not (environment or cores) and sized(False, tiny=True):  # Imports would take all the time.
+        return json.loads(json.dumps(function(*args)))
     limit = f"os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{cores}])" if cores else ""
     script = f"""import json, os
 {limit}

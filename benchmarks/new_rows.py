@@ -14,11 +14,13 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from benchmarks import measure
 from benchmarks.measure import target
+from benchmarks.sizes import sized
 from benchmarks.workload import COUNT, HEIGHT, RATES, WIDTH, lookup_loss
 
-SHARDS, ROUNDS, STEPS = 8, 8, 15
+SHARDS, ROUNDS, STEPS = sized((8, 8, 15), tiny=(8, 1, 2))
 # For each stream, the exponent of its Zipf distribution, and the number of ids.
 STREAMS = {"none": (1.05, HEIGHT), "few": (1.4, 2**62), "some": (1.2, 2**62), "half": (1.05, 2**62)}
+STREAMS = sized(STREAMS, tiny={"half": STREAMS["half"]})
 INITIALIZER = jax.nn.initializers.normal(0.1)
 
 

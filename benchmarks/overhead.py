@@ -9,6 +9,7 @@ import numpy as np
 import jaxops
 from benchmarks import measure
 from benchmarks.measure import target
+from benchmarks.sizes import sized
 from benchmarks.workload import lookup_loss, optimizer, training_step, workload
 
 
@@ -73,10 +74,10 @@ def long_run():
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: compiles.append(event)
     )
-    carry, before = train(carry, 500)
+    carry, before = train(carry, sized(500, tiny=5))
     assert compiles, "the listener must see the first compilation"
     compiles.clear()
-    _, after = train(carry, 10_000)
+    _, after = train(carry, sized(10_000, tiny=10))
     yield target("10,000 steps, growth of peak memory (MB)", after - before, at_most=1)
     yield target("10,000 steps, traces and compilations", len(compiles), at_most=0)
 

@@ -12,12 +12,14 @@ import numpy as np
 import jaxops
 from benchmarks import measure
 from benchmarks.measure import jitted, target
+from benchmarks.sizes import sized
 from benchmarks.workload import workload
 
 TOKEN_TABLES = {
     "sentence-transformers/all-MiniLM-L6-v2": "embeddings.word_embeddings.weight",
     "distilbert/distilgpt2": "transformer.wte.weight",
 }
+TOKEN_TABLES = sized(TOKEN_TABLES, tiny={})
 FORMATS = {
     "8 bits": jaxops.quantize_rows,
     "4 bits": functools.partial(jaxops.quantize_rows, bits=4),
@@ -27,7 +29,10 @@ FORMATS = {
 
 
 def decoding(rng):
-    codes, dictionary = rng.integers(-128, 128, 2**25, np.int8), rng.random(128, np.float32)
+    codes, dictionary = (
+        rng.integers(-128, 128, sized(2**25, tiny=2**16), np.int8),
+        rng.random(128, np.float32),
+    )
     calls = {"jaxops": jitted(jaxops.dequantize_log, codes, dictionary)}
     if paddle := measure.peer("paddle"):
         tensors = paddle.to_tensor(codes), paddle.to_tensor(dictionary)
@@ -58,7 +63,7 @@ def lookup():
 
 
 def encoding(rng):
-    table = rng.standard_normal((250_000, 768), np.float32)
+    table = rng.standard_normal((sized(250_000, tiny=500), 768), np.float32)
     for name, quantize in FORMATS.items():
         tracemalloc.start()
         start = time.perf_counter()

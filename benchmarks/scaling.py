@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from benchmarks import measure, step
 from benchmarks.measure import target
+from benchmarks.sizes import sized
 from benchmarks.workload import COUNT, HEIGHT, RATES, dense_trainer, optimizer, trainer, workload
 
 # The workload, and the most that its time may be over the reference step's.
@@ -18,6 +19,7 @@ VARIANTS = {
     "uniform ids": (dict(ids="uniform"), None),
     "equal ids": (dict(ids="equal"), None),
 }
+VARIANTS = sized(VARIANTS, tiny={"bfloat16": VARIANTS["bfloat16"]})
 
 
 def variants():
@@ -39,7 +41,7 @@ def variants():
 
 
 def small_table():
-    data = workload(height=32, width=12, count=262_144, ids="uniform")
+    data = workload(height=32, width=12, count=sized(262_144, tiny=2048), ids="uniform")
     steps = {"jaxops": trainer(optimizer("adam"), data), "dense optax": dense_trainer("adam", data)}
     times = step.check_and_race(
         "adam", data, {who: step.with_reader(x) for who, x in steps.items()}
@@ -55,7 +57,7 @@ def adam_ms():
 def threads():
     """XLA sizes its pool when it starts, so each count needs a process. They take turns."""
     measure_on = functools.partial(measure.in_fresh_process, adam_ms)
-    times = [[measure_on(cores=cores) for cores in (1, 2)] for _ in range(2)]
+    times = [[measure_on(cores=cores) for cores in (1, 2)] for _ in range(sized(2, tiny=1))]
     one, two = map(min, zip(*times))
     return target(f"Adam, speed of two threads over one ({one:.1f} ms)", one / two, at_least=1.6)
 

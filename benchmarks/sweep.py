@@ -4,6 +4,7 @@ import statistics
 
 from benchmarks import by_hand, measure, peers
 from benchmarks.measure import target
+from benchmarks.sizes import sized
 from benchmarks.step import check_and_race, with_reader
 from benchmarks.workload import height_for, optimizer, trainer, workload
 
@@ -20,6 +21,7 @@ SHAPES = [
     (300, 8_192, "zipf"),
     (512, 4_096, "uniform"),
 ]
+SHAPES = sized(SHAPES, tiny=[(12, 512, "uniform")])
 
 
 def compare(width, count, ids):

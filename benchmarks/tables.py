@@ -6,6 +6,7 @@ import numpy as np
 import jaxops
 from benchmarks import measure, oracle, peers
 from benchmarks.measure import target
+from benchmarks.sizes import sized
 from benchmarks.workload import (
     Workload,
     optimizer,
@@ -14,12 +15,15 @@ from benchmarks.workload import (
     trainer,
 )
 
-TABLES, BAGS, LENGTH, WIDTH = 26, 2048, 5, 32
+TABLES, BAGS, LENGTH, WIDTH = sized((26, 2048, 5, 32), tiny=(2, 256, 5, 32))
 
 
 def many_tables(count):
     """Tables of 10^3 to 10^6 rows, no two of one height."""
-    rng, heights = np.random.default_rng(0), np.geomspace(1e3, 1e6, count).astype(int)
+    rng, heights = (
+        np.random.default_rng(0),
+        np.geomspace(1e3, sized(1e6, tiny=2e3), count).astype(int),
+    )
     batches = np.stack([measure.zipf_ids(rng, n, (8, BAGS, LENGTH)) for n in heights], 1)
     y = rng.standard_normal((BAGS, count * WIDTH), np.float32)
     return Workload([random_table(rng, n, WIDTH) for n in heights], batches, y)

@@ -11,9 +11,10 @@ import numpy as np
 import jaxops
 from benchmarks import measure
 from benchmarks.measure import target
+from benchmarks.sizes import sized
 from benchmarks.workload import COUNT, HEIGHT, optimizer, trainer, workload
 
-ROUNDS, CALLS, PEER_CALLS = 5, 100, 5
+ROUNDS, CALLS, PEER_CALLS = sized((5, 100, 5), tiny=(1, 4, 1))
 # The id that has each rank in popularity.
 PATTERNS = {
     "64-bit": lambda ranks: ranks.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15),

@@ -11,10 +11,11 @@ from benchmarks import measure, runs
 from benchmarks.measure import target
 from benchmarks.models import FLOOR_ROWS
 from benchmarks.runs import CAUGHT_UP, LAZY, OPTAX
+from benchmarks.sizes import sized
 
 MODELS = ["sasrec", "clicks", "hash_grid", "transe"]
 FLOOR, PYTORCH = "floor", "PyTorch, sparse"
-STEPS, REPEATS = 200, 3
+STEPS, REPEATS = sized((200, 3), tiny=(8, 1))
 
 
 def make_run(model, contender):

@@ -12,8 +12,9 @@ import optax
 
 import jaxops
 from benchmarks.measure import Stepper, zipf_ids
+from benchmarks.sizes import sized
 
-HEIGHT, WIDTH, COUNT, BATCHES = 1_000_000, 64, 16_384, 32
+HEIGHT, WIDTH, COUNT, BATCHES = sized((1_000_000, 64, 16_384, 32), tiny=(2000, 64, 512, 4))
 # SGD's rate keeps the most frequent row stable, since the loss is a sum.
 RATES, EPS = {"sgd": 2e-5, "adagrad": 0.01, "adam": 0.01}, 1e-8
 

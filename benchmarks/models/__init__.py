@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import optax
 
+from benchmarks.sizes import sized
+
 # The floor of a model is the same model with tables of so many rows.
 FLOOR_ROWS = 256
 # Enough that no model learns them by heart, after which its gradients would be subnormal and slow.
-BATCHES = 512
+BATCHES = sized(512, tiny=8)
 
 
 class Problem(NamedTuple):

@@ -7,11 +7,12 @@ import optax
 
 from benchmarks.measure import zipf_ids
 from benchmarks.models import BATCHES, Problem, clipped_adamw
+from benchmarks.sizes import sized
 
-HEIGHTS = [int(x) for x in np.geomspace(10, 1_000_000, 26)]
+HEIGHTS = [int(x) for x in np.geomspace(10, *sized((1_000_000, 26), tiny=(20_000, 6)))]
 WIDTHS = [8 if x < 1000 else 16 if x < 100_000 else 32 for x in HEIGHTS]
 # Every sixth feature is a bag of ids, padded with zeros.
-BAG_SIZES = [8 if i % 6 == 5 else 1 for i in range(26)]
+BAG_SIZES = [8 if i % 6 == 5 else 1 for i in range(len(HEIGHTS))]
 NUMBERS, CROSS_LAYERS, RANK, HIDDEN, BATCH = 13, 3, 64, (256, 128), 256
 
 

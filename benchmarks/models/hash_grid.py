@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.models import BATCHES, Problem
+from benchmarks.sizes import sized
 
-LEVELS, ROWS, FEATURES, POINTS, HIDDEN = 12, 2**19, 2, 512, 64
+LEVELS, ROWS, FEATURES, POINTS, HIDDEN = 12, sized(2**19, tiny=2**13), 2, 512, 64
 RESOLUTIONS = np.floor(np.geomspace(16, 1024, LEVELS)).astype(np.float32)
 CORNERS = np.array(list(itertools.product((0, 1), repeat=3)), np.uint32)
 PRIMES = np.array([1, 2654435761, 805459861], np.uint32)

@@ -7,8 +7,10 @@ import optax
 
 from benchmarks.measure import zipf_ids
 from benchmarks.models import BATCHES, Problem, clipped_adamw
+from benchmarks.sizes import sized
 
-ITEMS, WIDTH, LENGTH, BLOCKS, HEADS, BATCH, NEGATIVES = 300_000, 64, 32, 2, 2, 16, 256
+ITEMS = sized(300_000, tiny=3000)
+WIDTH, LENGTH, BLOCKS, HEADS, BATCH, NEGATIVES = 64, 32, 2, 2, 16, 256
 
 
 class Block(nn.Module):
