@@ -53,7 +53,7 @@ def candidates(name: str | None) -> list[Gpu]:
     ]
     if present:
         # Running on a card makes JAX reserve its memory, so the one in use leads its equals.
-        in_use = jax.config.jax_default_device
+        in_use = jax.default_device.value
         return sorted(present, key=lambda gpu: (gpu.capability, gpu.device != in_use))
     name = name or "unknown GPU"
     known = (number for pattern, number in _CAPABILITIES.items() if re.search(pattern, name))
