@@ -172,7 +172,12 @@ def check_updates(opt, width, dtype, tolerance=2e-4):
         ours = step(*ours, SelectedRows(rows, 300, value))
         theirs = step(*theirs, oracles.to_dense(rows, 300, np.float32(value)))
     same_bits(ours[0][-1], start[-1])
-    touched = jax.tree.map(lambda x: np.float64(x[:-1] if x.ndim else x), (ours, theirs))
+    # Only a 16-bit table has a count for its rounding.
+    compared = [
+        [x for path, x in jax.tree.leaves_with_path(run) if "rounding_count" not in str(path)]
+        for run in (ours, theirs)
+    ]
+    touched = jax.tree.map(lambda x: np.float64(x[:-1] if x.ndim else x), compared)
     trees_close(*touched, max(2 * TOLERANCE[dtype], tolerance))
 
 
