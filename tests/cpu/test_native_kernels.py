@@ -198,7 +198,7 @@ def test_updates_in_every_dtype(name, width, dtype, x64):
 @exhaustive
 @pytest.mark.arm64_sample
 def test_a_float16_moment_beside_a_float32_table():
-    """Its decay rate is widened as a vector of one lane."""
+    """It widens one float16 lane even at this width, which arm64 needs done as a scalar."""
     check_updates(optim.adam(0.1, eps=1e-3, mu_dtype="float16"), 64, "float32", tolerance=4e-3)
 
 
