@@ -12,6 +12,7 @@ ON_CPU = [
     "whole_runs",
     "growth",
     "link_prediction",
+    "keras_fit",
     "step",
     "sweep",
     "first_step",

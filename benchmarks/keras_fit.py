@@ -13,9 +13,11 @@ import numpy as np
 import jaxops
 from benchmarks import measure
 from benchmarks.measure import target
+from benchmarks.sizes import sized
 
-HEIGHT, BATCH, STEPS, REPEATS = 1_000_000, 256, 200, 2
+HEIGHT, BATCH, STEPS, REPEATS = sized((1_000_000, 256, 200, 2), tiny=(1000, 8, 2, 1))
 CASES = [("adam", 64), ("adam", 16), ("adamw", 32), ("rmsprop", 32), ("adagrad", 32), ("sgd", 32)]
+CASES = sized(CASES, tiny=CASES[:1])
 
 
 def timed_fit(optimizer, width, is_sparse, epochs, steps):

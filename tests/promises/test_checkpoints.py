@@ -219,8 +219,8 @@ def test_a_stored_bfloat16_state_trains_on(name, opt, through_orbax, tmp_path):
 
 def test_a_new_pickle_names_only_public_modules():
     stored = pickle.loads(PICKLED_2.read_bytes())
-    names = {text for _, text, _ in pickletools.genops(pickle.dumps(stored))}
-    modules = {x.split(":")[0] for x in names if str(x).startswith("jaxops")}
+    names = {str(text) for _, text, _ in pickletools.genops(pickle.dumps(stored))}
+    modules = {x.split(":")[0] for x in names if x.startswith("jaxops")}
     assert modules == {"jaxops", "jaxops.optim.states"}
 
 
