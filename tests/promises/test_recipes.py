@@ -205,6 +205,17 @@ def test_weight_decay_leaves_frozen_rows():
 
 
 @pytest.mark.exhaustive
+def test_frozen_rows_stay_while_the_others_catch_up():
+    page = recipe("Freeze some rows and catch up the others")
+    dense, params = optax.adamw(0.01, weight_decay=0.1), page.init()
+    step = dense_steps.make_step(page.partly_frozen_loss, dense)
+    params, _ = page.train(step, params, dense.init(params), page.with_tables)
+    same_bits(page.table[::2], page.init()["table"][::2])
+    np.testing.assert_allclose(page.table[1::2], params["table"][1::2], atol=1e-4)
+    assert costs_the_batch(page, page.params, page.state, *page.with_tables[0], KEY)
+
+
+@pytest.mark.exhaustive
 def test_a_weighted_average_skips_padding():
     def loss_fn(params, bags, labels, key):
         ids, weights = bags
