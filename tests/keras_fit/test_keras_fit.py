@@ -149,8 +149,16 @@ def test_an_interrupt_leaves_current_weights_and_a_backup_resumes(tmp_path):
     agrees_with_keras(plain, adamw, train)
 
 
+@pytest.fixture
+def ctrl_c_interrupts():
+    """A process that a shell started in the background ignores Ctrl-C."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
 @pytest.mark.exhaustive
-def test_ctrl_c_inside_a_step_loses_no_weights(monkeypatch):
+def test_ctrl_c_inside_a_step_loses_no_weights(monkeypatch, ctrl_c_interrupts):
     make, calls = keras.Model.make_train_function, []
 
     def make_interrupted(model, force=False):
